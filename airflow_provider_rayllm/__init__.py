@@ -1,0 +1,55 @@
+"""vLLM batch inference on Ray, for Apache Airflow."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from airflow_provider_rayllm.spec.checkpoint import CheckpointConfig
+    from airflow_provider_rayllm.spec.engine import LoRAConfig, vLLMEngineConfig
+    from airflow_provider_rayllm.spec.placement import PlacementGroupConfig
+    from airflow_provider_rayllm.spec.prompts import (
+        ChatConfig,
+        MultimodalConfig,
+        RawPromptConfig,
+        SharedPrefixConfig,
+    )
+    from airflow_provider_rayllm.spec.sampling import SamplingParams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ChatConfig",
+    "CheckpointConfig",
+    "LoRAConfig",
+    "MultimodalConfig",
+    "PlacementGroupConfig",
+    "RawPromptConfig",
+    "SamplingParams",
+    "SharedPrefixConfig",
+    "vLLMEngineConfig",
+]
+
+# Airflow imports this module for every DAG file that it parses, so names load on first use.
+_MODULE_OF = {
+    "ChatConfig": "spec.prompts",
+    "CheckpointConfig": "spec.checkpoint",
+    "LoRAConfig": "spec.engine",
+    "MultimodalConfig": "spec.prompts",
+    "PlacementGroupConfig": "spec.placement",
+    "RawPromptConfig": "spec.prompts",
+    "SamplingParams": "spec.sampling",
+    "SharedPrefixConfig": "spec.prompts",
+    "vLLMEngineConfig": "spec.engine",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

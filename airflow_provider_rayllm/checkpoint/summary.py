@@ -1,0 +1,86 @@
+"""What a job says of itself: the task's XCom, and the lines that carry it to the client."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+MAX_LISTED = 5
+_STATUS_PREFIX = "RAYLLM_STATUS "
+
+
+class Summary(BaseModel):
+    """A few kB of strict JSON at any job size.
+
+    Counts of rows and tokens describe the output. ``rows_generated``, ``rows_deduplicated``, the rates
+    and the seconds describe this attempt.
+    """
+
+    model_config = ConfigDict(defer_build=True)
+
+    state: Literal["running", "succeeded", "failed", "stopped", "incomplete"] = "running"
+    output_path: str
+    rows_total: int = 0
+    rows_done: int = 0
+    """Answered or failed, by any attempt."""
+    rows_generated: int = 0
+    rows_resumed: int = 0
+    rows_deduplicated: int = 0
+    rows_failed: int = 0
+    rows_truncated: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cached_tokens: int = 0
+    rows_per_second: float = 0.0
+    """From the first request to the last result."""
+    tokens_per_second: float = 0.0
+    """Generated tokens, over the same time."""
+    engine_start_seconds: float = 0.0
+    gpu_seconds: float = 0.0
+    total_seconds: float = 0.0
+    first_request_at: float | None = None
+    """Unix time."""
+    seconds_by_phase: dict[str, float] = Field(default_factory=dict)
+    limited_by: str | None = None
+    advice: str | None = None
+    engines: int = 0
+    engine_restarts: int = 0
+    shards_total: int = 0
+    shards_done: int = 0
+    shards_failed: int = 0
+    partitions_total: int = 0
+    partitions_done: int = 0
+    failed_shards: dict[str, str] = Field(default_factory=dict)
+    """The first few, each with its cause. ``rayllm status`` lists them all."""
+    error: str | None = None
+
+
+class JobStatus(BaseModel):
+    """The driver prints one every few seconds and one at its end.
+
+    The log is the one channel that works when the client cannot see the cluster's storage.
+    """
+
+    model_config = ConfigDict(defer_build=True)
+
+    summary: Summary
+    phase: str = ""
+    """A few words, such as "starting the engine"."""
+    seconds_left: float | None = None
+    retryable: bool = True
+    """Whether another try could mend the failure."""
+    finished_partitions: list[str] = Field(default_factory=list)
+    """In the last status only: the complete partitions, as folders below ``output_path``."""
+
+    def to_line(self) -> str:
+        return _STATUS_PREFIX + self.model_dump_json()
+
+    @classmethod
+    def from_line(cls, line: str) -> JobStatus | None:
+        if not line.startswith(_STATUS_PREFIX):
+            return None
+        try:
+            return cls.model_validate_json(line.removeprefix(_STATUS_PREFIX))
+        except ValidationError:  # the log was read while the line was being written
+            return None

@@ -1,0 +1,60 @@
+"""The failures that we explain to the user. Each message names the cause and the way out."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class RayLLMError(Exception):
+    """A failure whose message is enough, so it is shown without a traceback."""
+
+    retryable = True
+
+
+class ConfigError(RayLLMError, ValueError):
+    """A setting is wrong, so another try would fail the same way."""
+
+    retryable = False
+
+
+class InputError(RayLLMError):
+    """An input file cannot be read as it is."""
+
+    retryable = False
+
+
+class MissingInputError(InputError):
+    """The input is not there; it may still arrive."""
+
+    retryable = True
+
+
+class StaleOutputError(ConfigError):
+    """The output holds answers to other settings or another input."""
+
+
+class StorageError(RayLLMError):
+    """A disk or S3 refused a call."""
+
+
+class RowError(RayLLMError):
+    """One row cannot be answered. It becomes an error row and its neighbours go on."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known name, if there is one, and the names that exist."""
+    names = list(known)
+    by_lower_case = {candidate.lower(): candidate for candidate in names}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    hint = f"Did you mean {by_lower_case[nearest[0]]!r}? " if nearest else ""
+    shown = ", ".join(names[:40]) + (f" and {len(names) - 40} more" if len(names) > 40 else "")
+    return f"{hint}There are: {shown}." if names else "There are none."
+
+
+def describe(error: BaseException) -> str:
+    """One short text for any exception."""
+    text = str(error).strip()
+    if not isinstance(error, RayLLMError):
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return text if len(text) <= 2000 else f"{text[:2000]}..."

@@ -1,0 +1,1 @@
+"""What runs on the cluster. Ray, vLLM and torch are imported nowhere else."""

@@ -1,0 +1,1 @@
+"""The steps from an input row to its answer."""

@@ -1,0 +1,1 @@
+"""What a job is asked to do. Pydantic only: this loads wherever a DAG is parsed."""

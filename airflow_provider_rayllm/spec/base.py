@@ -1,0 +1,61 @@
+"""The base of every settings class."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from airflow_provider_rayllm.errors import ConfigError, did_you_mean
+
+
+class Settings(BaseModel):
+    """Refuses an unknown field with the nearest right name."""
+
+    # Validators are built on first use, which keeps DAG parsing quick. Inputs may hold secrets.
+    model_config = ConfigDict(extra="forbid", defer_build=True, hide_input_in_errors=True)
+
+    positional: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, /, *values: Any, **fields: Any) -> None:
+        if len(values) > len(self.positional):
+            raise TypeError(f"{type(self).__name__} takes at most {len(self.positional)} positional values")
+        super().__init__(**dict(zip(self.positional, values, strict=False)), **fields)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            data = cls._normalize(dict(data))
+            for name in data:
+                if name not in cls.model_fields:
+                    raise ValueError(f"unknown setting {name!r}. {did_you_mean(str(name), cls.model_fields)}")
+        return data
+
+    @classmethod
+    def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Rewrite other accepted spellings to this class's fields."""
+        return data
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        """Validate ``data``, raising a `ConfigError` with one line for each wrong setting."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise ConfigError(_explain(error)) from None
+
+    def changed_fields(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, as JSON. A field added later leaves this as it is."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+def _explain(error: ValidationError) -> str:
+    lines = []
+    for problem in error.errors(include_url=False):
+        # Pydantic puts the names of union members and validators into the location.
+        where = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+        message = problem["msg"].removeprefix("Value error, ")
+        lines.append(f"{where}: {message}" if where else message)
+    return "\n".join(dict.fromkeys(lines))

@@ -1,0 +1,29 @@
+"""When finished rows are made durable."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from pydantic import PositiveFloat, PositiveInt
+
+from airflow_provider_rayllm.spec.base import Settings
+
+
+class CheckpointConfig(Settings):
+    """Finished rows are saved every ``checkpoint_frequency`` rows or ``checkpoint_interval`` seconds."""
+
+    positional: ClassVar[tuple[str, ...]] = (
+        "path",
+        "checkpoint_frequency",
+        "resume_from_checkpoint",
+        "cleanup_checkpoint",
+    )
+
+    path: str | None = None
+    """Where saved rows go. By default, ``_rayllm/`` in each partition's output folder."""
+    checkpoint_frequency: PositiveInt = 1000
+    resume_from_checkpoint: bool = True
+    """``False`` answers every row again, on every try."""
+    cleanup_checkpoint: bool = True
+    """Drop saved rows once they are in the output. A rerun stays free."""
+    checkpoint_interval: PositiveFloat = 10.0

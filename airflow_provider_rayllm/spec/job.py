@@ -1,0 +1,68 @@
+"""The one spec behind the operator's arguments and the YAML file of ``rayllm run``."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, field_validator, model_validator
+
+from airflow_provider_rayllm.spec.inference import InferenceSpec
+from airflow_provider_rayllm.spec.inputs import DateRange, InputOptions
+
+Partitions = Annotated[
+    Annotated[list[str], Field(min_length=1), Tag("list")] | Annotated[DateRange, Tag("range")],
+    Discriminator(lambda value: "list" if isinstance(value, list | tuple) else "range"),
+]
+
+
+class JobSpec(InferenceSpec):
+    """Inference over files."""
+
+    input_path: str | list[str] = Field(min_length=1)
+    output_path: str = Field(min_length=1)
+    input_options: InputOptions = Field(default_factory=InputOptions)
+    output_format: Literal["parquet", "jsonl", "openai"] = "parquet"
+    partitions: Partitions | None = None
+    """Folders such as ``dt=2026-12-01``, or a date range. By default, all."""
+    partition_order: Literal["ascending", "descending"] = "ascending"
+    overwrite: bool = False
+    """Replace output that was made with other settings or from another input."""
+    max_failed_rows: int | float = 0.05
+    """For each partition: a count, or below 1 a share, which is rounded up to whole rows."""
+    max_shard_retries: int = Field(2, ge=0)
+    rows_per_shard: PositiveInt = 20_000
+    gpu_hour_price: PositiveFloat | None = None
+    """Only for the cost in the report."""
+
+    @field_validator("input_path", "output_path", mode="before")
+    @classmethod
+    def _accept_path_objects(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [cls._accept_path_objects(item) for item in value]
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("partitions", mode="before")
+    @classmethod
+    def _accept_one_partition(cls, value: Any) -> Any:
+        return (None if value == "all" else [value]) if isinstance(value, str) else value
+
+    @field_validator("max_failed_rows", mode="before")
+    @classmethod
+    def _count_or_share(cls, value: Any) -> int | float:
+        if isinstance(value, str):
+            value = int(value) if value.strip().isdigit() else float(value)
+        is_count = isinstance(value, int) and value >= 0
+        if not (is_count or (isinstance(value, float) and 0 <= value <= 1)):
+            raise ValueError("expected a count such as 10, or a share from 0.0 to 1.0")
+        return int(value) if is_count else float(value)
+
+    @model_validator(mode="after")
+    def _check_the_output(self) -> Self:
+        if self.output_format == "openai" and self.typed_output:
+            raise ValueError("OpenAI's result format has no place for typed_output. Write Parquet.")
+        return self
+
+    @property
+    def input_paths(self) -> list[str]:
+        return [self.input_path] if isinstance(self.input_path, str) else self.input_path

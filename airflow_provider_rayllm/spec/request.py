@@ -1,0 +1,75 @@
+"""What a client asks of the job's driver."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from airflow_provider_rayllm.errors import did_you_mean
+from airflow_provider_rayllm.spec.access import S3Settings
+from airflow_provider_rayllm.spec.base import Settings
+from airflow_provider_rayllm.spec.job import JobSpec
+
+# The driver finds these in its working folder. Ray shows variables and metadata to every API client.
+REQUEST_FILE = "rayllm-request.json"
+SECRETS_FILE = "rayllm-secrets.json"
+
+RETRY_OVERRIDES = (
+    "num_workers",
+    "gpus_per_worker",
+    "cpus_per_worker",
+    "resources_per_worker",
+    "accelerator_type",
+    "placement_group_config",
+    "distributed_executor_backend",
+    "vllm_kwargs",
+    "timeouts",
+    "max_engine_restarts",
+    "max_failed_rows",
+)
+
+
+class RetrySpec(Settings):
+    """Run the failed shards of an output again, with the settings stored beside it."""
+
+    output_path: str = Field(min_length=1)
+    shards: list[str] | None = None
+    """Names as ``rayllm status`` shows them. By default, every shard that is not finished."""
+    retry_failed_rows: bool = False
+    overrides: dict[str, Any] = Field(default_factory=dict)
+    """Settings that change no answer. ``vllm_kwargs`` are merged into the stored ones."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.overrides = {name: value for name, value in self.overrides.items() if value is not None}
+        for name in self.overrides:
+            if name not in RETRY_OVERRIDES:
+                raise ValueError(f"a retry cannot change {name!r}. {did_you_mean(name, RETRY_OVERRIDES)}")
+        return self
+
+
+class JobRequest(Settings):
+    """One submission: either ``run`` or ``retry``."""
+
+    run: JobSpec | None = None
+    retry: RetrySpec | None = None
+    s3: S3Settings = Field(default_factory=S3Settings)
+    deadline: float | None = None
+    """Unix time at which the job stops itself, even if no client is left to stop it."""
+    fixed_cluster: bool = False
+    """The cluster cannot grow, so a job that does not fit fails at once."""
+    origin: dict[str, str] = Field(default_factory=dict)
+    """Names of the connections used, stored with the plan so that a retry needs only the output path."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.run is None) == (self.retry is None):
+            raise ValueError("give either run or retry")
+        return self
+
+    @property
+    def output_path(self) -> str:
+        work = self.run or self.retry
+        assert work is not None
+        return work.output_path

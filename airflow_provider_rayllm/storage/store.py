@@ -1,0 +1,58 @@
+"""What the rest of the package needs from a disk or from S3."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import BinaryIO, Final, Protocol
+
+ABSENT: Final = ""
+"""The version of a file that does not exist."""
+
+
+class WriteConflictError(Exception):
+    """The file was not at the expected version, so it was left as it is."""
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    path: str
+    size: int
+    version: str
+    """Changes whenever the content does."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[FileInfo]
+    folders: list[str]
+
+
+class Store(Protocol):
+    """Paths are absolute local paths or ``s3://bucket/key``. Failures are `StorageError`."""
+
+    def stat(self, path: str) -> FileInfo | None:
+        """``None`` for a folder or a missing file."""
+
+    def read(self, path: str) -> tuple[bytes, str] | None:
+        """The content with its version, or ``None`` if there is no such file."""
+
+    def open(self, path: str) -> BinaryIO:
+        """A seekable stream, for files too large to hold."""
+
+    def write(self, path: str, data: bytes, expect: str | None = None) -> str:
+        """Publish the whole file or nothing, and return its version.
+
+        With ``expect``, raise `WriteConflictError` unless the file is at that version, or `ABSENT`.
+        """
+
+    def delete(self, path: str, expect: str | None = None) -> None:
+        """A missing file is no error."""
+
+    def list_folder(self, folder: str) -> Listing:
+        """The direct children, sorted. A missing folder is empty."""
+
+    def list_tree(self, folder: str) -> list[FileInfo]:
+        """Every file below, sorted."""
+
+    def fingerprint(self, info: FileInfo) -> str:
+        """Identifies the content: unlike the version, it survives writing the same bytes again."""
