@@ -1,0 +1,65 @@
+"""Chunks: whichever rows of a shard finished in the last few seconds."""
+
+from __future__ import annotations
+
+import os
+import re
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.answers import ROW
+from airflow_provider_rayllm.checkpoint.envelope import seal, unseal
+from airflow_provider_rayllm.storage.paths import is_s3, join, name_of, parent_of
+from airflow_provider_rayllm.storage.router import map_calls
+from airflow_provider_rayllm.storage.store import Store
+
+_CHUNK = re.compile(r"[0-9a-f]{32}\.chunk")
+
+
+class Chunks:
+    """The chunks of one partition, in a folder for each shard key.
+
+    They need no fence: each has a name of its own, and any answer under a key is right for that key.
+    """
+
+    def __init__(self, storage: Store, folder: str) -> None:
+        self._storage, self._folder = storage, folder
+
+    def write(self, key: str, answers: pa.Table) -> None:
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        with pa.ipc.new_stream(sink, answers.schema, options=options) as writer:
+            writer.write_table(answers)
+        path = join(self._folder, key, f"{uuid.uuid4().hex}.chunk")
+        self._storage.write(path, seal(sink.getvalue().to_pybytes()))
+
+    def read(self, key: str, schema: pa.Schema) -> pa.Table:
+        """Each saved row once, in row order. A damaged chunk counts as missing."""
+        tables = map_calls(self._read_one, self.paths(key), self._folder)
+        saved = pa.concat_tables([schema.empty_table(), *(table for table in tables if table is not None)])
+        position_of_row = {row: position for position, row in enumerate(saved[ROW].to_pylist())}
+        return saved.take(pa.array([position_of_row[row] for row in sorted(position_of_row)], pa.int64()))
+
+    def _read_one(self, path: str) -> pa.Table | None:
+        found = self._storage.read(path)
+        body = found and unseal(found[0], path)
+        return pa.ipc.open_stream(body).read_all() if body else None
+
+    def paths(self, key: str = "") -> list[str]:
+        files = self._storage.list_tree(join(self._folder, key))
+        return [file.path for file in files if _CHUNK.fullmatch(name_of(file.path))]
+
+    def drop(self, paths: Iterable[str]) -> None:
+        paths = list(paths)
+        map_calls(self._storage.delete, paths, self._folder)
+        if not is_s3(self._folder):
+            for folder in {parent_of(path) for path in paths}:
+                with suppress(OSError):  # not empty
+                    os.rmdir(folder)
+
+
+def key_of(chunk_path: str) -> str:
+    return name_of(parent_of(chunk_path))

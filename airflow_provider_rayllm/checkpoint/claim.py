@@ -1,0 +1,158 @@
+"""One attempt's hold on a partition, from the claim to ``_SUCCESS``."""
+
+from __future__ import annotations
+
+import io
+import logging
+import threading
+import time
+import uuid
+from contextlib import suppress
+from typing import Any, Literal
+
+import pyarrow.parquet as pq
+
+from airflow_provider_rayllm.checkpoint.chunks import Chunks, key_of
+from airflow_provider_rayllm.checkpoint.documents import Failure, Progress, State, Success
+from airflow_provider_rayllm.checkpoint.fence import TRIES, Fence, SupersededError, keeps_changing
+from airflow_provider_rayllm.checkpoint.layout import shard_name
+from airflow_provider_rayllm.checkpoint.plan import Plan, Shard
+from airflow_provider_rayllm.checkpoint.survey import Inventory, Survey, take_inventory
+from airflow_provider_rayllm.storage.local import TEMPORARY_PREFIX
+from airflow_provider_rayllm.storage.paths import join, name_of
+from airflow_provider_rayllm.storage.store import ABSENT, Store, WriteConflictError
+
+log = logging.getLogger(__name__)
+
+
+class Claim:
+    """Making one takes the partition from any earlier attempt."""
+
+    def __init__(self, storage: Store, found: Survey, plan: Plan, chunks: Chunks, replaces: bool) -> None:
+        self.plan, self.chunks, self.layout = plan, chunks, found.layout
+        self.fence = Fence(storage, found.layout, uuid.uuid4().hex)
+        self._storage = storage
+        self._lock = threading.Lock()
+        storage.write(self.layout.plan(self.fence.attempt), plan.sealed())
+        self._state = self._take_over(found, replaces)
+
+    def _take_over(self, found: Survey, replaces: bool) -> State:
+        progress = Progress(rows_total=self.plan.rows, shards_total=sum(1 for _ in self.plan.shards()))
+        for _ in range(TRIES):
+            before, version = self._read_state()
+            if before and before.attempt != (found.state and found.state.attempt):
+                raise SupersededError(self.layout.folder)  # our plan was made from an outdated survey
+            state = State(
+                epoch=before.epoch + 1 if before else 1,
+                attempt=self.fence.attempt,
+                status="running",
+                plan=self.fence.attempt,
+                fingerprint=self.plan.fingerprint,
+                progress=progress,
+                updated_at=time.time(),
+                stale_files=replaces or (before.stale_files if before else found.has_parts),
+                interrupted=bool(before and (before.interrupted or before.status == "running")),
+            )
+            with suppress(WriteConflictError):
+                self._storage.write(self.layout.state, state.sealed(), version)
+                return state
+        raise keeps_changing(self.layout.state)
+
+    def _read_state(self) -> tuple[State | None, str]:
+        data, version = self._storage.read(self.layout.state) or (b"", ABSENT)
+        return State.unsealed(data, self.layout.state), version
+
+    def update(self, **changes: Any) -> None:
+        with self._lock:
+            for _ in range(TRIES):
+                stored, version = self._read_state()
+                if stored and stored.attempt != self.fence.attempt:
+                    raise SupersededError(self.layout.folder)
+                if stored is None:
+                    self.fence.check()
+                state = self._state.model_copy(update={**changes, "updated_at": time.time()})
+                with suppress(WriteConflictError):
+                    self._storage.write(self.layout.state, state.sealed(), version)
+                    self._state = state
+                    return
+            raise keeps_changing(self.layout.state)
+
+    def prepare(self) -> Inventory:
+        """Withdraw ``_SUCCESS``, then remove what the plan cannot use."""
+        self._withdraw_success()
+        inventory = take_inventory(self._storage, self.layout, self.plan)
+        for shard in inventory.damaged:
+            log.warning("%s is missing or damaged, and is redone.", self._describe(shard))
+        unusable = {self.plan.part_name(shard) for shard in inventory.damaged}
+        if self._state.stale_files:
+            unusable = set(inventory.parts) - {marker.file for marker in inventory.done.values()}
+        self.fence.delete(inventory.parts.get(name) for name in sorted(unusable))
+        if self._state.stale_files:
+            kept = {self.layout.marker(number) for number in inventory.done}
+            markers = inventory.marker_files.values()
+            self.fence.delete(
+                file for file in markers if file.path.endswith((".done", ".failed")) and file.path not in kept
+            )
+            self.update(stale_files=False)
+        # A plan is written before its claim, so a newer one may be waiting. That claim then fails anyway.
+        files = self._storage.list_folder(self.layout.checkpoints).files
+        ours = self.layout.plan(self._state.plan)
+        self.fence.delete(file for file in files if file.path.endswith(".plan") and file.path != ours)
+        return inventory
+
+    def _describe(self, shard: Shard) -> str:
+        return join(self.layout.folder, shard_name("", shard.number))
+
+    def _withdraw_success(self) -> None:
+        self.fence.delete([self._storage.stat(self.layout.success)])
+
+    def record_failure(self, shard: Shard, cause: str) -> None:
+        failure = Failure(key=shard.key, cause=cause, failed_at=time.time())
+        self.fence.write(self.layout.failure(shard.number), failure.sealed())
+
+    def give_up(self, status: Literal["failed", "stopped"], progress: Progress, error: str | None) -> None:
+        # Workers may have been cut off in the middle of a write.
+        cut_off = self._state.interrupted or bool(progress.running_shards)
+        progress = progress.model_copy(update={"running_shards": []})
+        self.update(status=status, progress=progress, error=error, interrupted=cut_off)
+        self._withdraw_success()
+
+    def complete(self, progress: Progress, keep_chunks: bool) -> None:
+        self._clear_leftovers(keep_chunks)
+        self.update(status="complete", progress=progress)
+        success = Success(attempt=self.fence.attempt, fingerprint=self.plan.fingerprint, rows=self.plan.rows)
+        version = self.fence.write(self.layout.success, success.sealed())
+        try:
+            self.fence.check()
+        except SupersededError:
+            with suppress(WriteConflictError):
+                self._storage.delete(self.layout.success, version)
+            raise
+
+    def _clear_leftovers(self, keep_chunks: bool) -> None:
+        wanted = {shard.key for _, shard in self.plan.shards()} if keep_chunks else set()
+        chunks = [path for path in self.chunks.paths() if key_of(path) not in wanted]
+        files = self._storage.list_folder(self.layout.folder).files
+        self.fence.check()
+        self.chunks.drop(chunks)
+        for file in files:
+            if name_of(file.path).startswith(TEMPORARY_PREFIX):
+                self._storage.delete(file.path)
+        if self._state.interrupted and self.plan.retired:
+            self._block_retired_names()
+
+    def _block_retired_names(self) -> None:
+        # An attempt that wakes up may still create a file whose name is free. An empty file takes the name.
+        parts = (self.plan.part_name(shard) for _, shard in self.plan.shards())
+        example = next((name for name in parts if name.endswith(".parquet")), None)
+        empty = io.BytesIO()
+        if example:
+            with self._storage.open(join(self.layout.folder, example)) as file:
+                pq.write_table(pq.read_schema(file).empty_table(), empty)
+        extensions = {".parquet"} if example else {".jsonl"}
+        for name in self.plan.retired:
+            path = join(self.layout.folder, name)
+            if name[name.rindex(".") :] in extensions:
+                self.fence.write(path, empty.getvalue())
+            else:  # a file of another format would break readers of the folder
+                self.fence.delete([self._storage.stat(path)])

@@ -1,0 +1,134 @@
+"""The small files that say how far a partition is. docs/checkpoint-format.md describes them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from airflow_provider_rayllm.checkpoint.envelope import Document
+from airflow_provider_rayllm.checkpoint.summary import Summary
+
+_MAX_CAUSES = 12
+_OTHER_CAUSES = "other causes"
+# What differs between rows that failed for one reason: addresses, paths and numbers.
+_PARTICULARS = re.compile(r"\S*/\S+|\d[\d,.]*\d|\d")
+
+
+def cause_of(error: str) -> str:
+    return _PARTICULARS.sub("#", error[:400])[:160]
+
+
+class Totals(BaseModel):
+    """Sums over finished rows, answered or failed."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    rows: int = 0
+    failed: int = 0
+    truncated: int = 0
+    deduplicated: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cached_tokens: int = 0
+    errors: dict[str, int] = Field(default_factory=dict)
+    """Failed rows by their most frequent causes."""
+
+    def __add__(self, other: Totals) -> Totals:
+        return self._combine(other, 1)
+
+    def __sub__(self, other: Totals) -> Totals:
+        return self._combine(other, -1)
+
+    def _combine(self, other: Totals, sign: int) -> Totals:
+        counts: dict[str, Any] = {
+            name: value + sign * getattr(other, name) for name, value in self if name != "errors"
+        }
+        errors = Counter(self.errors)
+        errors.update({cause: sign * count for cause, count in other.errors.items()})
+        return Totals(**counts, errors=most_frequent(+errors))
+
+    @staticmethod
+    def sum(parts: Iterable[Totals]) -> Totals:
+        return sum(parts, Totals())
+
+
+def most_frequent(causes: Counter[str]) -> dict[str, int]:
+    total = causes.total()
+    named = [item for item in causes.most_common(_MAX_CAUSES + 1) if item[0] != _OTHER_CAUSES]
+    kept = dict(named[:_MAX_CAUSES])
+    rest = total - sum(kept.values())
+    return {**kept, _OTHER_CAUSES: rest} if rest else kept
+
+
+class Progress(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    rows_total: int = 0
+    shards_total: int = 0
+    shards_done: int = 0
+    shards_failed: int = 0
+    totals: Totals = Field(default_factory=Totals)
+    """Durable rows only."""
+    running_shards: list[int] = Field(default_factory=list)
+
+
+class State(Document):
+    """Who owns the partition, and how far it is. It changes only by compare-and-swap."""
+
+    epoch: int
+    attempt: str
+    status: Literal["running", "complete", "failed", "stopped"]
+    plan: str
+    fingerprint: str
+    progress: Progress
+    error: str | None = None
+    updated_at: float = 0.0
+    stale_files: bool = False
+    """The plan replaced an earlier one, whose files may still be there."""
+    interrupted: bool = False
+    """Some attempt never said that it had ended, so it could still wake up and write."""
+
+
+class Success(Document):
+    """The content of ``_SUCCESS``."""
+
+    attempt: str
+    fingerprint: str
+    rows: int
+
+
+class Marker(Document):
+    """A shard's file is published."""
+
+    key: str
+    fingerprint: str
+    file: str
+    size: int
+    sha256: str
+    version: str
+    """While the file keeps this version, it need not be read to be trusted."""
+    totals: Totals
+    finished_at: float
+
+
+class Failure(Document):
+    """A shard used up its tries."""
+
+    key: str
+    cause: str
+    failed_at: float
+
+
+class Run(Document):
+    """One attempt that had work to do. It lies under the attempt's ``output_path``."""
+
+    started_at: float
+    summary: Summary
+    model: str
+    gpu_hour_price: float | None = None
+    timeline: list[tuple[float, int, int]] = Field(default_factory=list)
+    """Seconds since the start, with the rows and the generated tokens of this attempt so far."""

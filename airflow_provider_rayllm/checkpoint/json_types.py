@@ -1,0 +1,69 @@
+"""The Arrow type for the values of a JSON schema."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+_BY_PYTHON_TYPE = {str: "string", int: "integer", float: "number", bool: "boolean"}
+# Parquet has no unions and no recursion, so such parts are kept as JSON text.
+_JSON_TEXT = pa.large_string()
+
+
+def arrow_type(schema: dict[str, Any]) -> pa.DataType:
+    return _convert(schema, schema, ())
+
+
+def _convert(node: Any, root: dict[str, Any], references: tuple[str, ...]) -> pa.DataType:
+    if not isinstance(node, dict):
+        return _JSON_TEXT
+    if reference := node.get("$ref"):
+        if reference in references:
+            return _JSON_TEXT
+        return _convert(_resolve(reference, root), root, (*references, reference))
+    if options := node.get("anyOf") or node.get("oneOf") or node.get("allOf"):
+        types = {_convert(option, root, references) for option in options if option != {"type": "null"}}
+        return types.pop() if len(types) == 1 else _JSON_TEXT
+    kinds = _kinds(node)
+    if kinds == {"object"} and node.get("properties"):
+        return pa.struct(
+            {name: _convert(item, root, references) for name, item in node["properties"].items()}
+        )
+    if kinds == {"array"} and "prefixItems" not in node:
+        return pa.list_(_convert(node.get("items"), root, references))
+    if kinds == {"integer", "number"}:
+        return pa.float64()
+    return _SCALARS.get(kinds.pop(), _JSON_TEXT) if len(kinds) == 1 else _JSON_TEXT
+
+
+def _kinds(node: dict[str, Any]) -> set[str]:
+    if "type" in node:
+        return ({node["type"]} if isinstance(node["type"], str) else set(node["type"])) - {"null"}
+    if "properties" in node:
+        return {"object"}
+    values = node.get("enum", [node["const"]] if "const" in node else [])
+    return {_BY_PYTHON_TYPE.get(type(value), "any") for value in values if value is not None}
+
+
+def _resolve(reference: str, root: Any) -> Any:
+    for step in reference.split("/")[1:]:
+        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root
+
+
+def fit_to_type(value: Any, kind: pa.DataType) -> Any:
+    """``value``, which its JSON schema accepts, as Arrow takes it for ``kind``."""
+    if value is None:
+        return None
+    if kind == _JSON_TEXT:
+        return json.dumps(value, ensure_ascii=False)
+    if pa.types.is_struct(kind):
+        return {field.name: fit_to_type(value.get(field.name), field.type) for field in kind}
+    if pa.types.is_list(kind):
+        return [fit_to_type(item, kind.value_type) for item in value]
+    if pa.types.is_integer(kind):
+        return int(value)
+    return float(value) if pa.types.is_floating(kind) else value

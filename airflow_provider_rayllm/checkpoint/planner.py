@@ -1,0 +1,164 @@
+"""Plans a run over files. Every refusal comes before the first write."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.answers import answer_schema, refuse_clashes, row_sampling_fields
+from airflow_provider_rayllm.checkpoint.documents import State
+from airflow_provider_rayllm.checkpoint.drafts import Draft, draft_partition
+from airflow_provider_rayllm.checkpoint.envelope import digest
+from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema, encode_schema
+from airflow_provider_rayllm.checkpoint.work import PartitionWork, already_complete, claim_work
+from airflow_provider_rayllm.errors import ConfigError, InputError, StorageError
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.storage.inputs import (
+    FileScan,
+    InputFile,
+    InputPartition,
+    check_fits,
+    discover,
+    match_columns,
+    scan_file,
+    unify_schemas,
+)
+from airflow_provider_rayllm.storage.paths import is_within, name_of, normalize, parent_of
+from airflow_provider_rayllm.storage.router import map_calls
+from airflow_provider_rayllm.storage.store import Store
+
+log = logging.getLogger(__name__)
+
+
+def find_input(storage: Store, spec: JobSpec) -> list[InputPartition]:
+    output, inputs = normalize(spec.output_path), [normalize(path) for path in spec.input_paths]
+    if output in inputs:
+        raise ConfigError(f"output_path is the input, {output}. Choose another folder for the answers.")
+    if storage.stat(output):
+        raise ConfigError(f"output_path must be a folder, but {output} is a file. Choose another.")
+    ours = [normalize(path) for path in (spec.output_path, spec.checkpoint_config.path) if path]
+    return discover(
+        spec.input_paths,
+        storage,
+        options=spec.input_options,
+        partitions=spec.partitions,
+        descending=spec.partition_order == "descending",
+        exclude=[folder for folder in ours if not any(is_within(path, folder) for path in inputs)],
+    )
+
+
+def check_columns(spec: JobSpec, columns: list[str], partition: InputPartition) -> None:
+    available = list(dict.fromkeys([*columns, *partition.values]))
+    match_columns(spec.needed_columns, available)
+    if spec.output_format != "openai":
+        refuse_clashes(available, answer_schema(spec))
+
+
+class Planner:
+    def __init__(
+        self, storage: Store, spec: JobSpec, settings: dict[str, Any], origin: dict[str, str]
+    ) -> None:
+        self._storage, self._spec, self._settings, self._origin = storage, spec, settings, origin
+        self._scans: dict[str, tuple[FileScan, str]] = {}
+
+    def plan(
+        self, partitions: list[InputPartition], on_new_input: Callable[[int], None] = lambda size: None
+    ) -> list[PartitionWork]:
+        """``on_new_input`` hears how many bytes no plan has seen, before the slow reading of them."""
+        storage, spec = self._storage, self._spec
+        output = normalize(spec.output_path)
+        drafts = map_calls(
+            lambda one: draft_partition(storage, spec, self._settings, one), partitions, output
+        )
+        on_new_input(sum(file.info.size for draft in drafts for file in draft.new))
+        for draft in drafts:
+            self._scan(draft.new)
+            self._check_late_files(draft)
+        common_schema = self._common_schema(drafts)
+        plans = [self._plan_of(draft, common_schema) for draft in drafts]
+        return map_calls(lambda pair: self._claim(*pair), zip(drafts, plans, strict=True), output)
+
+    def _scan(self, files: list[InputFile]) -> None:
+        def scan(file: InputFile) -> None:
+            found = scan_file(file.info, self._spec.input_options, self._storage, self._spec.rows_per_shard)
+            self._scans[file.info.path] = found, self._storage.fingerprint(file.info)
+
+        if unseen := [file for file in files if file.info.path not in self._scans]:
+            map_calls(scan, unseen, unseen[0].info.path)
+
+    def _check_late_files(self, draft: Draft) -> None:
+        if not (draft.kept and draft.found.plan):
+            return
+        schema = decode_schema(draft.found.plan.input_schema)
+        try:
+            for file in draft.new:
+                check_fits(file.info.path, self._scans[file.info.path][0], schema)
+        except InputError:
+            if not self._spec.overwrite:
+                raise
+            draft.start_over()
+            self._scan(draft.new)
+
+    def _common_schema(self, drafts: list[Draft]) -> pa.Schema:
+        """One schema for the partitions that have none yet, as near as can be to that of the others."""
+        paths = [file.info.path for draft in drafts if not draft.kept for file in draft.new]
+        if not paths:
+            return pa.schema([])
+        planned = [draft.found.plan for draft in drafts if draft.kept and draft.found.plan]
+        example = planned[-1] if planned else self._neighbouring_plan()
+        base = decode_schema(example.input_schema) if example else None
+        schema = unify_schemas({path: self._scans[path][0] for path in paths}, base)
+        if base is not None and len(base) and schema != base:
+            log.warning(
+                "The input has other columns or types than the partitions that are already written: %s. "
+                "Read them together by name, or write all of them again with resume_from_checkpoint=False.",
+                ", ".join(field.name for field in schema if field not in list(base)),
+            )
+        return schema
+
+    def _neighbouring_plan(self) -> Plan | None:
+        """A daily run sees one partition, yet its files are read together with those of other days."""
+        output = normalize(self._spec.output_path)
+        key, is_partition, _ = name_of(output).partition("=")
+        if not is_partition or not self._spec.checkpoint_config.resume_from_checkpoint:
+            return None
+        with suppress(StorageError):  # the job may have rights to its own folder only
+            folders = self._storage.list_folder(parent_of(output)).folders
+            others = [
+                folder for folder in folders if name_of(folder).startswith(f"{key}=") and folder != output
+            ]
+            for layout in map(Layout, reversed(others[-3:])):
+                state = State.load(self._storage, layout.state)
+                if state and state.fingerprint == digest(self._settings):
+                    return Plan.load(self._storage, layout.plan(state.plan))
+        return None
+
+    def _plan_of(self, draft: Draft, common_schema: pa.Schema) -> Plan:
+        old = draft.found.plan if draft.kept else None
+        answers = answer_schema(self._spec, row_sampling_fields(self._spec, common_schema))
+        plan = Plan(
+            settings=self._settings,
+            spec=self._spec.model_dump(mode="json"),
+            origin=self._origin,
+            partition_values=draft.partition.values,
+            input_schema=old.input_schema if old else encode_schema(common_schema),
+            answer_schema=old.answer_schema if old else encode_schema(answers),
+            files=[],
+        )
+        plan = draft.add_new_files(plan, self._scans)
+        if plan.rows and not old:
+            check_columns(self._spec, common_schema.names, draft.partition)
+        return plan
+
+    def _claim(self, draft: Draft, plan: Plan) -> PartitionWork:
+        name, found = draft.partition.name, draft.found
+        if not (draft.new or draft.replaces) and (
+            complete := already_complete(self._storage, name, found, self._spec.max_failed_rows)
+        ):
+            return complete
+        return claim_work(self._storage, name, found, plan, draft.replaces)
