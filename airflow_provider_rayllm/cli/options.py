@@ -1,0 +1,105 @@
+"""The flags, the YAML file and the variables that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow_provider_rayllm.errors import ConfigError
+
+if TYPE_CHECKING:
+    from airflow_provider_rayllm.cluster.api import Cluster
+    from airflow_provider_rayllm.spec.access import Access
+
+_SETTING_OF_FLAG = {
+    "model": "model",
+    "input": "input_path",
+    "output": "output_path",
+    "input_column": "input_column",
+    "output_column": "output_column",
+    "overwrite": "overwrite",
+    "num_workers": "num_workers",
+}
+_SAMPLING_FLAGS = ("max_tokens", "temperature")
+
+
+def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ray-address",
+        metavar="URL",
+        help="a Ray dashboard, with its token in RAY_AUTH_TOKEN; by default a private Ray starts here",
+    )
+    parser.add_argument(
+        "--forward-aws-credentials",
+        action="store_true",
+        help="send this machine's AWS keys to that cluster, which otherwise uses its own",
+    )
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON, and nothing else")
+
+
+def load_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The job settings in the file of ``--config``, with the flags that were given on top."""
+    flags = {name: value for name, value in vars(args).items() if value is not None and value is not False}
+    settings = read_yaml(flags["config"]) if "config" in flags else {}
+    if "model" in flags and isinstance(settings.get("model"), dict):
+        flags["model"] = {**settings["model"], "model": flags["model"]}
+    settings.update({setting: flags[flag] for flag, setting in _SETTING_OF_FLAG.items() if flag in flags})
+    if "template" in flags:
+        holder = settings["prompt_config"] if isinstance(settings.get("prompt_config"), dict) else settings
+        holder["template"] = flags["template"]
+    sampling = {name: flags[name] for name in _SAMPLING_FLAGS if name in flags}
+    if sampling and isinstance(settings.get("sampling_params") or {}, dict):
+        settings["sampling_params"] = {**(settings.get("sampling_params") or {}), **sampling}
+    return settings
+
+
+def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    import yaml
+
+    try:
+        settings = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"Cannot read the settings in {path}: {error}") from None
+    if not isinstance(settings, dict | None):
+        raise ConfigError(f"{path} must hold settings by name, such as `model: ...`.")
+    return settings or {}
+
+
+def access_from_environment() -> Access:
+    """AWS keys are not in it: boto3 finds them, in its variables or its files."""
+    from airflow_provider_rayllm.spec.access import Access, S3Settings, Secrets
+
+    variable = os.environ.get
+    return Access(
+        s3=S3Settings(
+            endpoint_url=variable("AWS_ENDPOINT_URL_S3") or variable("AWS_ENDPOINT_URL") or None,
+            region_name=variable("AWS_REGION") or variable("AWS_DEFAULT_REGION") or None,
+        ),
+        secrets=Secrets(
+            hf_token=variable("HF_TOKEN") or None,
+            endpoint_api_key=variable("RAYLLM_ENDPOINT_API_KEY") or None,
+        ),
+    )
+
+
+def cluster_from(args: argparse.Namespace) -> Cluster | None:
+    from airflow_provider_rayllm.cluster.api import Cluster
+
+    if not args.ray_address:
+        return None
+    return Cluster(args.ray_address, _ray_token())
+
+
+def _ray_token() -> str | None:
+    """From the places where Ray's own commands look."""
+    if token := os.environ.get("RAY_AUTH_TOKEN"):
+        return token.strip()
+    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    try:
+        return Path(named or "~/.ray/auth_token").expanduser().read_text().strip()
+    except OSError as error:
+        if named:
+            raise ConfigError(f"Cannot read RAY_AUTH_TOKEN_PATH: {error}") from None
+        return None

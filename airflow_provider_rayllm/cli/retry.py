@@ -1,0 +1,49 @@
+"""``rayllm retry``: run the failed shards of an output again."""
+
+from __future__ import annotations
+
+import argparse
+
+from airflow_provider_rayllm.cli.options import add_cluster_flags, read_yaml
+
+_OVERRIDE_FLAGS = ("num_workers", "gpus_per_worker", "accelerator_type")
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "retry",
+        help="run the failed shards of an output again",
+        description="Run the failed shards of an output again, with the settings stored beside it.",
+    )
+    parser.add_argument("output", metavar="OUTPUT", help="the output folder, local or on S3")
+    parser.add_argument(
+        "--shard",
+        action="append",
+        dest="shards",
+        metavar="NAME",
+        help="only this shard, as `rayllm status` names it; may be repeated",
+    )
+    parser.add_argument("--failed-rows", action="store_true", help="also redo the rows that have an error")
+    parser.add_argument("--num-workers", type=int, metavar="N")
+    parser.add_argument("--gpus-per-worker", type=float, metavar="N")
+    parser.add_argument("--accelerator-type", metavar="NAME")
+    parser.add_argument("--config", metavar="FILE", help="YAML with settings that change no answer")
+    add_cluster_flags(parser)
+    parser.set_defaults(handler=_retry)
+
+
+def _retry(args: argparse.Namespace) -> int:
+    from airflow_provider_rayllm.cli.follow import run_and_report
+    from airflow_provider_rayllm.spec.request import RetrySpec
+
+    overrides = read_yaml(args.config) if args.config else {}
+    overrides.update(
+        {name: getattr(args, name) for name in _OVERRIDE_FLAGS if getattr(args, name) is not None}
+    )
+    settings = {
+        "output_path": args.output,
+        "shards": args.shards,
+        "retry_failed_rows": args.failed_rows,
+        "overrides": overrides,
+    }
+    return run_and_report(RetrySpec.parse(settings), args)

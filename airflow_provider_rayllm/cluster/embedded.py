@@ -1,0 +1,161 @@
+"""A private Ray on this machine: on loopback, behind a token, and gone when its owner is."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import secrets
+import shutil
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from airflow_provider_rayllm.cluster.api import Cluster, ClusterError, JobsApi
+from airflow_provider_rayllm.errors import ConfigError
+
+_START_SECONDS = 180
+# Ray's sockets lie about 75 characters below its folder, and a socket's path holds 107.
+_LONGEST_TEMP_FOLDER = 15
+
+_PRIVATE = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what keeps Ray on 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+}
+_DEFAULTS = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "DASHBOARD_METRIC_PORT": "0",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "120",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "120",
+    # A job has its own runtime environment, so it could not use workers that were started ahead.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",
+}
+# These would point the private Ray at another cluster.
+_NOT_INHERITED = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN_PATH")
+
+
+@dataclass(frozen=True)
+class EmbeddedRay:
+    cluster: Cluster
+    folder: Path
+    keeper_pid: int
+    """Every process of this Ray descends from it."""
+
+
+@contextmanager
+def embedded_ray(
+    *,
+    port: int | None = None,
+    token: str | None = None,
+    environment: Mapping[str, str] | None = None,
+    options: Sequence[str] = (),
+) -> Iterator[EmbeddedRay]:
+    """Start Ray, with ``environment`` in place of our own and ``options`` added to ``ray start``."""
+    if importlib.util.find_spec("ray") is None:
+        raise ConfigError(
+            "Ray is not installed here, so no private Ray can start. Install this package's `vllm` extra, "
+            "or name a cluster with ray_conn_id (--ray-address for the rayllm command)."
+        )
+    inherited = dict(os.environ if environment is None else environment)
+    port = port or _free_port()
+    cluster = Cluster(
+        f"http://127.0.0.1:{port}",
+        token or secrets.token_hex(32),
+        python=sys.executable,
+        job_environment={"HOME": inherited.get("HOME") or str(Path.home())},
+    )
+    short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
+    folder = Path(tempfile.mkdtemp(prefix="rayllm-", dir=None if short_enough else "/tmp"))
+    # Without this file in its home folder, Ray's dashboard asks the cloud metadata addresses where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    keeper_command = [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), str(os.getpid())]
+    with tempfile.TemporaryFile() as output:
+        keeper = subprocess.Popen(
+            [*keeper_command, str(folder), *_start_command(port, folder), *options],
+            env=_environment(inherited, cluster, folder),
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C is for the owner, which first lets the job save its rows
+        )
+        try:
+            _wait_until_ready(cluster, folder, keeper, output)
+            yield EmbeddedRay(cluster, folder, keeper.pid)
+        finally:
+            keeper.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                keeper.wait(30)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start_command(port: int, folder: Path) -> list[str]:
+    # Port 0 lets the system choose, so that any number of these can share a machine.
+    return [
+        *(sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--no-monitor"),
+        *("--disable-usage-stats", "--include-dashboard=true", f"--temp-dir={folder}"),
+        *("--node-ip-address=127.0.0.1", "--dashboard-host=127.0.0.1", f"--dashboard-port={port}"),
+        *("--port=0", "--dashboard-agent-listen-port=0", f"--ray-client-server-port={_free_port()}"),
+        *("--min-worker-port=0", "--max-worker-port=0"),
+    ]
+
+
+def _environment(inherited: dict[str, str], cluster: Cluster, folder: Path) -> dict[str, str]:
+    home = cluster.job_environment["HOME"]
+    variables = {
+        **_DEFAULTS,
+        # Ray's own processes get another home folder, and the job gets the real one back.
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": f"{home}/.cache",
+        **{name: value for name, value in inherited.items() if name not in _NOT_INHERITED},
+        **_PRIVATE,
+        "HOME": str(folder),
+        "RAY_TMPDIR": str(folder),
+        "RAY_AUTH_TOKEN": str(cluster.token),
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), inherited.get("PATH", os.defpath)]),
+    }
+    if search_path := inherited.get("PYTHONPATH"):
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
+    for name in ("no_proxy", "NO_PROXY"):
+        exempt = inherited.get(name) or inherited.get(name.swapcase())
+        variables[name] = "*" if exempt == "*" else ",".join(filter(None, [exempt, "127.0.0.1,localhost"]))
+    return variables
+
+
+def _wait_until_ready(
+    cluster: Cluster, folder: Path, keeper: subprocess.Popen[bytes], output: IO[bytes]
+) -> None:
+    give_up_at = time.monotonic() + _START_SECONDS
+    with JobsApi(cluster) as api:
+        while keeper.poll() is None and time.monotonic() < give_up_at:
+            # `ray start` writes this file last. A job that starts before could join another Ray here.
+            if (folder / "ray_current_cluster").exists():
+                with suppress(ClusterError):
+                    api.ray_version()
+                    return
+            time.sleep(0.05)
+    output.seek(0)
+    last_words = "\n".join(output.read().decode(errors="replace").strip().splitlines()[-8:])
+    raise ClusterError(f"The private Ray did not start. It said:\n{last_words}")
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

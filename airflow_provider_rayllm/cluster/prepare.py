@@ -1,0 +1,59 @@
+"""What a client does to a request before it submits it."""
+
+from __future__ import annotations
+
+import os
+
+from airflow_provider_rayllm.spec.access import Access, Secrets
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.prompts import MultimodalConfig
+from airflow_provider_rayllm.spec.request import JobRequest
+from airflow_provider_rayllm.storage.paths import normalize
+
+
+def with_absolute_paths(request: JobRequest) -> JobRequest:
+    """The driver runs in a folder of Ray's, where a relative path would mean something else."""
+    request = request.model_copy(deep=True)
+    if request.retry:
+        request.retry.output_path = normalize(request.retry.output_path)
+    if request.run:
+        _make_absolute(request.run)
+    return request
+
+
+def for_embedded_ray(request: JobRequest, secrets: Secrets) -> JobRequest:
+    """Also checks paths, columns and the model now, which is quicker than after Ray's start."""
+    request = request.model_copy(deep=True)
+    request.fixed_cluster = True
+    request.s3.use_instance_metadata = may_use_instance_metadata()
+    if request.run:
+        from airflow_provider_rayllm.job import preflight  # loads pyarrow
+
+        preflight.check(request.run, Access(s3=request.s3, secrets=secrets))
+    return request
+
+
+def may_use_instance_metadata() -> bool:
+    """A job on the embedded Ray asks the cloud for this machine's role only if the user says so."""
+    return os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
+
+
+def _make_absolute(spec: JobSpec) -> None:
+    inputs = [normalize(path) for path in spec.input_paths]
+    spec.input_path = inputs[0] if isinstance(spec.input_path, str) else inputs
+    spec.output_path = normalize(spec.output_path)
+    if spec.checkpoint_config.path:
+        spec.checkpoint_config.path = normalize(spec.checkpoint_config.path)
+    if not spec.endpoint:
+        spec.model = _name_or_path(spec.model)
+    if lora := spec.lora_config:
+        lora.path = lora.path and _name_or_path(lora.path)
+        lora.root = lora.root and normalize(lora.root)
+        lora.adapters = {name: _name_or_path(source) for name, source in lora.adapters.items()}
+    if isinstance(spec.prompt_config, MultimodalConfig) and spec.prompt_config.allowed_folders:
+        spec.prompt_config.allowed_folders = [normalize(path) for path in spec.prompt_config.allowed_folders]
+
+
+def _name_or_path(source: str) -> str:
+    """``org/model`` is a name on the hub unless a folder here is called so."""
+    return normalize(source) if source.startswith((".", "~")) or os.path.isdir(source) else source

@@ -1,0 +1,124 @@
+"""Submit or attach: whoever asks for work that is already running joins that job."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import shlex
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from airflow_provider_rayllm.cluster.api import ClusterError, JobsApi, RayJob
+from airflow_provider_rayllm.cluster.packages import upload_job
+from airflow_provider_rayllm.cluster.watch import OUTAGE_SECONDS, JobWatch, stop_job
+from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.spec.access import Secrets
+from airflow_provider_rayllm.spec.request import JobRequest
+
+_DRIVER = "airflow_provider_rayllm.job.driver"
+_OLDEST_RAY = (2, 58)
+# A wrong address should fail soon, but a head that has just restarted deserves the patience of an outage.
+_FIRST_CONTACT_SECONDS = 20.0
+_RETRY_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Who asks for a job."""
+
+    task: str
+    """The same for every try."""
+    attempt: str
+
+
+@dataclass(frozen=True)
+class Submission:
+    request: JobRequest
+    secrets: Secrets
+    owner: Owner
+
+    @property
+    def id_prefix(self) -> str:
+        """Derived from the work alone, so a try that crashed before it saved anything can be found."""
+        work = self.request.model_dump(mode="json", include={"run", "retry", "s3"}, exclude_defaults=True)
+        return f"rayllm-{hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()[:16]}-"
+
+
+def submit_or_attach(
+    api: JobsApi, submission: Submission, log: Callable[[str], None], previous: JobWatch | None = None
+) -> JobWatch:
+    """Start watching the job that does this work. ``previous`` watched one that was lost."""
+    give_up_at = time.time() + (OUTAGE_SECONDS if previous else _FIRST_CONTACT_SECONDS)
+    give_up_at = min(give_up_at, submission.request.deadline or give_up_at)
+    while True:
+        try:
+            submission_id, metadata = _find_or_submit(api, submission, log)
+            break
+        except ClusterError as error:
+            # Safe even if the submit went through and its answer was lost: the next round finds the job.
+            if not error.retryable or time.time() >= give_up_at:
+                raise
+            time.sleep(_RETRY_SECONDS)
+    return JobWatch.start(
+        submission_id,
+        metadata,
+        task=submission.owner.task,
+        attempt=submission.owner.attempt,
+        request=submission.request,
+        previous=previous,
+    )
+
+
+def stop_own_jobs(api: JobsApi, submission: Submission) -> None:
+    """For a task that is ended while it submits, and so does not know its job's id."""
+    with suppress(ClusterError):
+        for job in api.jobs():
+            if not job.has_ended and job.metadata.get("rayllm_task") == submission.owner.task:
+                stop_job(api, job.submission_id, job.metadata, wait=0)
+
+
+def _find_or_submit(
+    api: JobsApi, submission: Submission, log: Callable[[str], None]
+) -> tuple[str, dict[str, str]]:
+    _check_version(api.ray_version())
+    prefix, owner = submission.id_prefix, submission.owner
+    while True:
+        jobs = api.jobs()
+        same_work = [job for job in jobs if re.fullmatch(rf"{prefix}\d+", job.submission_id)]
+        for job in jobs:
+            if not job.has_ended and job not in same_work and job.metadata.get("rayllm_task") == owner.task:
+                log(f"Stopping Ray job {job.submission_id}, which an earlier try left with other settings.")
+                stop_job(api, job.submission_id, job.metadata)
+        for job in same_work:
+            if not job.has_ended:
+                log(
+                    f"Attaching to Ray job {job.submission_id}, which already does this work ({_whose(job)})."
+                )
+                return job.submission_id, job.metadata
+        generation = 1 + max((int(job.submission_id.removeprefix(prefix)) for job in same_work), default=0)
+        submission_id = f"{prefix}{generation}"
+        metadata = {
+            "rayllm_task": owner.task,
+            "rayllm_attempt": owner.attempt,
+            "rayllm_output": submission.request.output_path,
+            "rayllm_deadline": str(submission.request.deadline or ""),
+        }
+        runtime_env = upload_job(api, submission.request, submission.secrets)
+        entrypoint = f"exec {shlex.quote(api.cluster.python)} -m {_DRIVER}"
+        if api.submit(submission_id, entrypoint, runtime_env, metadata):
+            log(f"Submitted Ray job {submission_id}.")
+            return submission_id, metadata
+        time.sleep(_RETRY_SECONDS / 10)  # another client took the id, and the next round attaches
+
+
+def _whose(job: RayJob) -> str:
+    return f"{job.metadata.get('rayllm_task')}, try {job.metadata.get('rayllm_attempt')}"
+
+
+def _check_version(version: str) -> None:
+    if tuple(int(number) for number in re.findall(r"\d+", version)[:2]) < _OLDEST_RAY:
+        oldest = ".".join(map(str, _OLDEST_RAY))
+        raise ConfigError(f"The cluster runs Ray {version}, but the job needs {oldest} or newer. Upgrade it.")

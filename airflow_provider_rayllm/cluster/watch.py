@@ -1,0 +1,235 @@
+"""The one decision that is made at each poll, by a waiting task, a trigger and the command line alike."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from airflow_provider_rayllm.checkpoint.summary import JobStatus, Summary
+from airflow_provider_rayllm.cluster.api import ClusterError, JobsApi, RayJob
+from airflow_provider_rayllm.cluster.logs import LogCursor
+from airflow_provider_rayllm.spec.request import JobRequest
+
+OUTAGE_SECONDS = 900.0
+MAX_RESUBMISSIONS = 5
+STOP_SECONDS = 28.0
+# After a clear, the new try can attach before the old one's stop has arrived or taken effect.
+_HANDOVER_SECONDS = 120.0
+_STOP_POLL_SECONDS = 0.5
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_EXCEPTION_LINE = re.compile(r"[\w.]*(Error|Exception)\b.*")
+
+Verdict = Literal["wait", "resubmit", "done"]
+
+
+@dataclass
+class Poll:
+    verdict: Verdict = "wait"
+    lines: list[str] = field(default_factory=list)
+    """What is new in the job's log, and what the poll itself has to say."""
+
+
+class JobWatch(BaseModel):
+    """All that is known of a job between polls: plain JSON with no secret, which a trigger can carry."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    submission_id: str
+    metadata: dict[str, str]
+    """The job's own. Ids start over when the head restarts, so this tells the job from a namesake."""
+    task: str
+    attempt: str
+    since: float
+    deadline: float | None = None
+    outage_seconds: float = OUTAGE_SECONDS
+    resubmissions: int = 0
+    unreachable_since: float | None = None
+    cursor: LogCursor = Field(default_factory=LogCursor)
+    status: JobStatus
+
+    @classmethod
+    def start(
+        cls,
+        submission_id: str,
+        metadata: dict[str, str],
+        *,
+        task: str,
+        attempt: str,
+        request: JobRequest,
+        previous: JobWatch | None = None,
+    ) -> Self:
+        return cls(
+            submission_id=submission_id,
+            metadata=metadata,
+            task=task,
+            attempt=attempt,
+            since=time.time(),
+            deadline=request.deadline,
+            # The embedded Ray does not come back.
+            outage_seconds=60.0 if request.fixed_cluster else OUTAGE_SECONDS,
+            resubmissions=previous.resubmissions + 1 if previous else 0,
+            status=JobStatus(summary=Summary(output_path=request.output_path), phase="starting the job"),
+        )
+
+    def poll(self, api: JobsApi) -> Poll:
+        """Look at the job once. After "done", ``status`` says how it ended."""
+        poll = Poll()
+        try:
+            job = self._look(api, poll)
+            if self.unreachable_since is not None:
+                poll.lines.append("The Ray dashboard answers again.")
+                self.unreachable_since = None
+            if job is None:
+                self._resubmit(poll, "is no longer known to the cluster, whose head must have restarted")
+            elif job.has_ended:
+                self._judge(job, poll)
+        except ClusterError as error:
+            self._endure(error, poll)
+        if self.is_overdue and self.status.summary.state != "succeeded":
+            poll.lines += self.stop(api, "The time limit was reached")
+            poll.verdict = "done"
+        return poll
+
+    def stop(self, api: JobsApi, reason: str, wait: float = STOP_SECONDS) -> list[str]:
+        """Stop the job, unless another task started it. Returns lines for the log, and never raises."""
+        poll = Poll()
+        name = f"Ray job {self.submission_id}"
+        try:
+            if self.metadata.get("rayllm_task") != self.task:
+                outcome = f"{name} goes on for {self.metadata.get('rayllm_task')}, which started it"
+            elif stop_job(api, self.submission_id, self.metadata, wait):
+                outcome = f"{name} was stopped"
+                self._look(api, poll)
+            else:
+                outcome = f"{name} was told to stop"
+        except ClusterError as error:
+            outcome = f"{name} may still be running: {str(error).rstrip('.')}"
+        self._end("stopped", f"{reason}, and {outcome}. Finished rows are kept for the next try.")
+        return [*poll.lines, str(self.status.summary.error)]
+
+    def seconds_to_next_poll(self, poll_interval: float) -> float:
+        return max(0.0, min(poll_interval, (self.deadline or float("inf")) - time.time()))
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.deadline is not None and time.time() >= self.deadline
+
+    def _look(self, api: JobsApi, poll: Poll) -> RayJob | None:
+        job = api.job(self.submission_id)
+        if job is None or job.metadata != self.metadata:
+            return None
+        for line in self._new_lines(api, job):
+            if status := JobStatus.from_line(line):
+                self.status = status
+            elif line.strip():
+                poll.lines.append(_COLOURS.sub("", line).rstrip())
+        return job
+
+    def _new_lines(self, api: JobsApi, job: RayJob) -> list[str]:
+        if job.driver_node_id is None:
+            return []
+        try:
+            return self.cursor.advance(lambda lines: api.log_tail(job, lines), has_ended=job.has_ended)
+        except ClusterError:
+            if not job.has_ended:
+                return []  # the next poll catches up
+        try:
+            whole = api.whole_log(job).splitlines(keepends=True)
+        except ClusterError as error:
+            api.job(self.submission_id)  # raises if this is an outage, and not the loss of the log's node
+            return [f"(The end of the job's log cannot be read. {error})"]
+        return self.cursor.advance(lambda lines: "".join(whole[-lines:]), has_ended=True)
+
+    def _judge(self, job: RayJob, poll: Poll) -> None:
+        summary = self.status.summary
+        if job.state == "SUCCEEDED":
+            summary.state = "succeeded"
+        elif reason := self._why_it_was_taken_from_us(job):
+            self._resubmit(poll, reason)
+            return
+        elif job.state == "STOPPED":
+            self._end(
+                "stopped",
+                f"Ray job {self.submission_id} is STOPPED: it was stopped from outside. "
+                "Finished rows are kept for the next try.",
+            )
+        elif summary.state not in ("failed", "stopped") or not summary.error:
+            self._end("failed", f"Ray job {self.submission_id} FAILED: {_root_cause(job)}")
+        poll.verdict = "done"
+
+    def _why_it_was_taken_from_us(self, job: RayJob) -> str | None:
+        """Why the job ended, if that had nothing to do with its work or with this try."""
+        if job.error_type == "JOB_SUPERVISOR_ACTOR_DIED":
+            return "died with its node"
+        if job.metadata.get("rayllm_task") != self.task:
+            if job.state == "STOPPED":
+                return "was stopped for the task that started it"
+        elif job.metadata.get("rayllm_attempt") == self.attempt:
+            return None
+        elif job.state == "STOPPED" and time.time() - self.since < _HANDOVER_SECONDS:
+            return "was stopped by the end of the try that started it"
+        if time.time() >= float(job.metadata.get("rayllm_deadline") or "inf"):
+            return "reached the time limit of the try that started it"
+        return None
+
+    def _resubmit(self, poll: Poll, reason: str) -> None:
+        what_happened = f"Ray job {self.submission_id} {reason}."
+        if self.resubmissions < MAX_RESUBMISSIONS:
+            poll.lines.append(f"{what_happened} Submitting it again; it resumes from its checkpoints.")
+            poll.verdict = "resubmit"
+        else:
+            self._end(
+                "failed",
+                f"{what_happened} It was already submitted again {self.resubmissions} times. "
+                "Check the health of the head node.",
+            )
+            poll.verdict = "done"
+
+    def _endure(self, error: ClusterError, poll: Poll) -> None:
+        if self.unreachable_since is None:
+            self.unreachable_since = time.time()
+            poll.lines.append(f"{error} Waiting up to {self.outage_seconds:.0f} s for it.")
+        elif time.time() - self.unreachable_since >= self.outage_seconds:
+            self._end(
+                "failed",
+                f"{error} This has lasted {self.outage_seconds:.0f} s. If Ray job {self.submission_id} "
+                "is still running, the next try attaches to it.",
+            )
+            poll.verdict = "done"
+
+    def _end(self, state: Literal["failed", "stopped"], error: str) -> None:
+        self.status.summary.state = state
+        self.status.summary.error = error
+        self.status.retryable = True
+
+
+def stop_job(api: JobsApi, submission_id: str, metadata: dict[str, str], wait: float = STOP_SECONDS) -> bool:
+    """Whether the job has ended. A job with other metadata is a namesake, and is left alone."""
+    give_up_at = time.time() + wait
+    was_running = False
+    while True:
+        job = api.job(submission_id)
+        if job is None or job.has_ended or job.metadata != metadata:
+            return True
+        # A pending job accepts a stop and can start all the same, so ask until it has been seen to run.
+        if not was_running:
+            api.stop(submission_id)
+        was_running = job.state == "RUNNING"
+        if time.time() >= (give_up_at if was_running else give_up_at + max(0, STOP_SECONDS - wait)):
+            return False
+        time.sleep(_STOP_POLL_SECONDS)
+
+
+def _root_cause(job: RayJob) -> str:
+    """For a driver that ended without saying why. Ray's message holds the last lines of its log."""
+    if job.exit_code in (-9, 137):
+        return "its driver was killed (SIGKILL). The usual cause is a head node that is out of memory."
+    lines = [_COLOURS.sub("", line).strip() for line in job.message.splitlines()]
+    lines = [line for line in lines if line and not JobStatus.from_line(line)]
+    errors = [line for line in lines if _EXCEPTION_LINE.fullmatch(line)]
+    cause = (errors or lines or ["Ray gives no reason."])[-1][:1000]
+    return cause if errors or job.exit_code is None else f"exit code {job.exit_code}, after: {cause}"
