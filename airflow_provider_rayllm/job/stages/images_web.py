@@ -1,0 +1,129 @@
+"""Downloads the images that rows name, without letting a row reach into the private network."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Iterable
+
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
+from yarl import URL
+
+from airflow_provider_rayllm import __version__
+from airflow_provider_rayllm.errors import RowError, describe
+
+_MAX_REDIRECTS = 5
+_PAUSES_SECONDS = (0.5, 2.0)
+_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10, sock_read=20)
+_REDIRECTS = (301, 302, 303, 307, 308)
+_WORTH_A_RETRY = (408, 429, 500, 502, 503, 504)
+# IPv6 ranges whose last four bytes are an IPv4 address, to which a gateway may forward.
+_CARRY_IPV4 = tuple(map(ipaddress.IPv6Network, ("::/96", "::ffff:0:0/96", "::ffff:0:0:0/96", "64:ff9b::/96")))
+
+
+class AddressGuard:
+    def __init__(self, allowed_private_hosts: Iterable[str]) -> None:
+        self._names: set[str] = set()
+        self._networks: list[ipaddress.IPv4Network | ipaddress.IPv6Network] = []
+        for entry in allowed_private_hosts:
+            try:
+                self._networks.append(ipaddress.ip_network(entry, strict=False))
+            except ValueError:
+                self._names.add(entry.lower().rstrip("."))
+
+    def check(self, host: str, address: str) -> None:
+        try:
+            parsed = ipaddress.ip_address(address)
+        except ValueError:
+            raise RowError(f"{host} is not a plain IP address") from None
+        if isinstance(parsed, ipaddress.IPv6Address):
+            if any(parsed in network for network in _CARRY_IPV4) and not parsed.is_loopback:
+                parsed = ipaddress.IPv4Address(parsed.packed[-4:])
+            else:
+                parsed = parsed.sixtofour or parsed
+        is_special = parsed.is_multicast or parsed.is_reserved or getattr(parsed, "is_site_local", False)
+        is_allowed = host.lower().rstrip(".") in self._names or any(parsed in net for net in self._networks)
+        if not is_allowed and (is_special or not parsed.is_global):
+            raise RowError(f"{host} is a private address. If it is yours, add it to allowed_private_hosts")
+
+
+class _GuardedResolver(AbstractResolver):
+    """The connection goes to the very addresses that were checked, so a second lookup cannot change them."""
+
+    def __init__(self, guard: AddressGuard) -> None:
+        self._guard, self._resolver = guard, aiohttp.ThreadedResolver()
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        results = await self._resolver.resolve(host, port, family)
+        for result in results:
+            self._guard.check(host, result["host"])
+        return results
+
+    async def close(self) -> None:
+        await self._resolver.close()
+
+
+class _BusyError(Exception):
+    pass
+
+
+class Downloader:
+    """Uses no proxy, which would look names up where we cannot check them, and keeps no cookies."""
+
+    def __init__(self, allowed_private_hosts: Iterable[str], max_bytes: int) -> None:
+        self._guard, self._max_bytes = AddressGuard(allowed_private_hosts), max_bytes
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(resolver=_GuardedResolver(self._guard)),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": f"airflow-provider-rayllm/{__version__}", "Accept-Encoding": "identity"},
+            timeout=_TIMEOUT,
+            auto_decompress=False,
+        )
+
+    async def get(self, address: str) -> bytes:
+        pauses = list(_PAUSES_SECONDS)
+        while True:
+            try:
+                return await self._follow(URL(address))
+            except ValueError as error:
+                raise RowError(f"the address is not valid ({describe(error)})") from None
+            except (aiohttp.ClientError, TimeoutError, _BusyError) as error:
+                if not pauses:
+                    raise RowError(str(error) if isinstance(error, _BusyError) else describe(error)) from None
+            await asyncio.sleep(pauses.pop(0))
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _follow(self, url: URL) -> bytes:
+        for _ in range(_MAX_REDIRECTS + 1):
+            host = url.raw_host
+            if url.scheme not in ("http", "https") or not host:
+                raise RowError("it does not lead to an HTTP address")
+            if ":" in host or host.replace(".", "").isdigit():  # aiohttp asks no resolver about these
+                self._guard.check(host, host)
+            async with self._session.get(url, allow_redirects=False) as response:
+                if response.status == 200:
+                    return await self._body(response)
+                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                    kind = _BusyError if response.status in _WORTH_A_RETRY else RowError
+                    raise kind(f"the server answered {response.status}")
+                url = url.join(URL(response.headers["Location"]))
+        raise RowError(f"it redirects more than {_MAX_REDIRECTS} times")
+
+    async def _body(self, response: aiohttp.ClientResponse) -> bytes:
+        check_size(response.content_length or 0, self._max_bytes)
+        body = bytearray()
+        async for piece in response.content.iter_any():
+            body += piece
+            check_size(len(body), self._max_bytes)
+        return bytes(body)
+
+
+def check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise RowError(f"it is larger than max_image_bytes ({max_bytes})")
