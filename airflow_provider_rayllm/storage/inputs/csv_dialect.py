@@ -1,0 +1,181 @@
+"""Finds a CSV file's delimiter and header from its first lines."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from airflow_provider_rayllm.errors import InputError
+from airflow_provider_rayllm.spec.inputs import InputOptions
+from airflow_provider_rayllm.storage.inputs.columns import fold
+from airflow_provider_rayllm.storage.inputs.csv_records import has_width, is_blank, parse_rows
+from airflow_provider_rayllm.storage.inputs.scan import Dialect
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_ROWS = 100
+_MAX_TITLE_ROWS = 30
+_EXCEL_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+
+
+@dataclass
+class _Row:
+    line: int
+    cells: list[str]
+    follows_a_gap: bool
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def width(self) -> int:
+        return max((index + 1 for index, cell in enumerate(self.cells) if cell.strip()), default=0)
+
+    @property
+    def is_a_comment(self) -> bool:
+        return self.cells[0].startswith("#")
+
+    def names(self, wanted: str | None) -> bool:
+        return any(len(cell) < 1000 and fold(cell.strip().strip('"')) == wanted for cell in self.cells)
+
+
+@dataclass
+class _Reading:
+    """The file as one delimiter splits it."""
+
+    delimiter: str | None
+    header: _Row
+    body: list[_Row]
+    below_a_title: bool
+
+    @property
+    def fit(self) -> float:
+        fitting = sum(has_width(row.cells, self.width) for row in self.body)
+        return fitting / len(self.body) if self.body else 1.0
+
+    @property
+    def width(self) -> int:
+        """Columns without a name at the end count only if they hold something."""
+        return max(
+            [self.header.width, *(row.width for row in self.body if row.width <= len(self.header.cells))]
+        )
+
+    @property
+    def is_plausible(self) -> bool:
+        """Lines of prose in a file of one column split at commas too."""
+        if len(self.header.cells) < 2:
+            return False
+        if not self.below_a_title:
+            return True
+        is_prose = any(
+            len(cell) > 64 or cell.rstrip().endswith((".", "!", "?")) for cell in self.header.cells
+        )
+        return bool(self.body) and self.fit >= 0.75 and not is_prose
+
+
+def detect_csv(
+    path: str, lines: list[str], options: InputOptions, wanted: Sequence[str], tabs: bool
+) -> Dialect:
+    """``wanted`` starts with a column that the header is known to have, which settles most doubts."""
+    delimiter, first_line = options.delimiter, options.header_line or 1
+    if lines and (declared := _EXCEL_DELIMITER_LINE.fullmatch(lines[0])):
+        delimiter, first_line = delimiter or declared[1], max(first_line, 2)
+    name = fold(wanted[0]) if wanted else None
+    is_fixed = options.header_line is not None
+
+    def read(candidate: str | None) -> _Reading | None:
+        rows = list(islice(_rows(lines, first_line, candidate), _SAMPLE_ROWS))
+        index = 0 if is_fixed or not rows else _header_index(rows, name)
+        return _Reading(candidate, rows[index], rows[index + 1 :], index > 0) if rows else None
+
+    whole_lines = read(delimiter)
+    if whole_lines is None:
+        if is_fixed:
+            raise InputError(
+                f"{path} has no header on line {first_line}. Check header_line in input_options."
+            )
+        return Dialect(format="csv")
+    if delimiter:
+        return _dialect(whole_lines, lines)
+    start = "".join(lines[: first_line + _MAX_TITLE_ROWS])
+    readings = [reading for candidate in _DELIMITERS if candidate in start and (reading := read(candidate))]
+    named = [reading for reading in readings if reading.header.names(name) and len(reading.header.cells) > 1]
+    if whole_lines.header.names(name):
+        # The name alone on a line is the header, unless it is a title right above the real one.
+        below = whole_lines.body[0].line if whole_lines.body else 0
+        named = [one for one in named if one.header.line <= below and one.is_plausible]
+        readings = []
+    best = max(
+        named or [reading for reading in readings if reading.is_plausible],
+        key=lambda one: (one.fit, tabs and one.delimiter == "\t", -one.header.line, one.width),
+        default=whole_lines,
+    )
+    return _dialect(best, lines)
+
+
+def _rows(lines: list[str], first_line: int, delimiter: str | None) -> Iterator[_Row]:
+    consumed = first_line - 1
+
+    def counted() -> Iterator[str]:
+        nonlocal consumed
+        for text in lines[first_line - 1 :]:
+            consumed += 1
+            yield text
+
+    line, follows_a_gap = first_line, False
+    for cells in parse_rows(counted(), Dialect(format="csv", delimiter=delimiter), strict=False):
+        if not is_blank(cells):
+            yield _Row(line, cells, follows_a_gap)
+        line, follows_a_gap = consumed + 1, is_blank(cells)
+
+
+def _header_index(rows: list[_Row], name: str | None) -> int:
+    top = rows[:_MAX_TITLE_ROWS]
+    for index, row in enumerate(top):
+        if not row.names(name):
+            continue
+        if len(row.cells) == 1 and index + 1 < len(top) and top[index + 1].names(name):
+            if len(top[index + 1].cells) > 1:
+                continue
+        # Below a full row, this one is data that happens to hold the name.
+        is_first = all(above.filled < max(row.filled, 2) or above.is_a_comment for above in top[:index])
+        if (is_first and (len(row.cells) > 1 or index == 0)) or row.follows_a_gap:
+            return index
+    usual = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
+    widest = max(row.width for row in rows if len(row.cells) == usual)
+    for index, row in enumerate(top):
+        is_a_title = row.width < widest and (row.filled == 1 or row.is_a_comment)
+        has_a_gap_below = any(below.follows_a_gap for below in top[index + 1 : index + 4])
+        if not is_a_title and not (row.width < widest and len(row.cells) < usual and has_a_gap_below):
+            return index
+    return 0
+
+
+def _dialect(reading: _Reading, lines: list[str]) -> Dialect:
+    header, delimiter = reading.header, reading.delimiter
+    padded = [cell.startswith(" ") for row in (header, *reading.body) for cell in row.cells[1:2] if cell]
+    dialect = Dialect(format="csv", delimiter=delimiter, header_line=header.line)
+    if delimiter and padded and _is_padded(lines[header.line - 1], delimiter):
+        # A quoted first cell may hold the delimiter, but never hides what follows it.
+        dialect.space_after_delimiter = all(padded)
+    cells = next(parse_rows(lines[header.line - 1 :], dialect, strict=False))
+    names = [cell.strip().strip("\ufeff\u200b") for cell in cells[: reading.width]]
+    taken = set(names)
+    for position, name in enumerate(names, 1):
+        if not name or name in dialect.columns:
+            if name:
+                dialect.repeated_columns.append(name)
+            name, number = name or "column", 2 if name else position
+            while f"{name}_{number}" in taken:
+                number += 1
+            name = f"{name}_{number}"
+            taken.add(name)
+        dialect.columns.append(name)
+    return dialect
+
+
+def _is_padded(line: str, delimiter: str) -> bool:
+    return line.count(delimiter) == line.count(f"{delimiter} ") > 0

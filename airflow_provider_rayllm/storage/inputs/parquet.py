@@ -1,0 +1,144 @@
+"""Parquet files, read in batches so that a row group of any size takes little memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_provider_rayllm.errors import InputError, describe
+from airflow_provider_rayllm.storage.inputs import limits
+from airflow_provider_rayllm.storage.inputs.cursors import CursorPool
+from airflow_provider_rayllm.storage.inputs.scan import Dialect, FileScan, Slice
+from airflow_provider_rayllm.storage.inputs.schema import encode_schema
+from airflow_provider_rayllm.storage.inputs.widening import EXACT_IN_FLOAT, LONG
+from airflow_provider_rayllm.storage.router import Storage
+
+_BUFFER_BYTES = 2**20
+_BATCH_ROWS = 2048
+_SAMPLE_ROWS = 8
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{path} cannot be read as Parquet. It may be damaged or cut short: write it again. {describe(error)}"
+        ) from None
+
+
+def _open(file: BinaryIO) -> pq.ParquetFile:
+    return pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
+
+
+def scan_parquet(path: str, storage: Storage, rows_per_shard: int) -> FileScan:
+    with storage.open(path) as file, _explained(path):
+        parquet = _open(file)
+        schema, metadata = parquet.schema_arrow, parquet.metadata
+        for name, count in Counter(schema.names).items():
+            if count > 1:
+                raise InputError(f"{path} has {count} columns named {name!r}. Rename all but one.")
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        row_bytes = _row_bytes(path, parquet, groups)
+        long = _long_columns(groups)
+    rows, step = (
+        sum(group.num_rows for group in groups),
+        min(rows_per_shard, limits.SLICE_BYTES // row_bytes or 1),
+    )
+    fields = [
+        pa.field(field.name, field.type, metadata=LONG if field.name in long else None) for field in schema
+    ]
+    return FileScan(
+        dialect=Dialect(format="parquet", columns=schema.names),
+        slices=[Slice(first_row=first, rows=min(step, rows - first)) for first in range(0, rows, step)],
+        arrow_schema=encode_schema(pa.schema(fields)),
+    )
+
+
+def _row_bytes(path: str, parquet: pq.ParquetFile, groups: list[pq.RowGroupMetaData]) -> int:
+    size = max((group.total_byte_size // group.num_rows for group in groups if group.num_rows), default=0)
+    # The footer counts a repeated value once, however long it is, so look where that could matter.
+    may_be_large = sum(group.total_byte_size * group.num_rows for group in groups) > limits.SLICE_BYTES
+    if may_be_large and size <= limits.MAX_RECORD_BYTES:
+        sample = next(parquet.iter_batches(_SAMPLE_ROWS, use_threads=False))
+        plain = [column for column in sample.columns if not pa.types.is_dictionary(column.type)]
+        size = max(size, sum(column.nbytes for column in plain) // sample.num_rows)
+    if size > limits.MAX_RECORD_BYTES:
+        raise InputError(
+            f"{path} has rows larger than {limits.MAX_RECORD_BYTES // 2**20} MiB, which is the limit. "
+            "Drop the largest column, and name large images by path."
+        )
+    return int(size) or 1
+
+
+def _long_columns(groups: list[pq.RowGroupMetaData]) -> set[str]:
+    names = set()
+    for group in groups:
+        for column in map(group.column, range(group.num_columns)):
+            statistics = column.statistics if column.physical_type == "INT64" else None
+            if statistics is not None and statistics.has_min_max:
+                if max(abs(statistics.min_raw), abs(statistics.max_raw)) > EXACT_IN_FLOAT:
+                    names.add(column.path_in_schema)
+    return names
+
+
+class _RowCursor:
+    def __init__(self, path: str, storage: Storage) -> None:
+        self._file = storage.open(path)
+        try:
+            self._parquet = _open(self._file)
+        except BaseException:
+            self._file.close()
+            raise
+        metadata = self._parquet.metadata
+        self._group_rows = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+        self._batches: Iterator[pa.RecordBatch] | None = None
+        self._held: pa.RecordBatch | None = None
+        self.position = 0
+
+    def at_end(self) -> bool:
+        return self.position >= sum(self._group_rows)
+
+    def close(self) -> None:
+        self._batches = None
+        self._file.close()
+
+    def read(self, first_row: int, rows: int) -> pa.Table:
+        group = group_start = 0
+        while group < len(self._group_rows) - 1 and group_start + self._group_rows[group] <= first_row:
+            group_start += self._group_rows[group]
+            group += 1
+        if self._batches is None or group_start > self.position:
+            self._batches = self._batches_from(group, min(rows, _BATCH_ROWS))
+            self._held, self.position = None, group_start
+        for _ in self._take(self._batches, first_row - self.position):
+            pass
+        return pa.Table.from_batches(list(self._take(self._batches, rows)), self._parquet.schema_arrow)
+
+    def _batches_from(self, first_group: int, batch_rows: int) -> Iterator[pa.RecordBatch]:
+        # One group at a time: a batch cannot span the dictionaries of two nested columns.
+        for group in range(first_group, len(self._group_rows)):
+            yield from self._parquet.iter_batches(batch_rows, row_groups=[group], use_threads=False)
+
+    def _take(self, batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
+        while rows > 0 and (batch := next(batches, None) if self._held is None else self._held) is not None:
+            taken = batch.slice(0, rows)
+            self._held = batch.slice(rows) if batch.num_rows > rows else None
+            self.position += taken.num_rows
+            rows -= taken.num_rows
+            yield taken
+
+
+_cursors: CursorPool[_RowCursor] = CursorPool()
+
+
+def read_parquet(path: str, part: Slice, storage: Storage) -> pa.Table:
+    key = (path, storage.stat(path))
+    with _explained(path), _cursors.borrow(key, part.first_row, lambda: _RowCursor(path, storage)) as cursor:
+        return cursor.read(part.first_row, part.rows)

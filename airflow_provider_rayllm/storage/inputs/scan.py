@@ -1,0 +1,69 @@
+"""What one pass over a file learns. The plan stores it, so that workers need not guess again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
+from pydantic import BaseModel, Field
+
+
+class Dialect(BaseModel):
+    """How a file is read."""
+
+    format: Literal["parquet", "jsonl", "json", "csv"]
+    compression: str | None = None
+    encoding: str = "utf-8"
+    columns: list[str] = Field(default_factory=list)
+    openai_batch: bool = False
+
+    delimiter: str | None = None
+    """None in a CSV file of one column, where each line is one cell."""
+    quoted: bool = True
+    space_after_delimiter: bool = False
+    header_line: int = 1
+    repeated_columns: list[str] = Field(default_factory=list)
+    """Names that the header has more than once. The later ones are numbered in ``columns``."""
+
+
+class Slice(BaseModel):
+    """Consecutive rows. In a text file, ``offset`` and ``size`` count bytes after decompression."""
+
+    first_row: int
+    rows: int
+    offset: int = 0
+    size: int = 0
+    line: int = 1
+
+
+class FileScan(BaseModel):
+    dialect: Dialect
+    slices: list[Slice]
+    shapes: list[Any] = Field(default_factory=list)
+    """JSON files: the shape of each column."""
+    arrow_schema: str | None = None
+    """Parquet files: the schema, in base64."""
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.slices)
+
+
+@dataclass
+class Records:
+    table: pa.Table
+    rows: list[dict[str, Any]]
+    """The requested columns, with the values as the file had them."""
+    errors: dict[int, str]
+    """Why a record could not be read, by its index in the slice."""
+
+
+class TextRecord(NamedTuple):
+    """Exactly one of ``fields`` and ``error`` is set."""
+
+    offset: int
+    size: int
+    line: int
+    fields: dict[str, Any] | None
+    error: str | None = None

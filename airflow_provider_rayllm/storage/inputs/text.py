@@ -1,0 +1,197 @@
+"""Scans and reads JSON and CSV files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+from airflow_provider_rayllm.errors import InputError
+from airflow_provider_rayllm.spec.inputs import InputOptions
+from airflow_provider_rayllm.storage.inputs import limits
+from airflow_provider_rayllm.storage.inputs.csv_records import csv_records
+from airflow_provider_rayllm.storage.inputs.cursors import CursorPool
+from airflow_provider_rayllm.storage.inputs.detect import detect_text, refuse_other_formats
+from airflow_provider_rayllm.storage.inputs.encoding import (
+    SPLIT_AS_BYTES,
+    Decoder,
+    evident_encoding,
+    named_encoding,
+)
+from airflow_provider_rayllm.storage.inputs.json_records import ValueSplitter, line_records
+from airflow_provider_rayllm.storage.inputs.scan import Dialect, FileScan, Slice, TextRecord
+from airflow_provider_rayllm.storage.inputs.schema import too_many_columns
+from airflow_provider_rayllm.storage.inputs.shapes import Shape, widen
+from airflow_provider_rayllm.storage.inputs.stream import TextStream, split_lines
+from airflow_provider_rayllm.storage.router import Storage
+
+_BYTES_PER_EMPTY_CELL = 8
+
+
+def scan_text(
+    stream: TextStream,
+    options: InputOptions,
+    storage: Storage,
+    rows_per_shard: int,
+    wanted: Sequence[str],
+    *,
+    head_only: bool = False,
+) -> FileScan:
+    """One pass over ``stream``, and another only if the first shows that the file is not what it seemed."""
+    path, head = stream.path, stream.peek(limits.HEAD_BYTES)
+    refuse_other_formats(path, head)
+    if stream.compression and len(head) == limits.HEAD_BYTES and not head_only:
+        with TextStream(path, storage) as ahead:
+            ahead.run_ahead_while_expanding()
+
+    def scan(source: TextStream, encoding: str, quoted: bool = True) -> _Pass:
+        dialect = detect_text(path, source.peek(limits.HEAD_BYTES), encoding, options, wanted)
+        dialect.compression, dialect.quoted = source.compression, quoted
+        return _Pass(source, dialect, rows_per_shard, head_only)
+
+    def scan_again(encoding: str, quoted: bool = True) -> _Pass:
+        with TextStream(path, storage, encoding) as source:
+            return scan(source, encoding, quoted)
+
+    certain = named_encoding(options.encoding) if options.encoding else evident_encoding(head)
+    encoding = certain or "utf-8"
+    quoted = not (
+        b"\t" in head and b'"' in head and _is_unquoted_tsv(path, storage, encoding, head, options, wanted)
+    )
+    result = scan(stream, encoding, quoted) if encoding in SPLIT_AS_BYTES else scan_again(encoding, quoted)
+    if not certain and result.decoder.looks_like_cp1252:
+        result = scan_again("cp1252", quoted)
+    result.check()
+    return FileScan(dialect=result.dialect, slices=result.slices, shapes=list(result.shapes.values()))
+
+
+def _is_unquoted_tsv(
+    path: str, storage: Storage, encoding: str, head: bytes, options: InputOptions, wanted: Sequence[str]
+) -> bool:
+    """Databases write TSV without quoting, so that a cell may start with a quote that means nothing."""
+    if encoding not in SPLIT_AS_BYTES:
+        return False
+    dialect = detect_text(path, head, encoding, options, wanted)
+    if dialect.delimiter != "\t":
+        return False
+    has_a_stray_quote = False
+    with TextStream(path, storage) as stream:
+        for number, line in enumerate(split_lines(path, stream.chunks()), 1):
+            if number < dialect.header_line or not line.strip():
+                continue
+            cells = line.rstrip(b"\r\n").split(b"\t")
+            opened = [cell for cell in cells if cell.startswith(b'"')]
+            stray = [
+                cell
+                for cell in opened
+                if not cell[1:].endswith(b'"') or b'"' in cell[1:-1].replace(b'""', b"")
+            ]
+            if len(cells) < len(dialect.columns) or any(
+                b'""' in cell for cell in opened if cell not in stray
+            ):
+                return False
+            has_a_stray_quote = has_a_stray_quote or bool(stray)
+            if stray and len(cells) > len(dialect.columns):
+                return False
+    return has_a_stray_quote
+
+
+class _Pass:
+    """Cuts the records into slices, and learns the columns of a JSON file."""
+
+    def __init__(self, stream: TextStream, dialect: Dialect, rows_per_shard: int, head_only: bool) -> None:
+        self.dialect, self.decoder = dialect, Decoder(dialect.encoding)
+        self.slices: list[Slice] = []
+        self.shapes: dict[str, Shape] = {}
+        self._path = stream.path
+        self._first: TextRecord | None = None
+        records = _records(stream.path, stream.chunks(), dialect, self.decoder)
+        if head_only:
+            records = takewhile(lambda record: record.offset < limits.HEAD_BYTES or not self._first, records)
+        self._cut(records, rows_per_shard)
+        if dialect.format != "csv":
+            dialect.columns = list(self.shapes)
+
+    def _cut(self, records: Iterable[TextRecord], rows_per_shard: int) -> None:
+        first_row = rows = offset = end = line = 0
+        is_json = self.dialect.format != "csv"
+        for record in records:
+            self._first = self._first or record
+            if is_json and record.fields is not None:
+                self._learn(record.fields, record.line)
+            size = record.offset + record.size - offset + rows * len(self.shapes) * _BYTES_PER_EMPTY_CELL
+            if rows and (rows == rows_per_shard or size > limits.SLICE_BYTES):
+                self.slices.append(
+                    Slice(first_row=first_row, rows=rows, offset=offset, size=end - offset, line=line)
+                )
+                first_row, rows = first_row + rows, 0
+            if not rows:
+                offset, line = record.offset, record.line
+            rows, end = rows + 1, record.offset + record.size
+        if rows:
+            self.slices.append(
+                Slice(first_row=first_row, rows=rows, offset=offset, size=end - offset, line=line)
+            )
+
+    def _learn(self, fields: dict[str, Any], line: int) -> None:
+        shapes = self.shapes
+        if not self.dialect.openai_batch and "custom_id" in fields and isinstance(fields.get("body"), dict):
+            self.dialect.openai_batch = True
+            shapes.update({name: shapes.get(name) for name in fields}, body="text")
+        for name, value in fields.items():
+            shape = shapes.get(name)
+            if shape != "text":
+                shapes[name] = widen(shape, value)
+        if len(shapes) > limits.MAX_COLUMNS:
+            raise too_many_columns(f"{self._path}, line {line}")
+
+    def check(self) -> None:
+        """Refuse a file that is wrong as a whole, where error rows would only hide that."""
+        first, dialect, decoder = self._first, self.dialect, self.decoder
+        if dialect.format == "csv":
+            if decoder.is_another_encoding or (
+                decoder.first_bad_line and "\ufffd" in "".join(dialect.columns)
+            ):
+                raise InputError(f"{self._path}, line {decoder.first_bad_line}: {decoder.error}")
+        elif first and first.error and not dialect.columns:
+            raise InputError(
+                f"{self._path} has no record that can be read. On line {first.line}: {first.error}"
+            )
+        elif first and first.fields and self.slices[-1].first_row + self.slices[-1].rows == 1:
+            if all(_is_a_pandas_column(value) for value in first.fields.values()):
+                raise InputError(
+                    f"{self._path}, line {first.line}: the file holds columns, and not a record for each row. "
+                    'In pandas, write it with to_json(orient="records", lines=True).'
+                )
+
+
+def _is_a_pandas_column(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value) and all(key.isdigit() for key in value)
+
+
+def _records(
+    path: str, chunks: Iterable[bytes], dialect: Dialect, decoder: Decoder, part: Slice | None = None
+) -> Iterator[TextRecord]:
+    start = (part.offset, part.line) if part else None
+    if dialect.format == "csv":
+        return csv_records(path, chunks, dialect, decoder, start) if dialect.columns else iter(())
+    if dialect.format == "jsonl":
+        return line_records(path, chunks, decoder, *start or ())
+    splitter = ValueSplitter(path, chunks, *start or ())
+    return splitter.records(decoder) if part else splitter.file_records(decoder)
+
+
+_cursors: CursorPool[TextStream] = CursorPool()
+
+
+def read_text(path: str, dialect: Dialect, part: Slice, storage: Storage) -> list[TextRecord]:
+    def read(stream: TextStream) -> list[TextRecord]:
+        stream.skip_to(part.offset)
+        return list(_records(path, stream.chunks(part.size), dialect, Decoder(dialect.encoding), part))
+
+    if dialect.compression is None and dialect.encoding in SPLIT_AS_BYTES:
+        with TextStream(path, storage) as stream:
+            return read(stream)
+    key = (path, storage.stat(path), dialect.encoding)
+    with _cursors.borrow(key, part.offset, lambda: TextStream(path, storage, dialect.encoding)) as stream:
+        return read(stream)

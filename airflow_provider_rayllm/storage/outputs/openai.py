@@ -1,0 +1,112 @@
+"""OpenAI's batch results. A few extra keys, which its clients ignore, let us read the answers back whole."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from airflow_provider_rayllm.storage.values import as_text
+
+Row = dict[str, Any]
+
+_KEPT_IN_ERRORS = ("finish_reason", "prompt_tokens", "generated_tokens")
+
+
+def result_of(row: Row, index: int, column: str, model: str) -> Row:
+    custom_id = as_text(row.get("custom_id", row.get("id")))
+    digest = hashlib.sha256(ascii((custom_id, index, row[column])).encode()).hexdigest()[:32]
+    result: Row = {"id": f"batch_req_{digest}", "custom_id": custom_id, "response": None, "error": None}
+    if row[f"{column}_error"] is not None:
+        kept = {name: row.get(f"{column}_{name}") for name in _KEPT_IN_ERRORS}
+        result["error"] = {"code": "request_failed", "message": row[f"{column}_error"], "details": kept}
+        return result
+    prompt_tokens, generated = row[f"{column}_prompt_tokens"] or 0, row.get(f"{column}_generated_tokens") or 0
+    usage = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": generated,
+        "total_tokens": prompt_tokens + generated,
+    }
+    if isinstance(row[column], list):
+        embedding = {"object": "embedding", "index": 0, "embedding": row[column]}
+        kept = {name: row.get(f"{column}_{name}") for name in _KEPT_IN_ERRORS}
+        body = {"object": "list", "model": model, "data": [embedding], "usage": usage, "details": kept}
+    else:
+        is_chat = not str(row.get("url")).endswith("v1/completions")
+        body = {
+            "id": f"chatcmpl-{digest}" if is_chat else f"cmpl-{digest}",
+            "object": "chat.completion" if is_chat else "text_completion",
+            "created": 0,  # a time would make two attempts at one shard write different bytes
+            "model": model,
+            "choices": [_choice(number, one, is_chat) for number, one in enumerate(row[f"{column}_choices"])],
+            "usage": usage,
+        }
+        if row.get(f"{column}_prompt_logprobs") is not None:
+            body["prompt_logprobs"] = row[f"{column}_prompt_logprobs"]
+    result["response"] = {"status_code": 200, "request_id": f"req_{digest}", "body": body}
+    return result
+
+
+def _choice(index: int, choice: Row, is_chat: bool) -> Row:
+    text = choice["text"]
+    return {
+        "index": index,
+        **(
+            {"message": {"role": "assistant", "content": text, "refusal": None}}
+            if is_chat
+            else {"text": text}
+        ),
+        "logprobs": None if choice.get("logprobs") is None else _logprobs(choice["logprobs"], is_chat),
+        "finish_reason": choice["finish_reason"],
+        "generated_tokens": choice["generated_tokens"],
+    }
+
+
+def _logprobs(positions: list[list[Row]], is_chat: bool) -> Row:
+    content = []
+    for candidates in positions:
+        top = [
+            {**one, "bytes": None if one["token"] is None else list(one["token"].encode())}
+            for one in candidates
+        ]
+        chosen = next((one for one in top if one["chosen"]), {})
+        content.append(
+            {**{key: chosen.get(key) for key in ("token", "logprob", "bytes")}, "top_logprobs": top}
+        )
+    if is_chat:
+        return {"content": content, "refusal": None}
+    return {
+        "tokens": [position["token"] for position in content],
+        "token_logprobs": [position["logprob"] for position in content],
+        "top_logprobs": [{one["token"]: one["logprob"] for one in candidates} for candidates in positions],
+        "content": content,
+    }
+
+
+def answer_of(result: Row, column: str) -> Row:
+    """The answer's columns. Those that the job's schema lacks are dropped later."""
+    if error := result["error"]:
+        value, parts = None, {**error["details"], "error": error["message"]}
+    elif "data" in (body := result["response"]["body"]):
+        value, parts = body["data"][0]["embedding"], body["details"]
+    else:
+        choices = [_read_choice(choice) for choice in body["choices"]]
+        value = choices[0]["text"]
+        parts = {
+            "finish_reason": choices[0]["finish_reason"],
+            "prompt_tokens": body["usage"]["prompt_tokens"],
+            "generated_tokens": body["usage"]["completion_tokens"],
+            "logprobs": choices[0]["logprobs"],
+            "prompt_logprobs": body.get("prompt_logprobs"),
+            "choices": choices,
+        }
+    return {column: value, **{f"{column}_{name}": part for name, part in parts.items()}}
+
+
+def _read_choice(choice: Row) -> Row:
+    logprobs = choice["logprobs"]
+    return {
+        "text": choice["message"]["content"] if "message" in choice else choice["text"],
+        "finish_reason": choice["finish_reason"],
+        "generated_tokens": choice["generated_tokens"],
+        "logprobs": logprobs and [position["top_logprobs"] for position in logprobs["content"]],
+    }
