@@ -21,7 +21,7 @@ from airflow_provider_rayllm.spec.prompts import MultimodalConfig, RawPromptConf
 if TYPE_CHECKING:
     from airflow_provider_rayllm.job.engines.endpoint_client import EndpointClient
 
-_WRONG_FOR_ANY_FIELD = [[{}]]
+_WRONG_FOR_ANY_FIELD: Any = [[{}]]
 
 
 def check_supported(spec: InferenceSpec) -> None:
@@ -189,7 +189,11 @@ class EndpointEngine:
             prompt = {"messages": [{"role": "user", "content": "Hello"}]} if is_chat else {"prompt": "Hello"}
             body = {"model": self._spec.model, "max_tokens": 1, **prompt, field: _WRONG_FOR_ANY_FIELD}
             self._ignores_field[field] = asyncio.ensure_future(self._client.accepts(url, body))
-        return not await asyncio.shield(self._ignores_field[field])
+        try:
+            return not await asyncio.shield(self._ignores_field[field])
+        except Exception:
+            self._ignores_field.pop(field, None)
+            raise
 
 
 def _int64(number: int) -> int:

@@ -31,7 +31,7 @@ class EndpointClient:
         # Held during a pause too, so that a busy server gets fewer requests and not other ones.
         self._room = asyncio.Semaphore(config.max_concurrency)
 
-    async def call(self, url: str, body: dict[str, Any] | None = None) -> Any:
+    async def call(self, url: str, body: dict[str, Any] | None = None, *, retry_500: bool = True) -> Any:
         """POST ``body``, or GET if there is none."""
         async with self._room:
             for tries_made in range(1, self._config.max_retries + 2):
@@ -42,7 +42,9 @@ class EndpointClient:
                 problem = self._secrets.redact(f"{status}: {_message(text)}" if status else text)
                 if status in (401, 403):
                     raise ConfigError(f"{url} answered {status}. Check the key in endpoint_conn_id.")
-                if 200 <= status < 500 and status not in (408, 409, 429):
+                if (200 <= status < 500 and status not in (408, 409, 429)) or (
+                    status == 500 and not retry_500
+                ):
                     raise RowError(f"The endpoint answered {problem}")
                 if tries_made <= self._config.max_retries:
                     pause = _FIRST_PAUSE_SECONDS * 2 ** min(tries_made - 1, 16) * random.uniform(0.5, 1)
@@ -52,8 +54,11 @@ class EndpointClient:
         raise EngineDiedError(f"{url} failed {tries_made} times, last with {problem}")
 
     async def accepts(self, url: str, body: dict[str, Any]) -> bool:
-        status, _text, _pause = await self._send(url, body)
-        return status == 200
+        try:
+            await self.call(url, body, retry_500=False)
+        except RowError:
+            return False
+        return True
 
     async def close(self) -> None:
         await self._session.close()

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from airflow_provider_rayllm.errors import RowError, describe
 from airflow_provider_rayllm.job.stages.images_files import FolderReader
@@ -98,7 +98,7 @@ class ImageLoader:
             return image
         except RowError:
             raise
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise RowError(f"it is none of {', '.join(self._formats)}") from None
         except Exception as error:  # Pillow's decoders raise many kinds
             raise RowError(f"it is damaged ({describe(error)})") from None
