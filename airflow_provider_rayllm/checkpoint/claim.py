@@ -31,7 +31,7 @@ class Claim:
     def __init__(self, storage: Store, found: Survey, plan: Plan, chunks: Chunks, replaces: bool) -> None:
         self.plan, self.chunks, self.layout = plan, chunks, found.layout
         self.fence = Fence(storage, found.layout, uuid.uuid4().hex)
-        self._storage = storage
+        self._storage, self._earlier = storage, found.state
         self._lock = threading.Lock()
         storage.write(self.layout.plan(self.fence.attempt), plan.sealed())
         self._state = self._take_over(found, replaces)
@@ -94,10 +94,8 @@ class Claim:
                 file for file in markers if file.path.endswith((".done", ".failed")) and file.path not in kept
             )
             self.update(stale_files=False)
-        # A plan is written before its claim, so a newer one may be waiting. That claim then fails anyway.
-        files = self._storage.list_folder(self.layout.checkpoints).files
-        ours = self.layout.plan(self._state.plan)
-        self.fence.delete(file for file in files if file.path.endswith(".plan") and file.path != ours)
+        if self._earlier:
+            self._storage.delete(self.layout.plan(self._earlier.plan))
         return inventory
 
     def _describe(self, shard: Shard) -> str:

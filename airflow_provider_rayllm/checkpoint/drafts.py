@@ -104,6 +104,8 @@ def _keep_unchanged_files(storage: Store, draft: Draft, plan: Plan) -> list[str]
     kept = {file.name for file in draft.kept}
     draft.new = [file for file in draft.partition.files if file.name not in kept]
     draft.replaces = bool(changes)
+    if draft.new and not any(file.shards for file in draft.kept):  # files without rows fix no schema
+        draft.kept, draft.new = [], draft.partition.files
     return changes
 
 

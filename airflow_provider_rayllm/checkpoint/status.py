@@ -62,6 +62,24 @@ def read_partitions(storage: Store, output_path: str) -> list[PartitionStatus]:
     return [partition for partition in partitions if partition.state]
 
 
+def read_all_partitions(
+    storage: Store, output_path: str, own: PartitionStatus | None = None
+) -> list[PartitionStatus]:
+    """Also the partitions that have a plan but no readable state, so that none passes for complete.
+
+    ``own`` is the state of ``output_path`` itself, if the caller has read it already.
+    """
+
+    def read(name: str) -> PartitionStatus | None:
+        found = own if own and not name else read_partition(storage, output_path, name)
+        if found.state:
+            return found
+        files = storage.list_folder(found.layout.checkpoints).files
+        return found if any(file.path.endswith(".plan") for file in files) else None
+
+    return list(filter(None, map_calls(read, checkpointed_folders(storage, output_path), output_path)))
+
+
 def read_failures(storage: Store, partition: PartitionStatus) -> dict[str, str]:
     """The cause of each failed shard, by the shard's name."""
     if not partition.progress.shards_failed:
@@ -76,14 +94,25 @@ def read_failures(storage: Store, partition: PartitionStatus) -> dict[str, str]:
     }
 
 
-def read_runs(storage: Store, output_path: str) -> list[Run]:
+def read_runs(storage: Store, output_path: str, partitions: list[PartitionStatus]) -> list[Run]:
     """The attempts that were aimed at ``output_path`` or at a folder below it, oldest first."""
     root = normalize(output_path)
-    folders = [Layout(join(root, name)).runs for name in checkpointed_folders(storage, root)]
-    listings = map_calls(storage.list_folder, folders, root)
-    paths = [file.path for listing in listings for file in listing.files if file.path.endswith(".run")]
+    steps = [partition.name.split("/") for partition in partitions]
+    folders = {join(root, *names[:depth]) for names in steps for depth in range(len(names) + 1)}
+    listings = map_calls(lambda folder: _run_paths(storage, folder), folders, root)
+    paths = [path for listing in listings for path in listing]
     runs = filter(None, map_calls(lambda path: Run.load(storage, path), paths, root))
     return sorted(runs, key=lambda run: run.started_at)
+
+
+def read_latest_run(storage: Store, folder: str) -> Run | None:
+    """Of the attempts that were aimed at this very folder. Their names sort by start time."""
+    paths = _run_paths(storage, normalize(folder))
+    return Run.load(storage, paths[-1]) if paths else None
+
+
+def _run_paths(storage: Store, folder: str) -> list[str]:
+    return [file.path for file in storage.list_folder(Layout(folder).runs).files if file.path.endswith(".run")]
 
 
 def read_origin(storage: Store, output_path: str) -> dict[str, str]:

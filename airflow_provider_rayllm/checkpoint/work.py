@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -27,14 +28,17 @@ class PartitionWork:
     """Unpublished shards that a retry did not name, each with its stored failure."""
 
 
-def allowed_failures(max_failed_rows: float, rows: int) -> int:
+def allowed_failures(max_failed_rows: float | None, rows: int) -> int:
+    if max_failed_rows is None:
+        # A stray bad row should not fail a small partition, and a wrong setting must not pass for a success.
+        return min(math.ceil(rows / 100), max(rows - 1, 0))
     if isinstance(max_failed_rows, int):
         return max_failed_rows
-    return int(-(-round(max_failed_rows * rows, 6) // 1))  # rounded up, past the noise of floats
+    return math.floor(round(max_failed_rows * rows, 6))
 
 
 def already_complete(
-    storage: Store, name: str, found: Survey, max_failed_rows: float
+    storage: Store, name: str, found: Survey, max_failed_rows: float | None
 ) -> PartitionWork | None:
     """Trusts no marker: every file must be there and whole."""
     if not (found.claims_to_be_complete and found.plan):

@@ -28,8 +28,8 @@ class JobSpec(InferenceSpec):
     partition_order: Literal["ascending", "descending"] = "ascending"
     overwrite: bool = False
     """Replace output that was made with other settings or from another input."""
-    max_failed_rows: int | float = 0.05
-    """For each partition: a count, or below 1 a share, which is rounded up to whole rows."""
+    max_failed_rows: int | float | None = None
+    """For each partition: a count, or a share such as 0.05. By default 1%, rounded up, but never all rows."""
     max_shard_retries: int = Field(2, ge=0)
     rows_per_shard: PositiveInt = 20_000
     gpu_hour_price: PositiveFloat | None = None

@@ -84,6 +84,7 @@ class EngineLimits:
     """How many requests the engine works on at once."""
     max_model_len: int | None = None
     cache_tokens: int | None = None
+    embedding_size: int | None = None
     tokenizes_itself: bool = False
     """It takes text and messages, so the tokenize stage is left out."""
 
@@ -116,7 +117,7 @@ class EngineSetup:
 
 class Engine(Protocol):
     limits: EngineLimits
-    """Valid once started."""
+    """``tokenizes_itself`` is valid at once, the rest once started."""
     load: EngineLoad
 
     async def start(self) -> None:

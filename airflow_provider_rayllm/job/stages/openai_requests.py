@@ -1,0 +1,54 @@
+"""Reads the ``body`` of a line in an OpenAI batch file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from airflow_provider_rayllm.errors import RowError
+
+# The job decides these, or they mean nothing in a batch.
+_IGNORED = {"model", "stream", "stream_options", "user", "metadata", "store", "service_tier"}
+_IGNORED |= {"encoding_format", "parallel_tool_calls", "prompt_cache_key", "safety_identifier"}
+_PROMPT_FIELDS = ("messages", "prompt", "input")
+
+
+def is_request(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(value.get(name) is not None for name in _PROMPT_FIELDS)
+
+
+def split_request(body: Mapping[str, Any], task: str) -> tuple[str, Any, dict[str, Any], dict[str, Any]]:
+    """The prompt's field and value, the sampling overrides, and the chat template's arguments."""
+    fields = {name: value for name, value in body.items() if value is not None and name not in _IGNORED}
+    kind = next(name for name in _PROMPT_FIELDS if name in fields)
+    prompt = fields.pop(kind)
+    if kind == "input" and task != "embed":
+        raise RowError("The request asks for an embedding. Run it in a job with task='embed'.")
+    if kind != "messages" and isinstance(prompt, list):
+        if len(prompt) != 1:
+            raise RowError(f"The request's {kind} is a list. Give each text a line of its own.")
+        prompt = prompt[0]
+
+    template_arguments = dict(fields.pop("chat_template_kwargs", {}))
+    if fields.pop("tool_choice", "auto") != "auto":
+        raise RowError("tool_choice cannot be enforced. Remove it, or use response_format.")
+    template_arguments |= {name: fields.pop(name) for name in ("tools", "reasoning_effort") if name in fields}
+    if "max_completion_tokens" in fields:
+        fields["max_tokens"] = fields.pop("max_completion_tokens")
+    top_logprobs = fields.pop("top_logprobs", 0)
+    if isinstance(fields.get("logprobs"), bool) and fields.pop("logprobs"):
+        fields["logprobs"] = top_logprobs
+    if structured := _structured_outputs(fields.pop("response_format", {"type": "text"})):
+        fields["structured_outputs"] = structured
+    return kind, prompt, fields, template_arguments
+
+
+def _structured_outputs(response_format: Any) -> dict[str, Any] | None:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return {"json": schema}
+    raise RowError("response_format must be of type text, json_object, or json_schema with a schema.")
