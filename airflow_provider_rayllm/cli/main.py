@@ -15,6 +15,7 @@ from airflow_provider_rayllm.errors import RayLLMError
 COMMANDS = [
     "run",
     "retry",
+    "bench",
 ]
 
 

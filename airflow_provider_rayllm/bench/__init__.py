@@ -1,0 +1,1 @@
+"""``rayllm bench``: the same prompts through this product and its peers, one process each."""

@@ -1,0 +1,125 @@
+"""Turns what the user asked for into one file of prompts and the legs that run over it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_provider_rayllm.bench import user_prompts
+from airflow_provider_rayllm.bench.legs import Leg, is_peer, make_leg, merge, parse_leg
+from airflow_provider_rayllm.bench.models import BenchTokenizer, model_folder
+from airflow_provider_rayllm.bench.workloads import WORKLOADS, Prompt, Workload
+from airflow_provider_rayllm.errors import ConfigError, did_you_mean
+from airflow_provider_rayllm.storage.router import Storage
+
+DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Spelled out, because LLM.chat ignores a model's own defaults and this product follows them.
+_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "ignore_eos": True,
+}
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    workload: str = "chat"
+    """A name, or with ``input_path`` the workload whose model and answer length the file gets."""
+    input_path: str | None = None
+    input_column: str | None = None
+    """Left out, the file holds ShareGPT conversations."""
+    model: str | None = None
+    shape: str | None = None
+    tokenizer: str | None = None
+    prompts: int | None = None
+    max_tokens: int | None = None
+    seed: int = 0
+    legs: list[str] = field(default_factory=list)
+    batch_size: int | None = None
+    endpoint: str | None = None
+    shared_settings: dict[str, Any] = field(default_factory=dict)
+    product_settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    title: str
+    rows: int
+    generated_tokens: int
+    legs: list[Leg]
+
+
+def make_plan(options: BenchOptions, scratch: Path, storage: Storage) -> Plan:
+    """Write the prompts below ``scratch``. A wrong setting of any leg is refused before the first runs."""
+    if options.workload not in WORKLOADS:
+        raise ConfigError(
+            f"Unknown workload {options.workload!r}. {did_you_mean(options.workload, WORKLOADS)}"
+        )
+    if options.model and options.shape:
+        raise ConfigError("Give --model (real weights) or --shape (random weights), not both.")
+    if options.input_column and not options.input_path:
+        raise ConfigError("--input-column names a column of --input. Give that too.")
+    workload = WORKLOADS[options.workload]
+    wanted = [
+        parse_leg(text) for text in options.legs or (["endpoint"] if options.endpoint else workload.legs)
+    ]
+    names = [name for name, _, _ in wanted]
+    if len(set(names)) < len(names):
+        raise ConfigError("Two legs have one name. Name a repeat like this: 'again={system: vllm}'.")
+    if not options.model and any(system == "endpoint" for _, system, _ in wanted):
+        raise ConfigError("An endpoint needs --model, the name that it serves.")
+
+    # An endpoint's name for its model need not be one that the hub knows.
+    own_model = None if options.endpoint else options.model
+    tokenizer = BenchTokenizer(options.tokenizer or own_model or DEFAULT_TOKENIZER)
+    prompts = _prompts(options, workload, tokenizer, storage)
+    limit = options.max_tokens or max(prompt.max_tokens or workload.max_tokens for prompt in prompts)
+    lengths = [min(prompt.max_tokens or limit, limit) for prompt in prompts]
+    columns: dict[str, Any] = {"prompt": [prompt.content for prompt in prompts]}
+    work: dict[str, Any] = {
+        "model": options.model or str(model_folder(options.shape or workload.shape, tokenizer)),
+        "input_path": str(scratch / "prompts.parquet"),
+        "input_column": "prompt",
+        "sampling_params": _SAMPLING | workload.sampling_params | {"max_tokens": max(lengths)},
+        "vllm_kwargs": workload.vllm_kwargs | ({} if options.model else {"load_format": "dummy"}),
+    }
+    if len(set(lengths)) > 1:
+        work["sampling_column"] = "sampling"
+        columns["sampling"] = [{"max_tokens": length} for length in lengths]
+    pq.write_table(pa.table(columns), work["input_path"])
+
+    legs = []
+    for name, system, own in wanted:
+        by_system = {"batch_size": options.batch_size} if is_peer(system) else options.product_settings
+        server = {"endpoint": {"url": options.endpoint}} if system == "endpoint" and options.endpoint else {}
+        output = {"output_path": str(scratch / "output" / name)}
+        legs.append(
+            make_leg(name, system, work | output, merge(by_system, server, options.shared_settings, own))
+        )
+    return Plan(options.input_path or options.workload, len(prompts), sum(lengths), legs)
+
+
+def _prompts(
+    options: BenchOptions, workload: Workload, tokenizer: BenchTokenizer, storage: Storage
+) -> list[Prompt]:
+    if options.input_path is None:
+        words = tokenizer.one_token_words()
+        if not words:
+            raise ConfigError(
+                "The tokenizer has no whole words to make prompts of. Give another --tokenizer."
+            )
+        return workload.make_prompts(Random(options.seed), words, options.prompts or workload.rows)
+    if options.input_column is None:
+        return user_prompts.read_sharegpt(
+            options.input_path, storage, options.prompts, tokenizer.count_tokens
+        )
+    return user_prompts.read_column(options.input_path, options.input_column, storage, options.prompts)

@@ -1,0 +1,50 @@
+"""What the peers share: the job's requests and engine arguments, in vLLM's own terms."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from airflow_provider_rayllm.spec.job import JobSpec
+
+_CPU_ARGUMENTS = {"dtype": "float32", "enforce_eager": True, "max_num_batched_tokens": 2048}
+_CPU_VARIABLES = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+
+
+def read_requests(spec: JobSpec) -> list[dict[str, Any]]:
+    """Each row's ``messages`` and ``sampling_params``."""
+    shared = {
+        name: value for name, value in spec.sampling_params.changed_fields().items() if "dry_" not in name
+    } | {"max_tokens": spec.sampling_params.max_tokens}
+    requests = []
+    for row in pq.read_table(spec.input_path).to_pylist():
+        prompt = row[spec.input_column]
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        requests.append({"messages": messages, "sampling_params": shared | row.get(spec.sampling_column, {})})
+    return requests
+
+
+def is_on_cpu() -> bool:
+    from vllm.platforms import current_platform
+
+    return bool(current_platform.is_cpu())
+
+
+def engine_arguments(spec: JobSpec) -> dict[str, Any]:
+    """vLLM's defaults on a GPU. They do not run on a small CPU, so there a peer gets this product's."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    arguments = dict(spec.vllm_kwargs)
+    if is_on_cpu():
+        for name, value in _CPU_VARIABLES.items():
+            os.environ.setdefault(name, value)
+        arguments = _CPU_ARGUMENTS | arguments
+    if spec.distributed_executor_backend:
+        arguments["distributed_executor_backend"] = spec.distributed_executor_backend
+    return arguments

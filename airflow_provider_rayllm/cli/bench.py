@@ -1,0 +1,111 @@
+"""``rayllm bench``: measure this product beside vLLM and Ray Data LLM."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_rayllm.cli.options import access_from_environment, read_yaml
+from airflow_provider_rayllm.errors import ConfigError
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "bench",
+        help="measure this product beside vLLM and Ray Data LLM",
+        description="Run the same prompts through several systems on this machine, one after another.",
+    )
+    work = parser.add_argument_group("the work")
+    work.add_argument(
+        "workload", nargs="?", default="chat", help="chat (the default), chat-dry, shared-prefix or long-tail"
+    )
+    work.add_argument("--input", metavar="PATH", help="take the prompts from your own files")
+    work.add_argument("--input-column", metavar="NAME", help="left out, --input holds ShareGPT conversations")
+    work.add_argument("--prompts", type=_positive, metavar="N", help="how many rows")
+    work.add_argument("--max-tokens", type=_positive, metavar="N", help="the length of the longest answer")
+    work.add_argument("--seed", type=int, default=0, metavar="N", help="for the random prompts")
+    work.add_argument("--model", help="a real model, in place of the workload's one with random weights")
+    work.add_argument("--shape", help="other layers for the random weights: opt-1.3b, llama-3.1-8b or tiny")
+    work.add_argument("--tokenizer", help="a folder or hub name; by default that of --model, or SmolLM2's")
+
+    systems = parser.add_argument_group("the systems")
+    systems.add_argument(
+        "--leg",
+        action="append",
+        default=[],
+        help="one run, repeatable: rayllm, vllm, vllm-sorted, ray-data, ray-data-tuned, endpoint, or a name "
+        "with settings, such as 'two={num_workers: 2}' or 'eager={system: vllm, vllm_kwargs: {...}}'",
+    )
+    systems.add_argument("--config", metavar="FILE", help="YAML with job settings for this product's legs")
+    systems.add_argument("--vllm-kwargs", metavar="YAML", help="engine arguments for every leg")
+    systems.add_argument("--num-workers", type=_positive, metavar="N", help="bare vLLM always has one")
+    systems.add_argument("--tp", type=_positive, metavar="N", help="tensor_parallel_size")
+    systems.add_argument("--pp", type=_positive, metavar="N", help="pipeline_parallel_size")
+    systems.add_argument("--executor", choices=["mp", "ray"], help="distributed_executor_backend")
+    systems.add_argument("--batch-size", type=_positive, metavar="N", help="Ray Data LLM's rows in a batch")
+    systems.add_argument(
+        "--endpoint", metavar="URL", help="an OpenAI-compatible server, for the endpoint leg"
+    )
+
+    parser.add_argument("--timeout", type=_positive, default=1800, metavar="SECONDS", help="for each leg")
+    parser.add_argument("--results", metavar="FOLDER", help="for results.json and each leg's log")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.set_defaults(handler=_bench)
+
+
+def _bench(args: argparse.Namespace) -> int:
+    from airflow_provider_rayllm.bench.plan import BenchOptions
+    from airflow_provider_rayllm.bench.runner import run_benchmark
+    from airflow_provider_rayllm.storage.router import Storage
+
+    options = BenchOptions(
+        workload=args.workload,
+        input_path=args.input,
+        input_column=args.input_column,
+        model=args.model,
+        shape=args.shape,
+        tokenizer=args.tokenizer,
+        prompts=args.prompts,
+        max_tokens=args.max_tokens,
+        seed=args.seed,
+        legs=args.leg,
+        batch_size=args.batch_size,
+        endpoint=args.endpoint,
+        shared_settings=_shared_settings(args),
+        product_settings=read_yaml(args.config) if args.config else {},
+    )
+    folder = Path(args.results or time.strftime("rayllm-bench/%Y%m%d-%H%M%S")).expanduser().absolute()
+    storage = Storage(access_from_environment())
+    results = run_benchmark(options, folder, args.timeout, storage, lambda line: print(line, file=sys.stderr))
+    print(results.model_dump_json(indent=2) if args.json else results.to_table())
+    return 1 if results.problems else 0
+
+
+def _shared_settings(args: argparse.Namespace) -> dict[str, Any]:
+    import yaml
+
+    try:
+        arguments = yaml.safe_load(args.vllm_kwargs or "{}")
+    except yaml.YAMLError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise ConfigError("Write --vllm-kwargs as a mapping, such as '{max_num_seqs: 256}'.")
+    sizes = _given(tensor_parallel_size=args.tp, pipeline_parallel_size=args.pp)
+    return _given(
+        vllm_kwargs=arguments | sizes,
+        num_workers=args.num_workers,
+        distributed_executor_backend=args.executor,
+    )
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("expected a whole number of at least 1")
+    return int(text)
