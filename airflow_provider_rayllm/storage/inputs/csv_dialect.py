@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -17,6 +17,7 @@ from airflow_provider_rayllm.storage.inputs.scan import Dialect
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 100
 _MAX_TITLE_ROWS = 30
+_QUOTED_CELL = re.compile(rb'"(?:[^"]++|"")*+"')
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
@@ -137,9 +138,9 @@ def _header_index(rows: list[_Row], name: str | None) -> int:
     for index, row in enumerate(top):
         if not row.names(name):
             continue
-        if len(row.cells) == 1 and index + 1 < len(top) and top[index + 1].names(name):
-            if len(top[index + 1].cells) > 1:
-                continue
+        below = top[min(index + 1, len(top) - 1)]
+        if len(row.cells) == 1 < len(below.cells) and below.names(name):
+            continue
         # Below a full row, this one is data that happens to hold the name.
         is_first = all(above.filled < max(row.filled, 2) or above.is_a_comment for above in top[:index])
         if (is_first and (len(row.cells) > 1 or index == 0)) or row.follows_a_gap:
@@ -179,3 +180,21 @@ def _dialect(reading: _Reading, lines: list[str]) -> Dialect:
 
 def _is_padded(line: str, delimiter: str) -> bool:
     return line.count(delimiter) == line.count(f"{delimiter} ") > 0
+
+
+def is_unquoted_tsv(lines: Iterable[bytes], dialect: Dialect) -> bool:
+    """Databases write TSV without quoting, so a cell may start with a quote that means nothing."""
+    stray = paired = 0
+    for line in islice(lines, dialect.header_line - 1, None):
+        cells = line.rstrip(b"\r\n").split(b"\t")
+        if line.strip() and len(cells) != len(dialect.columns):
+            return False
+        for cell in cells:
+            if cell.startswith(b'"'):
+                if not _QUOTED_CELL.fullmatch(cell):
+                    stray += 1
+                elif b'""' in cell[1:-1]:
+                    return False
+                else:
+                    paired += 1
+    return stray > 0 and stray >= paired

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 
 from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.storage.inputs import limits
-from airflow_provider_rayllm.storage.inputs.columns import fold
 from airflow_provider_rayllm.storage.inputs.encoding import Decoder
 from airflow_provider_rayllm.storage.inputs.scan import Dialect, TextRecord
 from airflow_provider_rayllm.storage.inputs.stream import record_too_large, split_lines
@@ -56,7 +55,7 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        if self.size > limits.MAX_RECORD_BYTES:
+        if self.size > limits.MAX_RECORD_BYTES or len(self.held) > limits.MAX_RECORD_LINES:
             raise _OversizeError
         if self._put_back:
             entry = self._put_back.popleft()
@@ -99,9 +98,9 @@ def csv_records(
             cells = next(rows)
         except StopIteration:
             return
-        except (csv.Error, _OversizeError) as problem:
+        except (csv.Error, _OversizeError):
             if not _only_the_first_line_is_broken([text for text, _, _ in lines.held], dialect):
-                if isinstance(problem, _OversizeError):
+                if lines.size > limits.MAX_RECORD_BYTES:
                     raise record_too_large(path, lines.line) from None
                 raise InputError(
                     f"{path}, line {lines.line}: it is unclear where this record ends, because {_BAD_QUOTE}"
@@ -141,13 +140,9 @@ def _problem(cells: list[str], names: list[str]) -> str | None:
             f"the row has {len(cells)} cells, but the header has {len(names)}. "
             "Put quotes round a cell that holds the delimiter or a line break."
         )
-    if (
-        len(names) > 1
-        and len(cells[-1]) <= len(names[-1]) + 8
-        and fold(cells[len(names) - 1]) == fold(names[-1])
-    ):
-        if all(fold(cell.lstrip("\ufeff")) == fold(name) for cell, name in zip(cells, names, strict=False)):
-            return "the row repeats the header. Remove it."
+    pairs = zip(cells, names, strict=False)
+    if len(names) > 1 and all(cell.strip("\ufeff ") == name for cell, name in pairs):
+        return "the row repeats the header. Remove it."
     return None
 
 

@@ -78,7 +78,9 @@ def _has_one_record_a_line(data: bytes, claimed: str | None) -> bool:
         return second[:1] in (b"{", b"[") and _is_json(first)
     if not first.startswith(b"{") or _is_json(first):
         return True
-    # The first record is broken, or indented, or several share the line.
+    if _is_json(first.removesuffix(b",")) or (not second and b"}{" in first):
+        return False
+    # The first record is broken, or else indented.
     return second.startswith(b"{") or (claimed == "jsonl" and not second.startswith(b'"'))
 
 

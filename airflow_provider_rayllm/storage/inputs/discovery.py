@@ -158,16 +158,16 @@ def discover(
     exclude: Sequence[str] = (),
 ) -> list[InputPartition]:
     sources = _sources(input_paths, storage)
-    common = os.path.commonprefix([source.folder.split("/") for source in sources])
-    root = "/".join(common)
+    root = _common_folder([source.folder for source in sources])
     search = _Search(root, storage, partitions, exclude)
     grouped: dict[str, dict[str, FileInfo]] = {}
     for source in sources:
         found = search.files(source)
         files = _data_files(source, found, options)
-        if not files and (partitions is None or not (found or search.passed_over or source.file)):
-            if len(sources) == 1 or not found:
-                raise _nothing_at(source, found, storage)
+        is_deselected = partitions is not None and bool(found or search.passed_over or source.file)
+        is_one_empty_of_many = len(sources) > 1 and bool(found) and not any(file.size for file in found)
+        if not (files or is_deselected or is_one_empty_of_many):
+            raise _nothing_at(source, found, storage)
         for file in files:
             *folders, _ = relative_to(file.path, root).split("/")
             grouped.setdefault("/".join(filter(is_partition_folder, folders)), {})[file.path] = file
@@ -187,6 +187,11 @@ def discover(
     return result
 
 
+def _common_folder(folders: list[str]) -> str:
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    return "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
 def _data_files(source: _Source, found: list[FileInfo], options: InputOptions) -> list[FileInfo]:
     files = [file for file in found if file.size]
     if source.file:
@@ -202,7 +207,8 @@ def _data_files(source: _Source, found: list[FileInfo], options: InputOptions) -
         return tuple(filter(is_partition_folder, file.path.split("/")[:-1]))
 
     with_data = {partition(file) for file in files if is_sure(file)}
-    kept, skipped = [], []
+    kept: list[FileInfo] = []
+    skipped: list[FileInfo] = []
     for file in files:
         is_a_fallback = partition(file) not in with_data and names.may_be_data(
             file.path, bool(options.format)
@@ -228,8 +234,8 @@ def _nothing_at(source: _Source, found: list[FileInfo], storage: Storage) -> Mis
     if found:
         shown = ", ".join(name_of(file.path) for file in found[:10])
         return MissingInputError(
-            f"{source.path} has no data: its files are empty, or not named like Parquet, JSON or CSV ({shown}). "
-            "To read other names, set format in input_options."
+            f"{source.path} has no data: its files are empty, or not named like Parquet, JSON or CSV "
+            f"({shown}). To read other names, set format in input_options."
         )
     folder, name = source.folder, source.pattern[0] if source.pattern else ""
     while True:

@@ -1,6 +1,7 @@
 """What keeps memory bounded on any input. docs/input.md lists these."""
 
 MAX_RECORD_BYTES = 64 * 2**20
+MAX_RECORD_LINES = 500_000
 MAX_NESTING = 100
 MAX_COLUMNS = 4096
 # A compressed file is refused once it is past both.

@@ -29,7 +29,8 @@ def _explained(path: str) -> Iterator[None]:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(
-            f"{path} cannot be read as Parquet. It may be damaged or cut short: write it again. {describe(error)}"
+            f"{path} cannot be read as Parquet. It may be damaged or cut short: write it again. "
+            + describe(error)
         ) from None
 
 
@@ -82,9 +83,12 @@ def _long_columns(groups: list[pq.RowGroupMetaData]) -> set[str]:
     for group in groups:
         for column in map(group.column, range(group.num_columns)):
             statistics = column.statistics if column.physical_type == "INT64" else None
-            if statistics is not None and statistics.has_min_max:
-                if max(abs(statistics.min_raw), abs(statistics.max_raw)) > EXACT_IN_FLOAT:
-                    names.add(column.path_in_schema)
+            if statistics is None or not statistics.has_min_max:
+                continue
+            low, high = statistics.min_raw, statistics.max_raw
+            is_unsigned = "isSigned=false" in str(statistics.logical_type)  # its large values look negative
+            if max(abs(low), abs(high)) > EXACT_IN_FLOAT or (is_unsigned and high < 0):
+                names.add(column.path_in_schema)
     return names
 
 

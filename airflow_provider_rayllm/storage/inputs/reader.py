@@ -52,7 +52,8 @@ def _refuse_repeated(path: str, dialect: Dialect, wanted: Sequence[str]) -> None
     for name in dialect.repeated_columns:
         if fold(name) in map(fold, wanted):
             raise InputError(
-                f"{path}, line {dialect.header_line}: more than one column is named {name!r}. Rename all but one."
+                f"{path}, line {dialect.header_line}: more than one column is named {name!r}. "
+                "Rename all but one."
             )
 
 
@@ -122,7 +123,6 @@ def read_slice(
     partition_values: Mapping[str, str | None],
 ) -> Records:
     """One row for each record, in ``schema``. Safe to call from several threads."""
-    _refuse_repeated(path, dialect, columns)
     is_text = dialect.format != "parquet"
     source = _TextColumns(path, dialect, slice, storage) if is_text else _ParquetColumns(path, slice, storage)
     if source.rows != slice.rows:
@@ -143,7 +143,7 @@ def read_slice(
                 arrays.append(pa.nulls(source.rows, field.type))
         except (pa.ArrowException, OverflowError, KeyError) as error:
             raise InputError(
-                f"{path}: the column {field.name!r} cannot be stored as {field.type}, the type that it has in "
+                f"{path}: the column {field.name!r} cannot be stored as {field.type}, its type in "
                 f"the output. Give it one type in all files. {describe(error)}"
             ) from None
     for key, own in align(list(partition_values), dialect.columns).items():
@@ -173,7 +173,7 @@ def _check_the_dropped_copy(path: str, name: str, values: list[Any], folder_valu
         if value not in (None, "", agreed):
             if not spells(folder_value, value):
                 raise InputError(
-                    f"{path} has {value!r:.100} in the column {name!r}, but its folder says {folder_value!r}. "
-                    "The output has room for one of them: rename the column, or move the row."
+                    f"{path} has {value!r:.100} in the column {name!r}, but its folder says "
+                    f"{folder_value!r}. The output has room for one: rename the column, or move the row."
                 )
             agreed = value

@@ -44,6 +44,8 @@ class FileScan(BaseModel):
     """JSON files: the shape of each column."""
     arrow_schema: str | None = None
     """Parquet files: the schema, in base64."""
+    unreadable: str | None = None
+    """The first error, if no record could be read."""
 
     @property
     def rows(self) -> int:

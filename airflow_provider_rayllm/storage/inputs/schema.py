@@ -51,6 +51,8 @@ def unify_schemas(scans: Mapping[str, FileScan], base: pa.Schema | None = None) 
                 from_json.add(name)
         if len(fields) > limits.MAX_COLUMNS:
             raise too_many_columns(path)
+    if not fields and (cause := next((scan.unreadable for scan in scans.values() if scan.unreadable), None)):
+        raise InputError(f"No record of the input can be read. {cause}")
     return pa.schema(
         settle(field) if name in from_json or pa.types.is_null(field.type) else pa.field(name, field.type)
         for name, field in fields.items()

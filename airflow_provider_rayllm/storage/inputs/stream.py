@@ -93,8 +93,8 @@ class TextStream:
         self._decompressed += len(data)
         if self._decompressed > limits.EXPANSION_CHECKED_FROM and self._expands(limits.MAX_EXPANSION):
             raise InputError(
-                f"{self.path} expands to more than {limits.MAX_EXPANSION} times its size, which is the limit. "
-                "If it is real data, decompress it first."
+                f"{self.path} expands to more than {limits.MAX_EXPANSION} times its size, which is the "
+                "limit. If it is real data, decompress it first."
             )
         self._buffer += self._to_utf8(data, self._decoder) if self._decoder else data
         return bool(data)

@@ -9,6 +9,7 @@ from typing import Any
 from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.spec.inputs import InputOptions
 from airflow_provider_rayllm.storage.inputs import limits
+from airflow_provider_rayllm.storage.inputs.csv_dialect import is_unquoted_tsv
 from airflow_provider_rayllm.storage.inputs.csv_records import csv_records
 from airflow_provider_rayllm.storage.inputs.cursors import CursorPool
 from airflow_provider_rayllm.storage.inputs.detect import detect_text, refuse_other_formats
@@ -44,56 +45,26 @@ def scan_text(
         with TextStream(path, storage) as ahead:
             ahead.run_ahead_while_expanding()
 
-    def scan(source: TextStream, encoding: str, quoted: bool = True) -> _Pass:
-        dialect = detect_text(path, source.peek(limits.HEAD_BYTES), encoding, options, wanted)
-        dialect.compression, dialect.quoted = source.compression, quoted
+    def scan(source: TextStream, encoding: str) -> _Pass:
+        start = source.peek(limits.HEAD_BYTES)
+        dialect = detect_text(path, start, encoding, options, wanted)
+        dialect.compression = source.compression
+        if dialect.delimiter == "\t" and b'"' in start:
+            with TextStream(path, storage, encoding) as other:
+                chunks = [start] if head_only else other.chunks()
+                dialect.quoted = not is_unquoted_tsv(split_lines(path, chunks), dialect)
         return _Pass(source, dialect, rows_per_shard, head_only)
 
-    def scan_again(encoding: str, quoted: bool = True) -> _Pass:
+    def scan_again(encoding: str) -> _Pass:
         with TextStream(path, storage, encoding) as source:
-            return scan(source, encoding, quoted)
+            return scan(source, encoding)
 
     certain = named_encoding(options.encoding) if options.encoding else evident_encoding(head)
     encoding = certain or "utf-8"
-    quoted = not (
-        b"\t" in head and b'"' in head and _is_unquoted_tsv(path, storage, encoding, head, options, wanted)
-    )
-    result = scan(stream, encoding, quoted) if encoding in SPLIT_AS_BYTES else scan_again(encoding, quoted)
+    result = scan(stream, encoding) if encoding in SPLIT_AS_BYTES else scan_again(encoding)
     if not certain and result.decoder.looks_like_cp1252:
-        result = scan_again("cp1252", quoted)
-    result.check()
-    return FileScan(dialect=result.dialect, slices=result.slices, shapes=list(result.shapes.values()))
-
-
-def _is_unquoted_tsv(
-    path: str, storage: Storage, encoding: str, head: bytes, options: InputOptions, wanted: Sequence[str]
-) -> bool:
-    """Databases write TSV without quoting, so that a cell may start with a quote that means nothing."""
-    if encoding not in SPLIT_AS_BYTES:
-        return False
-    dialect = detect_text(path, head, encoding, options, wanted)
-    if dialect.delimiter != "\t":
-        return False
-    has_a_stray_quote = False
-    with TextStream(path, storage) as stream:
-        for number, line in enumerate(split_lines(path, stream.chunks()), 1):
-            if number < dialect.header_line or not line.strip():
-                continue
-            cells = line.rstrip(b"\r\n").split(b"\t")
-            opened = [cell for cell in cells if cell.startswith(b'"')]
-            stray = [
-                cell
-                for cell in opened
-                if not cell[1:].endswith(b'"') or b'"' in cell[1:-1].replace(b'""', b"")
-            ]
-            if len(cells) < len(dialect.columns) or any(
-                b'""' in cell for cell in opened if cell not in stray
-            ):
-                return False
-            has_a_stray_quote = has_a_stray_quote or bool(stray)
-            if stray and len(cells) > len(dialect.columns):
-                return False
-    return has_a_stray_quote
+        result = scan_again("cp1252")
+    return result.finish()
 
 
 class _Pass:
@@ -145,24 +116,21 @@ class _Pass:
         if len(shapes) > limits.MAX_COLUMNS:
             raise too_many_columns(f"{self._path}, line {line}")
 
-    def check(self) -> None:
-        """Refuse a file that is wrong as a whole, where error rows would only hide that."""
+    def finish(self) -> FileScan:
+        """Refuses a file that is wrong as a whole, where error rows would only hide that."""
         first, dialect, decoder = self._first, self.dialect, self.decoder
-        if dialect.format == "csv":
-            if decoder.is_another_encoding or (
-                decoder.first_bad_line and "\ufffd" in "".join(dialect.columns)
-            ):
-                raise InputError(f"{self._path}, line {decoder.first_bad_line}: {decoder.error}")
-        elif first and first.error and not dialect.columns:
+        scan = FileScan(dialect=dialect, slices=self.slices, shapes=list(self.shapes.values()))
+        has_a_garbled_header = decoder.first_bad_line and "\ufffd" in "".join(dialect.columns)
+        if dialect.format == "csv" and (decoder.is_another_encoding or has_a_garbled_header):
+            raise InputError(f"{self._path}, line {decoder.first_bad_line}: {decoder.error}")
+        if first and first.error and not dialect.columns:
+            scan.unreadable = f"{self._path}, line {first.line}: {first.error}"
+        if first and first.fields and scan.rows == 1 and all(map(_is_a_pandas_column, first.fields.values())):
             raise InputError(
-                f"{self._path} has no record that can be read. On line {first.line}: {first.error}"
+                f"{self._path}, line {first.line}: the file holds columns, and not a record for each row. "
+                'In pandas, write it with to_json(orient="records", lines=True).'
             )
-        elif first and first.fields and self.slices[-1].first_row + self.slices[-1].rows == 1:
-            if all(_is_a_pandas_column(value) for value in first.fields.values()):
-                raise InputError(
-                    f"{self._path}, line {first.line}: the file holds columns, and not a record for each row. "
-                    'In pandas, write it with to_json(orient="records", lines=True).'
-                )
+        return scan
 
 
 def _is_a_pandas_column(value: Any) -> bool:

@@ -29,7 +29,7 @@ def result_of(row: Row, index: int, column: str, model: str) -> Row:
     if isinstance(row[column], list):
         embedding = {"object": "embedding", "index": 0, "embedding": row[column]}
         kept = {name: row.get(f"{column}_{name}") for name in _KEPT_IN_ERRORS}
-        body = {"object": "list", "model": model, "data": [embedding], "usage": usage, "details": kept}
+        body: Row = {"object": "list", "model": model, "data": [embedding], "usage": usage, "details": kept}
     else:
         is_chat = not str(row.get("url")).endswith("v1/completions")
         body = {
