@@ -14,7 +14,10 @@ from airflow_provider_rayllm.errors import RayLLMError
 # Each is a module with `add_parser`. Their handlers import what is heavy, so `--help` is quick.
 COMMANDS = [
     "run",
+    "preview",
+    "status",
     "retry",
+    "report",
     "bench",
 ]
 

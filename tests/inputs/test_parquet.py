@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_provider_rayllm.errors import InputError
-from tests.support.inputs import read, write
+from airflow_provider_rayllm.storage.inputs import check_fits
+from tests.support.inputs import read, scan, write
 
 DICTIONARY = pa.dictionary(pa.int32(), pa.string())
 
@@ -83,6 +84,7 @@ def test_a_late_file_fits_the_schema_or_is_refused_by_name(tmp_path):
         {"id": pa.int64(), "score": pa.float64(), "kind": DICTIONARY, "meta": pa.struct({"a": pa.string()})}
     )
     late = read(write(tmp_path / "late.jsonl", '{"score": 1, "kind": 7, "meta": {"a": [1]}}'), base=base)
+    check_fits("late.jsonl", scan(tmp_path / "late.jsonl"), base)
     assert late.table.schema == base
     assert late.good == [{"id": None, "score": 1.0, "kind": "7", "meta": {"a": "[1]"}}]
     for record, cause in {
@@ -92,7 +94,16 @@ def test_a_late_file_fits_the_schema_or_is_refused_by_name(tmp_path):
         '{"extra": 1}': "the column 'extra', which the output lacks",
     }.items():
         with pytest.raises(InputError, match=rf"late\.jsonl does not fit .*{cause}"):
-            read(write(tmp_path / "late.jsonl", record), base=base)
+            check_fits("late.jsonl", scan(write(tmp_path / "late.jsonl", record)), base)
+
+
+def test_a_new_partition_keeps_the_schema_of_the_others_as_far_as_it_can(tmp_path):
+    base = pa.schema({"id": pa.int64(), "score": pa.float64(), "note": pa.string()})
+    result = read(write(tmp_path / "a.jsonl", '{"extra": true, "Score": 1, "id": 0.5}'), base=base)
+    assert result.table.schema == base.set(0, pa.field("id", pa.float64())).append(
+        pa.field("extra", pa.bool_())
+    )
+    assert result.good == [{"id": 0.5, "score": 1.0, "note": None, "extra": True}]
 
 
 def test_a_string_that_is_not_utf8_is_one_error_row(tmp_path):

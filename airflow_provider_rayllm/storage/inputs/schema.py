@@ -34,11 +34,7 @@ def _own_fields(scan: FileScan) -> list[pa.Field]:
 
 
 def unify_schemas(scans: Mapping[str, FileScan], base: pa.Schema | None = None) -> pa.Schema:
-    """Columns in order of appearance. Output already has ``base``, so with it the files have to fit."""
-    if base is not None:
-        for path, scan in scans.items():
-            check_fits(path, scan, base)
-        return base
+    """Columns in order of appearance. They follow ``base`` as far as it holds the files' values."""
     fields: dict[str, pa.Field] = {}
     from_json: set[str] = set()
     # A file with no rows has its say only if all are like that: its writer had no values to go by.
@@ -53,10 +49,26 @@ def unify_schemas(scans: Mapping[str, FileScan], base: pa.Schema | None = None) 
             raise too_many_columns(path)
     if not fields and (cause := next((scan.unreadable for scan in scans.values() if scan.unreadable), None)):
         raise InputError(f"No record of the input can be read. {cause}")
+    if base is not None:
+        fields, from_json = _on_top_of(base, fields, from_json)
     return pa.schema(
         settle(field) if name in from_json or pa.types.is_null(field.type) else pa.field(name, field.type)
         for name, field in fields.items()
     )
+
+
+def _on_top_of(
+    base: pa.Schema, own: dict[str, pa.Field], from_json: set[str]
+) -> tuple[dict[str, pa.Field], set[str]]:
+    fields, unsettled = {field.name: field for field in base}, set()
+    aligned = align(list(own), base.names)
+    for own_name, field in own.items():
+        name = aligned.get(own_name, own_name)
+        if not holds(fields[name].type if name in fields else pa.null(), field):
+            fields[name] = widen_field(fields.get(name, field), field)
+            if own_name in from_json:
+                unsettled.add(name)
+    return fields, unsettled
 
 
 def too_many_columns(where: str) -> InputError:

@@ -1,0 +1,117 @@
+"""What ``rayllm preview`` prints."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from airflow_provider_rayllm.cli.preview_rows import Preview, PreviewRow
+from airflow_provider_rayllm.storage.inputs import Dialect
+from airflow_provider_rayllm.storage.values import json_line
+
+_LISTED = 10
+_SHOWN_CHARACTERS = 600
+_FORMAT_NAMES = {"parquet": "Parquet", "jsonl": "JSON Lines", "json": "JSON", "csv": "CSV"}
+
+
+def print_json(preview: Preview, limit: int | None) -> None:
+    """Rows go to standard output, and the totals for a model to standard error."""
+    totals = _Totals()
+    for row in preview.rows(limit):
+        totals.add(row)
+        line = {"row": row.values, "prompt": row.prompt, "error": row.error}
+        if preview.counter:
+            line["prompt_tokens"] = row.tokens
+        # JSON is UTF-8, whatever the terminal's encoding.
+        sys.stdout.buffer.write(json_line(line).encode(errors="backslashreplace"))
+    sys.stdout.buffer.flush()
+    if preview.counter:
+        totals = totals if totals.rows == preview.rows_total else _Totals(preview.sample())
+        print(*map(_printable, totals.lines(preview)), sep="\n", file=sys.stderr)
+
+
+def print_for_people(preview: Preview, limit: int | None) -> None:
+    dialects = Counter(_describe(scan.dialect) for scan in preview.scans.values())
+    lines = [f"{_counted(preview.rows_total, 'row')} in {_counted(len(preview.scans), 'file')}"]
+    lines += [f"  {_counted(count, 'file')}: {text}" for text, count in dialects.most_common(_LISTED)]
+    if names := [partition.name for partition in preview.partitions if partition.name]:
+        shown = names if len(names) <= 3 else [names[0], "...", names[-1]]
+        lines.append(f"{_counted(len(names), 'partition')}: {', '.join(shown)}")
+    lines.append("Columns: " + ", ".join(f"{field.name} ({field.type})" for field in preview.schema))
+    for row in preview.rows(limit):
+        lines += ["", _place(row) + ("" if row.tokens is None else f", {_counted(row.tokens, 'token')}")]
+        if row.prompt is not None:
+            cut = len(row.prompt) - _SHOWN_CHARACTERS
+            text = row.prompt[:_SHOWN_CHARACTERS] + (f"... ({cut:,} more characters)" if cut > 0 else "")
+            lines += [f"  | {line}" for line in text.splitlines()]
+        if row.error:
+            lines.append(f"  error: {row.error}")
+    print(*map(_printable, [*lines, ""]), sep="\n", flush=True)
+    print(*map(_printable, _Totals(preview.sample()).lines(preview)), sep="\n")
+
+
+class _Totals:
+    def __init__(self, rows: Iterable[PreviewRow] = ()) -> None:
+        self.rows = self._failed = self._too_long = self._tokens = self._longest = self._most_generated = 0
+        self._examples: dict[bool, list[str]] = {True: [], False: []}
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: PreviewRow) -> None:
+        self.rows += 1
+        self._longest = max(self._longest, row.tokens or 0)
+        if row.error is None:
+            self._tokens += row.tokens or 0
+            self._most_generated += row.max_generated_tokens
+            return
+        self._failed += 1
+        self._too_long += row.is_too_long
+        if len(examples := self._examples[row.is_too_long]) < _LISTED:
+            cause = _counted(row.tokens or 0, "token") if row.is_too_long else row.error
+            examples.append(f"  {cause}" if cause.startswith(row.path) else f"  {_place(row)}: {cause}")
+
+    def lines(self, preview: Preview) -> Iterator[str]:
+        is_exact = self.rows == preview.rows_total
+
+        def for_all(amount: int) -> str:
+            return f"{amount:,}" if is_exact else f"about {round(amount * preview.rows_total / self.rows):,}"
+
+        yield "The whole input:" if is_exact else f"The whole input, estimated from {self.rows:,} rows:"
+        if preview.counter:
+            mean = self._tokens / max(1, self.rows - self._failed)
+            yield f"Prompt tokens: {for_all(self._tokens)} (mean {mean:,.0f}, longest {self._longest:,})"
+            if self._most_generated:
+                yield f"Generated tokens, at most: {for_all(self._most_generated)}"
+            if length := preview.counter.max_model_len:
+                yield f"Rows too long for the model's {length:,} tokens: {for_all(self._too_long)}"
+                yield from self._examples[True]
+            else:
+                yield "The model's length is unknown. To check it, set max_model_len in vllm_kwargs."
+        yield f"Rows with {'other ' if preview.counter else ''}errors: {for_all(self._failed - self._too_long)}"
+        yield from self._examples[False]
+
+
+def _describe(dialect: Dialect) -> str:
+    parts = ["OpenAI batch" if dialect.openai_batch else _FORMAT_NAMES[dialect.format], dialect.compression]
+    if dialect.format != "parquet":
+        parts.append(dialect.encoding)
+    if dialect.format == "csv":
+        parts.append(f"delimiter {dialect.delimiter!r}" if dialect.delimiter else "one column")
+        parts += [None if dialect.quoted else "no quoting", f"header on line {dialect.header_line}"]
+    return ", ".join(filter(None, parts))
+
+
+def _place(row: PreviewRow) -> str:
+    return f"{row.path}, row {row.number}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _printable(line: str) -> str:
+    """Shows control characters, so that a cell can neither hide text nor steer the terminal."""
+    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,0 +1,121 @@
+"""The rows of ``rayllm preview``, read and turned into prompts by the code that a job uses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from airflow_provider_rayllm.checkpoint.planner import find_input
+from airflow_provider_rayllm.cli.preview_tokens import TokenCounter
+from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.job.stages.prompt import PromptBuilder, preview_text
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.storage.inputs import (
+    FileScan,
+    InputPartition,
+    Slice,
+    discover,
+    match_columns,
+    read_slice,
+    scan_file,
+    unify_schemas,
+    with_partition_columns,
+)
+from airflow_provider_rayllm.storage.router import Storage
+
+_SLICE_ROWS = 500
+_SAMPLE_ROWS = 20_000
+
+
+@dataclass
+class PreviewRow:
+    path: str
+    number: int
+    """Counts the file's rows from 1."""
+    values: dict[str, Any]
+    prompt: str | None = None
+    error: str | None = None
+    tokens: int | None = None
+    is_too_long: bool = False
+    max_generated_tokens: int = 0
+
+
+class Preview:
+    def __init__(self, spec: JobSpec, access: Access, *, has_output: bool, rows_needed: int | None) -> None:
+        """Files after the first ``rows_needed`` rows are not opened."""
+        self.spec, self._storage = spec, Storage(access)
+        self.counter: TokenCounter | None = None
+        self.partitions = self._discover(has_output)
+        self.scans: dict[str, FileScan] = {}
+        self._slices: list[tuple[InputPartition, str, Slice]] = []
+        self.rows_total = 0
+        for partition, file in (
+            (partition, file) for partition in self.partitions for file in partition.files
+        ):
+            if rows_needed is not None and self.rows_total >= max(rows_needed, 1):
+                break
+            scan = scan_file(file.info, spec.input_options, self._storage, _SLICE_ROWS, spec.needed_columns)
+            self.scans[file.info.path] = scan
+            self._slices += [(partition, file.info.path, part) for part in scan.slices]
+            self.rows_total += scan.rows
+        self._file_schema = unify_schemas(self.scans)
+        keys = dict.fromkeys(key for partition in self.partitions for key in partition.values)
+        self.schema = with_partition_columns(self._file_schema, keys, "")
+        if self.schema.names:
+            match_columns(spec.needed_columns, self.schema.names)
+        self._builder = PromptBuilder(spec)
+
+    def _discover(self, has_output: bool) -> list[InputPartition]:
+        spec = self.spec
+        if has_output:
+            return find_input(self._storage, spec)
+        descending = spec.partition_order == "descending"
+        options = spec.input_options
+        return discover(
+            spec.input_paths,
+            self._storage,
+            options=options,
+            partitions=spec.partitions,
+            descending=descending,
+        )
+
+    def rows(self, limit: int | None) -> Iterator[PreviewRow]:
+        return islice(chain.from_iterable(self._read(*entry) for entry in self._slices), limit)
+
+    def sample(self) -> Iterator[PreviewRow]:
+        """All rows of a small input, and slices from all over a large one."""
+        step = max(1, -(-self.rows_total // _SAMPLE_ROWS))
+        return chain.from_iterable(self._read(*entry) for entry in self._slices[::step])
+
+    def _read(self, partition: InputPartition, path: str, part: Slice) -> list[PreviewRow]:
+        names = self.schema.names
+        records = read_slice(
+            path,
+            self.scans[path].dialect,
+            part,
+            self._file_schema,
+            self._storage,
+            columns=[*names, *self.spec.needed_columns],
+            partition_values=partition.values,
+        )
+        rows, requests = [], []
+        for index, values in enumerate(records.rows):
+            row = PreviewRow(path, part.first_row + index + 1, {name: values[name] for name in names})
+            rows.append(row)
+            try:
+                if index in records.errors:
+                    raise RowError(records.errors[index])
+                request = self._builder.build(values, f"{path}:{row.number}")
+            except RowError as error:
+                row.error = str(error)
+            else:
+                row.prompt = preview_text(request)
+                requests.append((row, request))
+        if self.counter:
+            counts = self.counter.count([request for _, request in requests])
+            for (row, _), count in zip(requests, counts, strict=True):
+                row.tokens, row.is_too_long, row.max_generated_tokens, row.error = count
+        return rows

@@ -1,0 +1,101 @@
+"""Token counts for ``rayllm preview``. They need the model's tokenizer and config, but not its weights."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from airflow_provider_rayllm.errors import ConfigError, RayLLMError, RowError, describe
+from airflow_provider_rayllm.job.engines.protocol import Request
+from airflow_provider_rayllm.job.models.identity import identify
+from airflow_provider_rayllm.job.models.sources import WEIGHT_SUFFIXES, kind_of, model_files
+from airflow_provider_rayllm.job.stages.tokenize import PromptTokenizer
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.storage.paths import normalize
+from airflow_provider_rayllm.storage.router import Storage
+
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+
+
+class Count(NamedTuple):
+    tokens: int | None
+    is_too_long: bool
+    max_generated_tokens: int
+    error: str | None
+
+
+class TokenCounter:
+    def __init__(self, spec: JobSpec, tokenizer: PromptTokenizer, max_model_len: int | None) -> None:
+        self._generates, self._tokenizer, self.max_model_len = (
+            spec.task == "generate",
+            tokenizer,
+            max_model_len,
+        )
+
+    def count(self, requests: Sequence[Request]) -> list[Count]:
+        encoded = self._tokenizer.encode(requests, self.max_model_len)
+        return [self._count(request, ids) for request, ids in zip(requests, encoded, strict=True)]
+
+    def _count(self, request: Request, ids: list[int] | RowError) -> Count:
+        if isinstance(ids, RowError):
+            (unchecked,) = self._tokenizer.encode([request])
+            tokens = None if isinstance(unchecked, RowError) else len(unchecked)
+            return Count(tokens, bool(tokens), 0, str(ids))
+        limits = (request.sampling.max_tokens, self.max_model_len and self.max_model_len - len(ids))
+        most = min(filter(None, limits), default=0) * request.sampling.n if self._generates else 0
+        return Count(len(ids), False, most, None)
+
+
+def load_counter(spec: JobSpec, access: Access, *, required: bool) -> TokenCounter | None:
+    if importlib.util.find_spec("transformers") is None:
+        message = "Counting tokens needs a tokenizer. Run: pip install transformers jinja2"
+        if required:
+            raise ConfigError(message)
+        print(message, file=sys.stderr)
+        return None
+    revision = identify(spec.model, access, spec.vllm_kwargs.get("revision")).revision
+    token, kind = access.secrets.hf_token, kind_of(spec.model)
+    with tempfile.TemporaryDirectory() as folder:
+        source = {"hub": spec.model, "local": normalize(spec.model), "s3": folder}[kind]
+        if kind == "s3":
+            _copy_all_but_weights(normalize(spec.model), Path(folder), Storage(access))
+        try:
+            tokenizer = PromptTokenizer(spec, source, revision, token)
+            length = _given_length(spec) or _own_length(_config(source, kind, revision, token))
+        except RayLLMError:
+            raise
+        except Exception as error:  # transformers raises whatever its loaders do
+            raise ConfigError(f"Cannot load the tokenizer of {spec.model}. {describe(error)}") from None
+    return TokenCounter(spec, tokenizer, length)
+
+
+def _copy_all_but_weights(prefix: str, folder: Path, storage: Storage) -> None:
+    for name, file in model_files(prefix, storage).items():
+        if not name.endswith(WEIGHT_SUFFIXES) and (found := storage.read(file.path)):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(found[0])
+
+
+def _config(source: str, kind: str, revision: str | None, token: str | None) -> dict[str, Any]:
+    path = Path(source, "config.json")
+    if kind == "hub":
+        from huggingface_hub import hf_hub_download
+
+        path = Path(hf_hub_download(source, "config.json", revision=revision, token=token))
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def _given_length(spec: JobSpec) -> int | None:
+    text = str(spec.vllm_kwargs.get("max_model_len"))
+    return int(text) if text.isdecimal() else None
+
+
+def _own_length(config: dict[str, Any]) -> int | None:
+    config = config.get("text_config") or config
+    return min((config[key] for key in _LENGTH_KEYS if isinstance(config.get(key), int)), default=None)
