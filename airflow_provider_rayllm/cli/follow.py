@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from airflow_provider_rayllm.checkpoint.summary import JobStatus, Summary
 from airflow_provider_rayllm.cli.options import access_from_environment, cluster_from
+from airflow_provider_rayllm.cluster.prepare import add_local_aws_keys
 from airflow_provider_rayllm.cluster.progress import ProgressLines
 from airflow_provider_rayllm.cluster.run import run_job
-from airflow_provider_rayllm.errors import ConfigError, RayLLMError
-from airflow_provider_rayllm.spec.access import Secrets
+from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
 
@@ -22,7 +22,7 @@ from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
 def run_and_report(work: JobSpec | RetrySpec, args: argparse.Namespace) -> int:
     access, cluster = access_from_environment(), cluster_from(args)
     if cluster and args.forward_aws_credentials:
-        _add_aws_keys(access.secrets)
+        add_local_aws_keys(access.secrets)
     request = JobRequest.parse({"run" if isinstance(work, JobSpec) else "retry": work, "s3": access.s3})
     display = _Display(Summary(output_path=work.output_path))
     exit_code = 1
@@ -64,17 +64,6 @@ def _format_value(value: object) -> str:
         if isinstance(value, int)
         else str(value)
     )
-
-
-def _add_aws_keys(secrets: Secrets) -> None:
-    import boto3
-
-    credentials = boto3.Session().get_credentials()
-    if credentials is None:
-        raise ConfigError("--forward-aws-credentials was given, but boto3 finds no keys on this machine.")
-    keys = credentials.get_frozen_credentials()
-    secrets.aws_access_key_id, secrets.aws_secret_access_key = keys.access_key, keys.secret_key
-    secrets.aws_session_token = keys.token
 
 
 class _Display:

@@ -38,6 +38,8 @@ class Cluster:
     python: str = "python"
     job_environment: dict[str, str] = field(default_factory=dict)
     """Variables for the job. Every client of the dashboard can read them."""
+    public_address: str | None = None
+    """The dashboard as a browser reaches it, for links."""
 
     def __post_init__(self) -> None:
         try:
@@ -58,7 +60,7 @@ class Cluster:
             raise ConfigError("The Ray token holds a line break or another character that HTTP cannot carry.")
 
     def job_url(self, submission_id: str) -> str:
-        return f"{self.address.rstrip('/')}/#/jobs/{submission_id}"
+        return f"{(self.public_address or self.address).rstrip('/')}/#/jobs/{submission_id}"
 
 
 @dataclass(frozen=True)

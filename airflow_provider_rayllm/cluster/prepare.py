@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.spec.access import Access, Secrets
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
@@ -25,7 +26,8 @@ def for_embedded_ray(request: JobRequest, secrets: Secrets) -> JobRequest:
     """Also checks paths, columns and the model now, which is quicker than after Ray's start."""
     request = request.model_copy(deep=True)
     request.fixed_cluster = True
-    request.s3.use_instance_metadata = may_use_instance_metadata()
+    # The cloud is asked for this machine's role only if the user says so.
+    request.s3.use_instance_metadata = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
     if request.run:
         from airflow_provider_rayllm.job import preflight  # loads pyarrow
 
@@ -33,9 +35,21 @@ def for_embedded_ray(request: JobRequest, secrets: Secrets) -> JobRequest:
     return request
 
 
-def may_use_instance_metadata() -> bool:
-    """A job on the embedded Ray asks the cloud for this machine's role only if the user says so."""
-    return os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
+def add_local_aws_keys(secrets: Secrets, profile: str | None = None) -> None:
+    """Fill in the keys that boto3 finds on this machine, for a job that would not find them itself."""
+    import boto3
+    from botocore.exceptions import BotoCoreError
+
+    try:
+        credentials = boto3.Session(profile_name=profile).get_credentials()
+        keys = credentials and credentials.get_frozen_credentials()
+    except BotoCoreError as error:
+        raise ConfigError(f"Cannot get this machine's AWS keys: {error}") from None
+    if not keys:
+        raise ConfigError("The job is to use this machine's AWS keys, but boto3 finds none.")
+    secrets.aws_access_key_id = keys.access_key
+    secrets.aws_secret_access_key = keys.secret_key
+    secrets.aws_session_token = keys.token
 
 
 def _make_absolute(spec: JobSpec) -> None:

@@ -13,9 +13,8 @@ from airflow_provider_rayllm.checkpoint.summary import JobStatus
 from airflow_provider_rayllm.cluster.api import Cluster, JobsApi
 from airflow_provider_rayllm.cluster.embedded import embedded_ray
 from airflow_provider_rayllm.cluster.prepare import for_embedded_ray, with_absolute_paths
-from airflow_provider_rayllm.cluster.submit import Owner, Submission, stop_own_jobs, submit_or_attach
+from airflow_provider_rayllm.cluster.submit import Owner, Submission, submit_or_attach
 from airflow_provider_rayllm.cluster.watch import JobWatch
-from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.spec.access import Secrets
 from airflow_provider_rayllm.spec.request import JobRequest
 
@@ -34,17 +33,35 @@ def run_job(
     on_line: Callable[[str], None] = _ignore,
     on_status: Callable[[JobStatus], None] = _ignore,
     on_submit: Callable[[Cluster, JobWatch], None] = _ignore,
+    is_cancelled: Callable[[], bool] = lambda: False,
 ) -> JobStatus:
     """Run ``request`` on ``cluster``, or else on an embedded Ray, and return its last status.
 
     A job that fails is a status whose summary says why. A `RayLLMError` means that no job could be
-    submitted. Any other exception that arrives meanwhile, such as Ctrl-C, stops the job on its way out.
+    submitted. An interruption, such as Ctrl-C or a task's timeout, stops the job on its way out.
     """
     secrets = secrets or Secrets()
     request = with_absolute_paths(request)
 
     def log(line: str) -> None:
         on_line(secrets.redact(line))
+
+    def report(watch: JobWatch, lines: list[str]) -> None:
+        for line in lines:
+            log(line)
+        watch.redact(secrets)
+        on_status(watch.status)
+
+    def follow(api: JobsApi, watch: JobWatch) -> bool:
+        """False if the job is to be submitted again."""
+        while not is_cancelled():
+            poll = watch.poll(api)
+            report(watch, poll.lines)
+            if poll.verdict != "wait" and not is_cancelled():
+                return poll.verdict == "done"
+            _sleep(watch.seconds_to_next_poll(poll_interval), is_cancelled)
+        report(watch, watch.stop(api, "The task was killed"))
+        return True
 
     with ExitStack() as stack:
         if cluster is None:
@@ -54,40 +71,24 @@ def run_job(
         api = stack.enter_context(JobsApi(cluster))
         submission = Submission(request, secrets, owner or _this_command(request))
         watch = None
-        try:
-            verdict = "resubmit"
-            while verdict != "done":
-                if verdict == "resubmit":
-                    previous, watch = watch, None
-                    watch = submit_or_attach(api, submission, log, previous)
-                    on_submit(cluster, watch)
-                assert watch is not None
-                poll = watch.poll(api)
-                for line in poll.lines:
-                    log(line)
-                on_status(_redacted(watch.status, secrets))
-                verdict = poll.verdict
-                if verdict == "wait":
-                    time.sleep(watch.seconds_to_next_poll(poll_interval))
-        except RayLLMError:
-            raise
-        except BaseException:
-            if watch is None:
-                stop_own_jobs(api, submission)
-            else:
-                for line in watch.stop(api, "The run was interrupted"):
-                    log(line)
-                on_status(_redacted(watch.status, secrets))
-            raise
-        assert watch is not None
-        return watch.status
+        while True:
+            watch = submit_or_attach(api, submission, log, previous=watch)
+            try:
+                on_submit(cluster, watch)
+                if follow(api, watch):
+                    return watch.status
+            except Exception:
+                raise  # a fault of the client's is no reason to stop the job: the next try attaches
+            except BaseException:
+                report(watch, watch.stop(api, "The run was interrupted or timed out"))
+                raise
 
 
-def _redacted(status: JobStatus, secrets: Secrets) -> JobStatus:
-    summary = status.summary
-    summary.error = summary.error and secrets.redact(summary.error)
-    summary.failed_shards = {name: secrets.redact(cause) for name, cause in summary.failed_shards.items()}
-    return status
+def _sleep(seconds: float, is_cancelled: Callable[[], bool]) -> None:
+    """In slices, because a signal handler can safely set a flag but not an event."""
+    wake_at = time.monotonic() + seconds
+    while not is_cancelled() and (left := wake_at - time.monotonic()) > 0:
+        time.sleep(min(left, 0.1))
 
 
 def _this_command(request: JobRequest) -> Owner:

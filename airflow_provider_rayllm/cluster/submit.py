@@ -62,6 +62,11 @@ def submit_or_attach(
             if not error.retryable or time.time() >= give_up_at:
                 raise
             time.sleep(_RETRY_SECONDS)
+        except Exception:
+            raise
+        except BaseException:  # Ctrl-C or the task's timeout, maybe just after the job was accepted
+            _stop_own_jobs(api, submission)
+            raise
     return JobWatch.start(
         submission_id,
         metadata,
@@ -72,8 +77,7 @@ def submit_or_attach(
     )
 
 
-def stop_own_jobs(api: JobsApi, submission: Submission) -> None:
-    """For a task that is ended while it submits, and so does not know its job's id."""
+def _stop_own_jobs(api: JobsApi, submission: Submission) -> None:
     with suppress(ClusterError):
         for job in api.jobs():
             if not job.has_ended and job.metadata.get("rayllm_task") == submission.owner.task:
@@ -83,7 +87,7 @@ def stop_own_jobs(api: JobsApi, submission: Submission) -> None:
 def _find_or_submit(
     api: JobsApi, submission: Submission, log: Callable[[str], None]
 ) -> tuple[str, dict[str, str]]:
-    _check_version(api.ray_version())
+    check_version(api.ray_version())
     prefix, owner = submission.id_prefix, submission.owner
     while True:
         jobs = api.jobs()
@@ -118,7 +122,7 @@ def _whose(job: RayJob) -> str:
     return f"{job.metadata.get('rayllm_task')}, try {job.metadata.get('rayllm_attempt')}"
 
 
-def _check_version(version: str) -> None:
+def check_version(version: str) -> None:
     if tuple(int(number) for number in re.findall(r"\d+", version)[:2]) < _OLDEST_RAY:
         oldest = ".".join(map(str, _OLDEST_RAY))
         raise ConfigError(f"The cluster runs Ray {version}, but the job needs {oldest} or newer. Upgrade it.")

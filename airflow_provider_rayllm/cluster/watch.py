@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from airflow_provider_rayllm.checkpoint.summary import JobStatus, Summary
 from airflow_provider_rayllm.cluster.api import ClusterError, JobsApi, RayJob
 from airflow_provider_rayllm.cluster.logs import LogCursor
+from airflow_provider_rayllm.spec.access import Secrets
 from airflow_provider_rayllm.spec.request import JobRequest
 
 OUTAGE_SECONDS = 900.0
@@ -110,6 +111,11 @@ class JobWatch(BaseModel):
             outcome = f"{name} may still be running: {str(error).rstrip('.')}"
         self._end("stopped", f"{reason}, and {outcome}. Finished rows are kept for the next try.")
         return [*poll.lines, str(self.status.summary.error)]
+
+    def redact(self, secrets: Secrets) -> None:
+        summary = self.status.summary
+        summary.error = summary.error and secrets.redact(summary.error)
+        summary.failed_shards = {name: secrets.redact(why) for name, why in summary.failed_shards.items()}
 
     def seconds_to_next_poll(self, poll_interval: float) -> float:
         return max(0.0, min(poll_interval, (self.deadline or float("inf")) - time.time()))

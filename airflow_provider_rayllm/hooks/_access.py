@@ -1,0 +1,108 @@
+"""From Airflow's connections to what a job needs to reach S3, the model hub and an endpoint."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.common.compat.sdk import AirflowNotFoundException, BaseHook
+
+from airflow_provider_rayllm.cluster.prepare import add_local_aws_keys
+from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.spec.access import Access, S3Settings, Secrets
+
+if TYPE_CHECKING:
+    from airflow.providers.common.compat.sdk import Connection
+
+
+class MissingConnectionError(ConfigError):
+    # Airflow says the same when its secrets backend is down.
+    retryable = True
+
+
+def get_connection(conn_id: str) -> Connection:
+    try:
+        return BaseHook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        raise MissingConnectionError(
+            f"Airflow has no connection {conn_id!r}. Add it under Admin > Connections, or correct the name."
+        ) from None
+
+
+def resolve_access(aws_conn_id: str | None, *, with_keys: bool = True) -> Access:
+    """Reads the connection as the Amazon provider does, which is needed only to assume a role.
+
+    Whatever the connection leaves out, boto3 finds where it runs.
+    """
+    if not aws_conn_id:
+        return Access()
+    connection = get_connection(aws_conn_id)
+    extra = connection.extra_dejson
+    for_s3 = (extra.get("service_config") or {}).get("s3") or {}
+    settings = {
+        "endpoint_url": for_s3.get("endpoint_url") or extra.get("endpoint_url") or None,
+        "region_name": extra.get("region_name") or None,
+        "verify": as_flag(extra.get("verify")),
+        "addressing_style": ((extra.get("config_kwargs") or {}).get("s3") or {}).get("addressing_style"),
+    }
+    return Access(s3=S3Settings.parse(settings), secrets=_aws_keys(connection) if with_keys else Secrets())
+
+
+def token_of(conn_id: str) -> str | None:
+    return get_connection(conn_id).password or None
+
+
+def url_of(connection: Connection, default_port: int | None = None) -> str:
+    """The host may be a whole address, or only a name beside the port and the scheme."""
+    host = str(connection.host).strip().rstrip("/")
+    scheme, _, rest = host.rpartition("://")
+    port = connection.port or (None if scheme else default_port)
+    server, slash, path = rest.partition("/")
+    if port and not re.search(r":\d+$", server):
+        server = f"{server}:{port}"
+    # A connection given as a URI has the address's path in its schema.
+    schema = (connection.schema or "").strip("/")
+    if schema.lower() in ("http", "https"):
+        scheme = scheme or schema.lower()
+    elif schema and not path:
+        slash, path = "/", schema
+    return f"{scheme or ('https' if connection.conn_type == 'https' else 'http')}://{server}{slash}{path}"
+
+
+def as_flag(value: Any) -> Any:
+    """The extras of a connection given as a URI are all text."""
+    return (
+        {"true": True, "false": False, "": None}.get(value.lower(), value)
+        if isinstance(value, str)
+        else value
+    )
+
+
+def _aws_keys(connection: Connection) -> Secrets:
+    extra = connection.extra_dejson
+    if extra.get("role_arn"):
+        return _assume_role(connection.conn_id)
+    has_login = connection.login and connection.password
+    secrets = Secrets(
+        aws_access_key_id=connection.login if has_login else extra.get("aws_access_key_id") or None,
+        aws_secret_access_key=connection.password
+        if has_login
+        else extra.get("aws_secret_access_key") or None,
+        aws_session_token=extra.get("aws_session_token") or None,
+    )
+    if not secrets.aws_access_key_id and extra.get("profile_name"):
+        add_local_aws_keys(secrets, extra["profile_name"])
+    return secrets
+
+
+def _assume_role(conn_id: str) -> Secrets:
+    try:
+        from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+    except ImportError:
+        raise ConfigError(
+            f"The connection {conn_id!r} names a role. Install apache-airflow-providers-amazon to assume it."
+        ) from None
+    keys = AwsBaseHook(aws_conn_id=conn_id, client_type="s3").get_credentials()
+    return Secrets(
+        aws_access_key_id=keys.access_key, aws_secret_access_key=keys.secret_key, aws_session_token=keys.token
+    )

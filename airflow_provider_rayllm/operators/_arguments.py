@@ -1,0 +1,39 @@
+"""Between what a DAG's author writes, what Jinja makes of it, and what the job spec takes."""
+
+from __future__ import annotations
+
+import ast
+import os
+from typing import Any
+
+from airflow_provider_rayllm.spec.base import Settings
+
+
+def templatable(value: Any) -> Any:
+    """A form that Airflow renders. It does not look into our settings classes or into path objects."""
+    if isinstance(value, Settings):
+        return {name: templatable(item) for name, item in value if name in value.model_fields_set}
+    if isinstance(value, list):
+        return [templatable(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def optional(value: Any) -> Any:
+    """A parameter that was left empty renders as "" or as "None"."""
+    return None if isinstance(value, str) and value.strip() in ("", "None") else value
+
+
+def structured(value: Any) -> Any:
+    """Jinja renders a list or a mapping as its Python text, unless the DAG asks for native objects."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "(", "{")):
+        try:
+            return ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError):
+            pass  # a glob such as [ab]*.csv; if it is a mistake, the spec names it
+    return optional(value)
+
+
+def without_empty_values(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: item for name, item in value.items() if optional(item) is not None}
+    return value

@@ -1,0 +1,221 @@
+"""The life of a task that runs one Ray job: submit or attach, wait or defer, stop, and report."""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.common.compat.sdk import (
+    XCOM_RETURN_KEY,
+    AirflowException,
+    AirflowFailException,
+    AirflowTaskTimeout,
+    BaseOperator,
+    conf,
+)
+
+from airflow_provider_rayllm.checkpoint.summary import JobStatus, Summary
+from airflow_provider_rayllm.cluster.api import Cluster, JobsApi
+from airflow_provider_rayllm.cluster.prepare import with_absolute_paths
+from airflow_provider_rayllm.cluster.progress import ProgressLines, describe_progress
+from airflow_provider_rayllm.cluster.run import run_job
+from airflow_provider_rayllm.cluster.submit import Owner, Submission, submit_or_attach
+from airflow_provider_rayllm.cluster.watch import JobWatch
+from airflow_provider_rayllm.errors import RayLLMError, did_you_mean
+from airflow_provider_rayllm.hooks._access import get_connection
+from airflow_provider_rayllm.hooks._assets import emit_partition_events
+from airflow_provider_rayllm.hooks._metrics import emit_progress, emit_totals
+from airflow_provider_rayllm.hooks.ray_job import cluster_of
+from airflow_provider_rayllm.operators._connections import Connections
+from airflow_provider_rayllm.operators._links import RayJobLink, ReportLink, announce_run
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
+
+if TYPE_CHECKING:
+    from airflow.providers.common.compat.sdk import Context
+
+# The trigger ends the task at the deadline. Airflow does so this much later, if no triggerer is running.
+_DEFERRAL_GRACE_SECONDS = 120
+_EMBEDDED_POLL_SECONDS = 1.0
+_METRICS_IN_ASSET_EVENTS = {"rows_total", "rows_generated", "rows_failed", "rows_truncated"}
+
+
+class JobOperator(BaseOperator):
+    """A subclass says what the work is."""
+
+    operator_extra_links = (ReportLink(), RayJobLink())
+    ui_color = "#cfe8fc"
+    output_path: Any
+
+    def __init__(self, *, deferrable: bool | None = None, poll_interval: float = 10, **kwargs: Any) -> None:
+        try:
+            super().__init__(**kwargs)
+        except TypeError:
+            self._refuse_unknown_arguments(kwargs)
+            raise
+        if not poll_interval > 0:
+            raise ValueError(f"poll_interval is {poll_interval}, but must be a number of seconds above 0.")
+        if deferrable is None:
+            deferrable = conf.getboolean("operators", "default_deferrable", fallback=False)
+        self.deferrable = deferrable
+        self.poll_interval = poll_interval
+        self._is_killed = False
+        self._running: tuple[Cluster, JobWatch] | None = None
+
+    def _resolve(self) -> tuple[JobSpec | RetrySpec, Connections]:
+        raise NotImplementedError
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        # Airflow does not enforce the timeout of a deferred task, nor on a job whose worker has died.
+        deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
+        with self._explaining_errors(context):
+            submission, connections = self._prepare(context, deadline)
+            if self.deferrable and connections.ray_conn_id:
+                self._submit_and_defer(context, submission, connections, previous=None)
+            if self.deferrable:
+                self.log.info(
+                    "This task waits instead of deferring: with no ray_conn_id, its Ray runs on this "
+                    "worker and would end with the task's process."
+                )
+            status = self._wait(context, submission, connections)
+        return self._finish(context, status, deadline)
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any]:
+        """Airflow calls this when the trigger has fired."""
+        watch = JobWatch.model_validate(event["watch"])
+        if event["verdict"] == "resubmit":
+            with self._explaining_errors(context, watch.status):
+                self._submit_and_defer(context, *self._prepare(context, watch.deadline), previous=watch)
+        return self._finish(context, watch.status, watch.deadline)
+
+    def on_kill(self) -> None:
+        """SIGKILL follows in 5 s, so this asks for the stop and does not wait for it."""
+        self._is_killed = True
+        if self._running:
+            cluster, watch = self._running
+            with JobsApi(cluster) as api:
+                watch.model_copy(deep=True).stop(api, "The task was killed", wait=0)
+
+    def _prepare(self, context: Context, deadline: float | None) -> tuple[Submission, Connections]:
+        work, connections = self._resolve()
+        access = connections.access()
+        request = JobRequest(
+            run=work if isinstance(work, JobSpec) else None,
+            retry=work if isinstance(work, RetrySpec) else None,
+            s3=access.s3,
+            deadline=deadline,
+            origin=connections.as_origin(),
+        )
+        instance = context["ti"]
+        index = f"[{instance.map_index}]" if instance.map_index not in (None, -1) else ""
+        owner = Owner(
+            f"{instance.dag_id}/{instance.run_id}/{instance.task_id}{index}", str(instance.try_number)
+        )
+        return Submission(with_absolute_paths(request), access.secrets, owner), connections
+
+    def _wait(self, context: Context, submission: Submission, connections: Connections) -> JobStatus:
+        cluster = cluster_of(get_connection(connections.ray_conn_id)) if connections.ray_conn_id else None
+        progress = ProgressLines()
+
+        def on_status(status: JobStatus) -> None:
+            if status.summary.state == "running" and (line := progress.line_for(status)):
+                self._log_line(line)
+                emit_progress(status.summary, self.dag_id, self.task_id)
+
+        try:
+            return run_job(
+                submission.request,
+                submission.secrets,
+                cluster,
+                owner=submission.owner,
+                poll_interval=self.poll_interval
+                if cluster
+                else min(self.poll_interval, _EMBEDDED_POLL_SECONDS),
+                on_line=self._log_line,
+                on_status=on_status,
+                on_submit=lambda cluster, watch: self._on_submit(context, connections, cluster, watch),
+                is_cancelled=lambda: self._is_killed,
+            )
+        except AirflowTaskTimeout:
+            if self._running:
+                self._report(context, self._running[1].status)
+            raise
+        finally:
+            self._running = None
+
+    def _submit_and_defer(
+        self, context: Context, submission: Submission, connections: Connections, previous: JobWatch | None
+    ) -> None:
+        from airflow_provider_rayllm.triggers.job import RayJobTrigger
+
+        assert connections.ray_conn_id
+        cluster = cluster_of(get_connection(connections.ray_conn_id))
+        with JobsApi(cluster) as api:
+            watch = submit_or_attach(api, submission, self._log_line, previous)
+            self._on_submit(context, connections, cluster, watch)
+            if self._is_killed:
+                raise RayLLMError(watch.stop(api, "The task was killed", wait=0)[-1])
+        seconds_left = watch.deadline and max(0, watch.deadline - time.time()) + _DEFERRAL_GRACE_SECONDS
+        self.defer(
+            trigger=RayJobTrigger(connections.ray_conn_id, watch.model_dump(mode="json"), self.poll_interval),
+            method_name="execute_complete",
+            timeout=timedelta(seconds=seconds_left) if seconds_left else None,
+        )
+
+    def _on_submit(
+        self, context: Context, connections: Connections, cluster: Cluster, watch: JobWatch
+    ) -> None:
+        self._running = cluster, watch
+        # Nobody has the token of an embedded Ray's dashboard.
+        job_url = cluster.job_url(watch.submission_id) if connections.ray_conn_id else None
+        announce_run(context["ti"], watch.status.summary.output_path, connections.aws_conn_id, job_url)
+
+    def _finish(self, context: Context, status: JobStatus, deadline: float | None = None) -> dict[str, Any]:
+        summary = status.summary
+        self._report(context, status)
+        if summary.state == "succeeded":
+            metrics = summary.model_dump(include=_METRICS_IN_ASSET_EVENTS)
+            emit_partition_events(context, summary.output_path, status.finished_partitions, metrics)
+            return summary.model_dump(mode="json")
+        if not status.retryable:
+            raise AirflowFailException(f"{summary.error}\nAnother try would fail the same way.") from None
+        if deadline and time.time() >= deadline:
+            raise AirflowTaskTimeout(summary.error)
+        raise AirflowException(summary.error) from None
+
+    def _report(self, context: Context, status: JobStatus) -> None:
+        if status.summary.rows_total:
+            self._log_line(describe_progress(status))
+        emit_totals(status.summary, self.dag_id, self.task_id)
+        if status.summary.state != "succeeded" and self.do_xcom_push:  # a task that raises returns nothing
+            context["ti"].xcom_push(key=XCOM_RETURN_KEY, value=status.summary.model_dump(mode="json"))
+
+    @contextmanager
+    def _explaining_errors(self, context: Context, status: JobStatus | None = None) -> Iterator[None]:
+        """Ends the task as a failed job would, for an error that came before there was one."""
+        try:
+            yield
+        except RayLLMError as error:
+            status = status or JobStatus(summary=Summary(output_path=str(self.output_path)))
+            status.summary.state, status.summary.error = "failed", str(error)
+            status.retryable = error.retryable
+            self._finish(context, status)
+
+    def _log_line(self, line: str) -> None:
+        self.log.info("%s", line)
+
+    def _refuse_unknown_arguments(self, arguments: dict[str, Any]) -> None:
+        known = [
+            name
+            for cls in type(self).__mro__
+            for name in inspect.signature(cls.__init__).parameters  # type: ignore[misc]
+            if name not in ("self", "args", "kwargs")
+        ]
+        for name in arguments:
+            if name not in known and not name.startswith("_"):
+                hint = did_you_mean(name, dict.fromkeys(known))
+                raise TypeError(f"{type(self).__name__} has no argument {name!r}. {hint}") from None

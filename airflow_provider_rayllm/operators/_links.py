@@ -1,0 +1,45 @@
+"""The buttons on a task's page."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from airflow.providers.common.compat.sdk import BaseOperatorLink, XCom, conf
+
+if TYPE_CHECKING:
+    from airflow.providers.common.compat.sdk import BaseOperator, TaskInstanceKey
+
+RUN_XCOM_KEY = "rayllm_run"
+"""Holds ``output_path``, ``aws_conn_id`` and ``ray_job_url`` from the moment that the job is submitted."""
+
+
+class ReportLink(BaseOperatorLink):
+    name = "Report"
+
+    def get_link(self, operator: BaseOperator, *, ti_key: TaskInstanceKey) -> str:
+        return report_url(ti_key)
+
+
+class RayJobLink(BaseOperatorLink):
+    name = "Ray job"
+
+    def get_link(self, operator: BaseOperator, *, ti_key: TaskInstanceKey) -> str:
+        run = XCom.get_value(ti_key=ti_key, key=RUN_XCOM_KEY) or {}
+        return str(run.get("ray_job_url") or "")
+
+
+def announce_run(instance: Any, output_path: str, aws_conn_id: str | None, ray_job_url: str | None) -> None:
+    """Airflow stores a task's links when the task ends. We do it now, so that they work while it runs."""
+    run = {"output_path": output_path, "aws_conn_id": aws_conn_id, "ray_job_url": ray_job_url}
+    instance.xcom_push(key=RUN_XCOM_KEY, value=run)
+    instance.xcom_push(key=ReportLink().xcom_key, value=report_url(instance))
+    if ray_job_url:
+        instance.xcom_push(key=RayJobLink().xcom_key, value=ray_job_url)
+
+
+def report_url(instance: Any) -> str:
+    base_url = (conf.get("api", "base_url", fallback="") or "").rstrip("/")
+    path = "/".join(quote(part, safe="") for part in (instance.dag_id, instance.run_id, instance.task_id))
+    map_index = -1 if instance.map_index is None else instance.map_index
+    return f"{base_url}/rayllm/report/{path}?map_index={map_index}"

@@ -1,0 +1,117 @@
+"""The operator that runs the failed shards of an output again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from airflow_provider_rayllm.hooks._access import resolve_access
+from airflow_provider_rayllm.operators._arguments import optional, structured, templatable
+from airflow_provider_rayllm.operators._base import JobOperator
+from airflow_provider_rayllm.operators._connections import Connections
+from airflow_provider_rayllm.operators._lineage import lineage
+from airflow_provider_rayllm.spec.request import RETRY_OVERRIDES, RetrySpec
+from airflow_provider_rayllm.storage.paths import normalize
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from airflow_provider_rayllm.spec.placement import PlacementGroupConfig
+
+__all__ = ["RetryFailedShardsOperator"]
+
+
+class RetryFailedShardsOperator(JobOperator):
+    """Run the unfinished shards of an output again, with the settings that are stored beside it.
+
+    A setting or a connection that is left out, or that renders empty, is that of the output's last run.
+    Reading those from S3 takes ``aws_conn_id``, unless this worker's own identity may.
+
+    :param output_path: The output of an earlier task, or of ``rayllm run``.
+    :param shards: Only these, named as ``rayllm status`` shows them: a list, or text with commas.
+    :param retry_failed_rows: Also redo the rows that have an error, in finished shards too.
+    :param vllm_kwargs: Merged into the stored ones. Only those that change no answer are accepted.
+
+    The other arguments are those of `VLLMBatchInferenceOperator`.
+    """
+
+    template_fields: Sequence[str] = (
+        "output_path",
+        "shards",
+        "retry_failed_rows",
+        *RETRY_OVERRIDES,
+        "ray_conn_id",
+        "aws_conn_id",
+        "hf_conn_id",
+        "endpoint_conn_id",
+    )
+
+    def __init__(
+        self,
+        *,
+        output_path: str | PathLike[str],
+        shards: str | list[str] | None = None,
+        retry_failed_rows: bool | str = False,
+        num_workers: int | tuple[int, int] | str | None = None,
+        gpus_per_worker: float | str | None = None,
+        cpus_per_worker: float | str | None = None,
+        resources_per_worker: dict[str, float] | str | None = None,
+        accelerator_type: str | None = None,
+        placement_group_config: PlacementGroupConfig | dict[str, Any] | str | None = None,
+        distributed_executor_backend: Literal["mp", "ray"] | None = None,
+        vllm_kwargs: dict[str, Any] | str | None = None,
+        timeouts: dict[str, float] | str | None = None,
+        max_engine_restarts: int | str | None = None,
+        max_failed_rows: float | str | None = None,
+        ray_conn_id: str | None = None,
+        aws_conn_id: str | None = None,
+        forward_aws_credentials: bool | None = None,
+        hf_conn_id: str | None = None,
+        endpoint_conn_id: str | None = None,
+        deferrable: bool | None = None,
+        poll_interval: float = 10,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(deferrable=deferrable, poll_interval=poll_interval, **kwargs)
+        self.output_path = templatable(output_path)
+        self.shards = shards
+        self.retry_failed_rows = retry_failed_rows
+        self.num_workers = num_workers
+        self.gpus_per_worker = gpus_per_worker
+        self.cpus_per_worker = cpus_per_worker
+        self.resources_per_worker = resources_per_worker
+        self.accelerator_type = accelerator_type
+        self.placement_group_config = templatable(placement_group_config)
+        self.distributed_executor_backend = distributed_executor_backend
+        self.vllm_kwargs = vllm_kwargs
+        self.timeouts = templatable(timeouts)
+        self.max_engine_restarts = max_engine_restarts
+        self.max_failed_rows = max_failed_rows
+        self.ray_conn_id = ray_conn_id
+        self.aws_conn_id = aws_conn_id
+        self.forward_aws_credentials = forward_aws_credentials
+        self.hf_conn_id = hf_conn_id
+        self.endpoint_conn_id = endpoint_conn_id
+
+    def get_openlineage_facets_on_start(self) -> Any:
+        return lineage([], self.output_path)
+
+    def _resolve(self) -> tuple[RetrySpec, Connections]:
+        from airflow_provider_rayllm.checkpoint.status import read_origin
+        from airflow_provider_rayllm.storage.router import Storage
+
+        shards = structured(self.shards)
+        if isinstance(shards, str):
+            shards = [name.strip() for name in shards.split(",") if name.strip()]
+        work = RetrySpec.parse(
+            {
+                "output_path": optional(self.output_path),
+                "shards": shards or None,
+                "retry_failed_rows": optional(self.retry_failed_rows) or False,
+                "overrides": {name: structured(getattr(self, name)) for name in RETRY_OVERRIDES},
+            }
+        )
+        storage = Storage(resolve_access(optional(self.aws_conn_id)))
+        connections = Connections.of(self, fallback=read_origin(storage, normalize(work.output_path)))
+        self.log.info("Connections of this retry: %s", connections.as_origin() or "none")
+        return work, connections
