@@ -112,7 +112,9 @@ def read_latest_run(storage: Store, folder: str) -> Run | None:
 
 
 def _run_paths(storage: Store, folder: str) -> list[str]:
-    return [file.path for file in storage.list_folder(Layout(folder).runs).files if file.path.endswith(".run")]
+    return [
+        file.path for file in storage.list_folder(Layout(folder).runs).files if file.path.endswith(".run")
+    ]
 
 
 def read_origin(storage: Store, output_path: str) -> dict[str, str]:

@@ -1,0 +1,94 @@
+"""``rayllm status``: how far an output is, and what failed."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from airflow_provider_rayllm.cli.options import access_from_environment
+
+if TYPE_CHECKING:
+    from airflow_provider_rayllm.checkpoint.overview import Overview
+    from airflow_provider_rayllm.report.advice import Advice
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "status",
+        help="show how far an output is, and what failed",
+        description="Show each partition of an output, and each failed shard with its cause.",
+    )
+    parser.add_argument("output", metavar="OUTPUT", help="the output folder, local or on S3")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON, and nothing else")
+    parser.set_defaults(handler=_status)
+
+
+def _status(args: argparse.Namespace) -> int:
+    from airflow_provider_rayllm.checkpoint.overview import read_overview
+    from airflow_provider_rayllm.storage.router import Storage
+
+    access = access_from_environment()
+    storage = Storage(access)
+    overview = read_overview(storage, args.output)
+    if args.json:
+        print(json.dumps(overview.to_json()))
+        return 0
+
+    from airflow_provider_rayllm.report.advice import advise
+
+    for line in _lines(overview, advise(storage, overview, access.s3.endpoint_url)):
+        print(_printable(line))
+    return 0
+
+
+def _lines(overview: Overview, advice: Advice) -> Iterator[str]:
+    """What to do comes last, where it is still in sight after a long list."""
+    from airflow_provider_rayllm.cli.follow import format_summary
+    from airflow_provider_rayllm.report.causes import row_causes
+
+    yield from format_summary(overview.summary.model_copy(update={"failed_shards": {}})).splitlines()
+    yield ""
+    yield from _partition_table(overview)
+    if causes := row_causes(overview):
+        yield from ("", "Rows with an error:")
+        yield from (f"  {count:>7,}  {cause}" for cause, count in causes.items())
+    if overview.failures:
+        yield from ("", "Failed shards:")
+        yield from (f"  {name}: {cause}" for name, cause in overview.failures.items())
+    yield from ("", f"{advice.headline}.")
+    if advice.action:
+        yield advice.action
+    if advice.command:
+        yield f"  {advice.command}"
+
+
+def _partition_table(overview: Overview) -> Iterator[str]:
+    from airflow_provider_rayllm.report.formats import clipped, duration
+
+    rows = [("PARTITION", "STATE", "ROWS", "ERRORS", "SHARDS", "")]
+    for one in overview.metrics:
+        note = (
+            f"{one['shards_failed']:,} failed" if one["shards_failed"] else clipped(one["error"] or "", 300)
+        )
+        if one["state"] == "silent":
+            note = f"no sign of its job for {duration(overview.read_at - (one['updated_at'] or 0))}"
+        rows_done, shards_done = (
+            f"{one['rows_done']:,}/{one['rows_total']:,}",
+            f"{one['shards_done']:,}/{one['shards_total']:,}",
+        )
+        rows.append(
+            (one["partition"] or ".", one["state"], rows_done, f"{one['rows_failed']:,}", shards_done, note)
+        )
+    widths = [max(len(row[column]) for row in rows) for column in range(5)]
+    for *cells, note in rows:
+        aligned = (f"{cell:{side}{width}}" for cell, side, width in zip(cells, "<<>>>", widths, strict=True))
+        yield "  ".join([*aligned, note]).rstrip()
+
+
+def _printable(line: str) -> str:
+    """Causes quote rows, whose control characters a terminal would obey."""
+    if line.isprintable():
+        return line
+    return "".join(one if one.isprintable() else " " if one.isspace() else ascii(one)[1:-1] for one in line)

@@ -1,0 +1,13 @@
+"""How another task of a DAG run stands. Workers and triggers can both ask."""
+
+from __future__ import annotations
+
+from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+
+def task_states(dag_id: str, run_id: str, task_id: str | None) -> list[str | None]:
+    """One state, or one for each instance of a mapped task."""
+    if task_id is None:
+        return []
+    states = RuntimeTaskInstance.get_task_states(dag_id=dag_id, task_ids=[task_id], run_ids=[run_id])
+    return list(states.get(run_id, {}).values())

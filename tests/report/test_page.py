@@ -1,0 +1,172 @@
+import re
+from html import unescape
+from html.parser import HTMLParser
+
+import pytest
+
+from airflow_provider_rayllm.checkpoint.documents import Run
+from airflow_provider_rayllm.checkpoint.summary import Summary
+from airflow_provider_rayllm.cli.main import main
+from airflow_provider_rayllm.report import formats
+from airflow_provider_rayllm.report.chart import throughput_chart
+from airflow_provider_rayllm.report.page import render_report
+from airflow_provider_rayllm.storage.router import Storage
+from tests.support.outputs import Attempt, write_questions
+
+MARKUP = '"></p><script>document.title="ran"</script><img src="x">{{ 7 * 7 }}'
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "replies"
+
+
+def page_of(output, **options):
+    return render_report(Storage(), str(output), **options)
+
+
+def section(page, name):
+    found = re.search(rf'<(section|dl) [^>]*id="{name}".*?</\1>', page, re.DOTALL)
+    return found and " ".join(unescape(re.sub(r"<[^>]*>", " ", found[0])).split())
+
+
+def cells(page):
+    return re.findall(r'<i class="(\w+)" title="([^"]*)"', page)
+
+
+def tags_of(page):
+    tags, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed(page)
+    return tags
+
+
+def test_the_command_writes_one_file_that_loads_nothing(tmp_path, output):
+    Attempt(write_questions(tmp_path / "in", [""]), output).complete().record_run()
+    file = tmp_path / "new folder" / "report.html"
+
+    assert main(["report", str(output), "--html", str(file)]) == 0
+
+    page = file.read_text()
+    assert "4 rows done" in page
+    assert {
+        value for _, found in tags_of(page) for key, value in found.items() if key in ("src", "href")
+    } == {"data:,"}
+    assert list(file.parent.iterdir()) == [file]
+
+
+def test_no_file_is_written_for_a_path_without_an_output(tmp_path, output, capsys):
+    assert main(["report", str(output), "--html", str(tmp_path / "report.html")]) == 1
+    assert "No job has written to" in capsys.readouterr().err
+    assert not (tmp_path / "report.html").exists()
+
+
+def test_each_shard_is_drawn_in_its_state(tmp_path, output):
+    attempt = Attempt(write_questions(tmp_path / "in", ["dt=1"]), output)
+    attempt.answer("dt=1", [0]).fail_shard("dt=1", 1, "disk full").refresh("dt=1", running_shards=[2])
+    assert [state for state, _ in cells(page_of(output))] == ["complete", "failed", "running", "waiting"]
+
+
+def test_one_failure_among_thousands_of_shards_stays_in_sight_on_a_small_page(tmp_path, output):
+    attempt = Attempt(write_questions(tmp_path / "in", [""], rows=2000), output)
+    attempt.fail_shard("", 1234, "disk full").give_up("", "failed", "1 shard failed")
+
+    page = page_of(output)
+
+    assert [label for state, label in cells(page) if state == "failed"] == [
+        "part-001230 to part-001234: 4 waiting, 1 failed"
+    ]
+    assert len(page) < 80_000
+
+
+def test_among_many_partitions_the_failed_one_comes_first(tmp_path, output):
+    names = [f"day={number:02d}" for number in range(18)]
+    Attempt(write_questions(tmp_path / "in", names, rows=1), output).give_up("day=17", "failed", "no")
+    text = section(page_of(output), "partitions")
+    assert re.findall(r"day=\d+", text)[0] == "day=17"
+    assert "1 failed, 17 running" in text
+
+
+def test_errors_are_grouped_by_cause_each_with_a_whole_example(tmp_path, output):
+    attempt = Attempt(write_questions(tmp_path / "in", [""], rows=6), output)
+    attempt.answer("", [0, 1, 2], error_of=lambda question: f"{question} has 9000 tokens")
+    attempt.fail_shard("", 3, "Cannot write /a/3").fail_shard("", 4, "Cannot write /a/4").fail_shard(
+        "", 5, "died"
+    )
+
+    assert section(page_of(output), "errors") == (
+        "Errors by cause 2 shards Cannot write /a/3 part-000003 part-000004 1 shard died part-000005 "
+        "3 rows question 0 has 9000 tokens"
+    )
+
+
+@pytest.mark.parametrize("output_format", ["parquet", "jsonl", "openai"])
+def test_samples_are_answered_rows(tmp_path, output, output_format):
+    attempt = Attempt(
+        write_questions(tmp_path / "in", [""], 3), output, output_format=output_format, rows_per_shard=3
+    )
+    attempt.complete(error_of=lambda question: "no" if question.endswith("0") else None)
+    assert re.findall(r"echo: question \d", section(page_of(output), "samples")) == [
+        "echo: question 1",
+        "echo: question 2",
+    ]
+
+
+def test_a_damaged_file_costs_the_page_only_its_samples(tmp_path, output):
+    Attempt(write_questions(tmp_path / "in", [""], rows=1), output).complete()
+    next(output.glob("*.parquet")).write_text("cut off")
+    page = page_of(output)
+    assert "1 row done" in page
+    assert section(page, "samples") is None
+
+
+def test_prompts_answers_errors_and_names_stay_text(tmp_path, output):
+    partition = 'tag="><img src=x>'
+    questions = write_questions(tmp_path / "in", [partition], [MARKUP, "bad", "lost"])
+    attempt = Attempt(questions, output, model=MARKUP, template="<img src=x> {input}")
+    attempt.answer(partition, [0, 1], error_of=lambda question: MARKUP if question == "bad" else None)
+    attempt.fail_shard(partition, 2, MARKUP).give_up(partition, "failed", MARKUP)
+    attempt.record_run(limited_by=MARKUP, advice=MARKUP, seconds_by_phase={MARKUP: 1})
+
+    page = page_of(output)
+
+    assert [tag for tag, _ in tags_of(page) if tag in ("script", "img")] == ["script"]
+    assert all(MARKUP in section(page, name) for name in ("samples", "errors", "time"))
+
+
+def test_cost_sums_every_attempt_at_its_own_price(tmp_path, output):
+    questions = write_questions(tmp_path / "in", [""])
+    Attempt(questions, output).give_up("", "stopped").record_run(gpu_hour_price=2, gpu_seconds=3600)
+    Attempt(questions, output).complete().record_run(gpu_hour_price=4, gpu_seconds=1800)
+
+    assert "GPU-hours 1.5 over 2 attempts Cost 4.00" in section(page_of(output), "figures")
+    assert "Cost 15.00" in section(page_of(output, gpu_hour_price=10), "figures")
+
+
+def test_there_is_no_cost_without_a_price(tmp_path, output):
+    Attempt(write_questions(tmp_path / "in", [""], 1), output).complete().record_run(gpu_seconds=60)
+    assert "Cost" not in section(page_of(output), "figures")
+
+
+def chart_of(timeline):
+    return throughput_chart(Run(started_at=0, summary=Summary(output_path="o"), model="m", timeline=timeline))
+
+
+def test_the_chart_shows_the_rate_between_readings():
+    chart = chart_of([(10, 0, 0), (20, 200, 0), (20, 200, 0), (40, 400, 0)])
+    assert (chart.top, chart.seconds) == (20, 40)
+    assert chart.points == "0.00,100.00 25.00,100.00 25.00,0.00 50.00,0.00 50.00,50.00 100.00,50.00"
+
+
+@pytest.mark.parametrize("timeline", [[], [(0, 0, 0)], [(5, 0, 0)]])
+def test_there_is_no_chart_before_the_first_row(timeline):
+    assert chart_of(timeline) is None
+
+
+def test_a_share_is_never_rounded_to_all_or_nothing():
+    assert [formats.percent(part, 1000) for part in (0, 1, 999, 1000)] == ["0%", "<1%", "99%", "100%"]
+
+
+def test_durations_read_naturally():
+    shown = [formats.duration(seconds) for seconds in (0, 2.54, 59.7, 125, 3600, 200_000)]
+    assert shown == ["0 s", "2.5 s", "1 min", "2 min 5 s", "1 h", "2 d 7 h"]

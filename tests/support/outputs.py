@@ -1,0 +1,154 @@
+"""Outputs in any state, written by the real checkpoint code with no engine behind it."""
+
+import json
+import time
+from pathlib import Path
+
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.answers import CACHED_TOKENS, DEDUPLICATED, totals_of
+from airflow_provider_rayllm.checkpoint.commit import publish
+from airflow_provider_rayllm.checkpoint.documents import Progress, Run, State, Totals
+from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.plan import decode_schema
+from airflow_provider_rayllm.checkpoint.planner import Planner, find_input
+from airflow_provider_rayllm.checkpoint.summary import Summary
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.storage.inputs import read_slice
+from airflow_provider_rayllm.storage.outputs import encode_output
+from airflow_provider_rayllm.storage.router import Storage
+
+
+def write_questions(folder, partitions, rows=4, name="questions.jsonl"):
+    """``rows`` is a count, or the questions themselves."""
+    questions = [f"question {number}" for number in range(rows)] if isinstance(rows, int) else rows
+    for partition in partitions:
+        path = Path(folder, partition, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(json.dumps({"question": question}) + "\n" for question in questions))
+    return str(folder)
+
+
+class Attempt:
+    """Making one plans and claims, as a job does. The test then plays the job's part, step by step."""
+
+    def __init__(self, input_path, output_path, storage=None, origin=None, **settings):
+        self.storage = storage or Storage()
+        self.started_at = time.time()
+        defaults = {"model": "some/model", "input_column": "question", "rows_per_shard": 1}
+        self.spec = JobSpec.parse(
+            {"input_path": str(input_path), "output_path": str(output_path), **defaults, **settings}
+        )
+        planner = Planner(self.storage, self.spec, {"model": self.spec.model}, origin or {})
+        self._work = {work.name: work for work in planner.plan(find_input(self.storage, self.spec))}
+        self._failed = {name: set() for name in self._work}
+
+    def answer(self, partition, shards=None, error_of=lambda question: None):
+        """Publish these shards, by default all. An answer is its question, echoed."""
+        work = self._work[partition]
+        for file, shard in work.plan.shards():
+            if shards is not None and shard.number not in shards:
+                continue
+            schema = decode_schema(work.plan.input_schema)
+            records = read_slice(
+                file.path,
+                file.dialect,
+                shard.slice,
+                schema,
+                self.storage,
+                columns=["question"],
+                partition_values={},
+            )
+            rows = [_answer(row["question"], error_of(row["question"])) for row in records.rows]
+            answers = pa.Table.from_pylist(rows, decode_schema(work.plan.answer_schema))
+            data = encode_output(
+                records.table,
+                answers,
+                self.spec.output_format,
+                output_column="response",
+                model=self.spec.model,
+            )
+            saved = answers.append_column(CACHED_TOKENS, pa.array([1] * len(rows)))
+            totals = totals_of(saved.append_column(DEDUPLICATED, pa.array([False] * len(rows))))
+            work.done[shard.number] = publish(
+                work.claim.fence, shard, work.plan.part_name(shard), data, totals
+            )
+        return self.refresh(partition)
+
+    def fail_shard(self, partition, number, cause):
+        work = self._work[partition]
+        work.claim.record_failure(next(one for _, one in work.plan.shards() if one.number == number), cause)
+        self._failed[partition].add(number)
+        return self.refresh(partition)
+
+    def refresh(self, partition, **progress):
+        self._work[partition].claim.update(progress=self._progress(partition).model_copy(update=progress))
+        return self
+
+    def complete(self, *partitions, **how):
+        for partition in partitions or [name for name, work in self._work.items() if work.claim]:
+            self.answer(partition, **how)
+            self._work[partition].claim.complete(self._progress(partition), keep_chunks=False)
+        return self
+
+    def give_up(self, partition, status, error=None):
+        self._work[partition].claim.give_up(status, self._progress(partition), error)
+        return self
+
+    def record_run(self, gpu_hour_price=None, timeline=(), **summary):
+        run = Run(
+            started_at=self.started_at,
+            summary=Summary(output_path=self.spec.output_path, **summary),
+            model=self.spec.model,
+            gpu_hour_price=gpu_hour_price,
+            timeline=list(timeline),
+        )
+        self.storage.write(
+            f"{Layout(self.spec.output_path).runs}/{int(self.started_at * 1000):015d}.run", run.sealed()
+        )
+        return self
+
+    def _progress(self, partition):
+        work = self._work[partition]
+        totals = Totals.sum(marker.totals for marker in work.done.values())
+        return Progress(
+            rows_total=work.plan.rows,
+            rows_published=totals.rows,
+            shards_total=sum(1 for _ in work.plan.shards()),
+            shards_done=len(work.done),
+            shards_failed=len(self._failed[partition]),
+            totals=totals,
+        )
+
+
+def _answer(question, error):
+    if error:
+        return {"response_error": error}
+    text = f"echo: {question}"
+    return {
+        "response": text,
+        "response_finish_reason": "stop",
+        "response_prompt_tokens": 3,
+        "response_generated_tokens": 5,
+        "response_choices": [{"text": text, "finish_reason": "stop", "generated_tokens": 5}],
+    }
+
+
+def age(folder, seconds):
+    """As if the partition's job had last been heard of that long ago."""
+    storage, path = Storage(), Layout(str(folder)).state
+    state = State.load(storage, path)
+    state.updated_at -= seconds
+    storage.write(path, state.sealed())
+
+
+class CountingStorage:
+    def __init__(self, storage=None):
+        self._storage, self.calls = storage or Storage(), []
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self.calls.append(name)
+            return getattr(self._storage, name)(*arguments)
+
+        return call
