@@ -63,7 +63,7 @@ class AirflowServices:
         self.passwords = {user: secrets.token_hex(8) for user in ROLE_OF_USER}
         self.environment = {**os.environ, **self._settings(dag_folders), **(environment or {})}
         self._keepers = {}
-        self._http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.home.mkdir(parents=True, exist_ok=True)
         (self.home / "passwords.json").write_text(json.dumps(self.passwords))
         self.cli("db", "migrate")
@@ -87,7 +87,7 @@ class AirflowServices:
             "core__dags_are_paused_at_creation": "false",
             "core__dagbag_import_timeout": 120,
             "core__load_examples": "false",
-            "core__parallelism": 10,
+            "core__parallelism": 16,
             "core__simple_auth_manager_passwords_file": self.home / "passwords.json",
             "core__simple_auth_manager_users": ",".join(f"{u}:{role}" for u, role in ROLE_OF_USER.items()),
             "core__test_connection": "Enabled",
@@ -111,7 +111,7 @@ class AirflowServices:
 
     def __exit__(self, *_):
         self.stop(*self._keepers)
-        self._http.close()
+        self.http.close()
 
     def cli(self, *arguments):
         command = [sys.executable, "-m", "airflow", *arguments]
@@ -135,7 +135,7 @@ class AirflowServices:
                 )
         if "api-server" in services:
             wait_for(self._is_up, "the API server")
-            self._http.headers["Authorization"] = f"Bearer {self.login('admin')}"
+            self.http.headers["Authorization"] = f"Bearer {self.login('admin')}"
 
     def stop(self, *services):
         for name in services:
@@ -153,17 +153,17 @@ class AirflowServices:
     def _is_up(self):
         assert self._keepers["api-server"].poll() is None, (self.home / "api-server.log").read_text()[-3000:]
         try:
-            return self._http.get("/api/v2/version").is_success
+            return self.http.get("/api/v2/version").is_success
         except httpx.TransportError:
             return False
 
     def login(self, user):
-        response = self._http.post("/auth/token", json={"username": user, "password": self.passwords[user]})
+        response = self.http.post("/auth/token", json={"username": user, "password": self.passwords[user]})
         return response.raise_for_status().json()["access_token"]
 
     def api(self, method, path, **options):
         """Calls /api/v2 as the admin. ``None`` for a 404."""
-        response = self._http.request(method, f"/api/v2{path}", **options)
+        response = self.http.request(method, f"/api/v2{path}", **options)
         if response.status_code == 404:
             return None
         assert response.is_success, f"{method} {path}: {response.status_code} {response.text}"
@@ -186,6 +186,9 @@ class AirflowServices:
             "conf": json.loads(json.dumps(params, default=str)),
         }
         self.api("POST", f"/dags/{dag_id}/dagRuns", json=body)
+        return self.run(dag_id, run_id)
+
+    def run(self, dag_id, run_id):
         return DagRun(self, dag_id, run_id)
 
 

@@ -7,12 +7,13 @@ from airflow.sdk import DAG, Asset, AssetAlias, task
 from airflow_provider_rayllm import CheckpointConfig
 from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
 
-PARAMS = {"model": "", "input": "", "output": "", "ray_conn_id": "ray"}
+PARAMS = {"model": "", "input": "", "output": "", "ray_conn_id": "ray", "aws_conn_id": ""}
 SETTINGS = {
     "model": "{{ params.model }}",
     "input_column": "question",
     "ray_conn_id": "{{ params.ray_conn_id }}",
     "checkpoint_config": CheckpointConfig(checkpoint_interval=1),
+    "cpus_per_worker": 0.5,
     "poll_interval": 2,
 }
 PATHS = {"input_path": "{{ params.input }}", "output_path": "{{ params.output }}"}
@@ -26,6 +27,15 @@ for mode, deferrable in (("waiting", False), ("deferred", True)):
     for suffix, arguments in VARIANTS.items():
         with DAG(f"lifecycle_{mode}{suffix}", params=PARAMS, default_args={**SETTINGS, **arguments}):
             VLLMBatchInferenceOperator(task_id="answer", deferrable=deferrable, **PATHS)
+
+with DAG("lifecycle_s3", params=PARAMS, default_args=SETTINGS):
+    VLLMBatchInferenceOperator(
+        task_id="answer",
+        aws_conn_id="{{ params.aws_conn_id }}",
+        forward_aws_credentials=True,
+        deferrable=True,
+        **PATHS,
+    )
 
 with DAG("lifecycle_mapped", params=PARAMS, default_args=SETTINGS):
 

@@ -1,0 +1,104 @@
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from airflow_provider_rayllm.cluster import keeper
+from airflow_provider_rayllm.cluster.api import ClusterError, JobsApi
+from airflow_provider_rayllm.cluster.embedded import embedded_ray
+from tests.support.airflow_jobs import SlowJob
+from tests.support.airflow_services import wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def listening_addresses(root_pid):
+    addresses = set()
+    for process in psutil.Process(root_pid).children(recursive=True):
+        try:
+            addresses |= {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+        except psutil.NoSuchProcess:
+            continue
+    return {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in addresses}
+
+
+def test_it_needs_its_token(ray_cluster):
+    with JobsApi(replace(ray_cluster, token=None)) as api, pytest.raises(ClusterError, match="needs a token"):
+        api.jobs()
+
+
+def test_its_dashboard_has_no_reason_to_ask_a_metadata_address_and_a_job_has_the_users_home(shared_ray):
+    ours = psutil.Process(shared_ray.keeper_pid).children()[0].environ()
+    assert os.path.exists(f"{ours['HOME']}/ray_bootstrap_config.yaml")
+    assert (ours["RAY_USAGE_STATS_ENABLED"], ours["AWS_EC2_METADATA_DISABLED"]) == ("0", "true")
+    with JobsApi(shared_ray.cluster) as api:
+        name = uuid.uuid4().hex
+        api.submit(name, 'echo "home=$HOME"', {"env_vars": shared_ray.cluster.job_environment}, {})
+        wait_for(lambda: api.job(name).has_ended, "the job")
+        assert f"home={os.path.expanduser('~')}\n" in api.whole_log(api.job(name))
+
+
+def test_a_ray_that_cannot_start_says_why():
+    with pytest.raises(ClusterError, match="No such option"), embedded_ray(options=["--no-such-option"]):
+        pass
+
+
+def test_rayllm_run_stays_on_loopback_saves_its_rows_on_sigterm_and_leaves_nothing(tmp_path):
+    job = SlowJob(tmp_path, cluster=None)
+    command = [
+        sys.executable,
+        "-m",
+        "airflow_provider_rayllm.cli",
+        "run",
+        "--json",
+        "--model",
+        str(job.model.path),
+    ]
+    command += ["--input", "in", "--output", "out", "--input-column", "question"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as run:
+        try:
+            job.wait_until_generating()
+            addresses = listening_addresses(run.pid)
+            processes = psutil.Process(run.pid).children(recursive=True)
+            folder = processes[0].cwd()
+        finally:
+            run.send_signal(signal.SIGTERM)
+        summary = json.loads(run.communicate(timeout=90)[0])
+    assert addresses
+    assert all(address.is_loopback for address in addresses)
+    assert (run.returncode, summary["state"]) == (130, "stopped")
+    assert summary["rows_done"] >= 10
+    assert not any(process.is_running() for process in processes)
+    assert not os.path.exists(folder)
+
+
+def test_the_keeper_ends_a_process_that_left_its_parent_and_its_session(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    script = f"(setsid sleep 600 & echo $! > {tmp_path}/pid); sleep 600"
+    command = [
+        sys.executable,
+        "-P",
+        keeper.__file__,
+        str(os.getpid()),
+        tmp_path / "scratch",
+        "sh",
+        "-c",
+        script,
+    ]
+    with subprocess.Popen(command) as kept:
+        try:
+            pid = wait_for(
+                lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text(), "the process"
+            )
+            runaway = psutil.Process(int(pid))
+        finally:
+            kept.terminate()
+    assert not runaway.is_running()
+    assert not (tmp_path / "scratch").exists()

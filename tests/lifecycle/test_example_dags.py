@@ -1,0 +1,51 @@
+"""The DAGs of dags/, as an on-call week might run them."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.support.airflow_jobs import read_output
+from tests.support.airflow_services import REPOSITORY
+from tests.support.fake_engine import FakeModel
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_failed_row(airflow, tmp_path):
+    model, replies = FakeModel(tmp_path / "model"), tmp_path / "replies"
+    daily = airflow.trigger("rayllm_daily", model=model.path, replies=replies, day="2026-12-02")
+    daily.wait_for_success()
+    assert daily.task("answer").xcom()["rows_generated"] == 6
+
+    model.configure(refuse_on="Canada")
+    backfill = airflow.trigger("rayllm_backfill", model=model.path, replies=replies)
+    backfill.wait_for_success()
+    summary = backfill.task("answer").xcom()
+    assert (summary["rows_resumed"], summary["rows_failed"], summary["partitions_done"]) == (6, 1, 3)
+    published = {backfill.task("each_day.publish", index).xcom() for index in (0, 1)}
+    assert published == {"dt=2026-12-01", "dt=2026-12-03"}
+    assert model.starts() == 2
+
+    model.configure(refuse_on=None)
+    retry = airflow.trigger("rayllm_retry", output_path=replies, retry_failed_rows=True)
+    retry.wait_for_success()
+    assert retry.task("retry").xcom()["rows_generated"] == 1
+    assert retry.task("retry").xcom("rayllm_run")["ray_job_url"], "it ran on the cluster of the last run"
+    rows = read_output(replies)
+    assert sorted(row["ticket_id"] for row in rows if row["reply"]) == list(range(101, 119))
+    assert set(Counter(model.answered()).values()) == {1}
+
+
+def test_the_demo_prints_real_answers_and_the_summary(tmp_path):
+    environment = {**os.environ, "RAYLLM_DEMO_HOME": str(tmp_path)}
+    command = [sys.executable, REPOSITORY / "scripts" / "demo.py"]
+    demo = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert demo.returncode == 0, demo.stdout[-4000:] + demo.stderr[-4000:]
+    summary, _ = json.JSONDecoder().raw_decode(demo.stdout.partition("The task's XCom:\n")[2])
+    assert (summary["rows_generated"], summary["rows_failed"], summary["partitions_done"]) == (18, 0, 3)
+    assert demo.stdout.count("  A: ") == 6
+    assert "password" in read_output(tmp_path / "replies")[0]["reply"]

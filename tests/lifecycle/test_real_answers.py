@@ -1,0 +1,92 @@
+"""The operator on real vLLM, on a cluster that has neither Airflow nor this package."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_rayllm.cluster.embedded import embedded_ray
+from tests.support.airflow_jobs import read_output, write_questions
+from tests.support.airflow_services import REPOSITORY, connection_to
+
+pytestmark = pytest.mark.slow
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# In a process of its own, so that the tests' process does not keep torch and the model.
+GREEDY_DECODING = """
+import json, sys
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+name, questions = sys.argv[1], json.load(sys.stdin)
+tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+chats = [[{"role": "user", "content": question}] for question in questions]
+batch = tokenizer.apply_chat_template(
+    chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+)
+tokens = model.generate(**batch, do_sample=False, max_new_tokens=24)[:, batch["input_ids"].shape[1] :]
+texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+print(json.dumps([texts, batch["attention_mask"].sum(dim=1).tolist()]))
+"""
+
+
+@pytest.fixture
+def questions():
+    """GSM8K's where the shared data is at hand."""
+    gsm8k = REPOSITORY.parent / "shared" / "data" / "gsm8k" / "test.jsonl"
+    if gsm8k.exists():
+        return [json.loads(line)["question"] for line in gsm8k.read_text().splitlines()[:64]]
+    return [
+        f"A shelf holds {a} boxes of {b} pens. How many pens is that?"
+        for a in range(2, 10)
+        for b in range(11, 19)
+    ]
+
+
+@pytest.fixture
+def bare_cluster(tmp_path, monkeypatch):
+    """A Ray whose Python has all that ours has, but for Airflow and this package."""
+    venv.create(tmp_path / "venv", symlinks=True)
+    [packages] = (tmp_path / "venv" / "lib").glob("*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "airflow" not in entry.name:
+            (packages / entry.name).symlink_to(entry)
+    python = str(tmp_path / "venv" / "bin" / "python")
+    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "_RAYLLM_ENGINE_FACTORY")}
+    for module in ("airflow", "airflow_provider_rayllm"):
+        tried = subprocess.run(
+            [python, "-c", f"import {module}"], env=environment, cwd=tmp_path, capture_output=True
+        )
+        assert b"ModuleNotFoundError" in tried.stderr
+    monkeypatch.setattr(sys, "executable", python)
+    with embedded_ray(environment=environment) as ray:
+        monkeypatch.undo()
+        yield ray.cluster
+
+
+def test_greedy_answers_are_those_of_transformers(airflow, bare_cluster, questions, tmp_path):
+    write_questions(tmp_path / "in", questions)
+    airflow.add_connection("bare", **connection_to(bare_cluster))
+    paths = {"input": tmp_path / "in", "output": tmp_path / "out"}
+    task = airflow.trigger("greedy", model=MODEL, ray_conn_id="bare", **paths).task("answer")
+    task.wait_for_state("success", timeout=500)
+    command = [sys.executable, "-c", GREEDY_DECODING, MODEL]
+    reference = subprocess.run(
+        command, input=json.dumps(questions), stdout=subprocess.PIPE, text=True, check=True
+    )
+    texts, prompt_lengths = json.loads(reference.stdout.splitlines()[-1])
+
+    rows, summary = read_output(tmp_path / "out"), task.xcom()
+    assert sorted(row["id"] for row in rows) == list(range(64))
+    same = sum(row["response"] == texts[row["id"]] for row in rows)
+    print(f"{same} of 64 answers are the same")
+    assert same >= 0.95 * 64
+    assert all(row["response_prompt_tokens"] == prompt_lengths[row["id"]] for row in rows)
+    for count in ("prompt_tokens", "generated_tokens"):
+        assert sum(row[f"response_{count}"] for row in rows) == summary[count]

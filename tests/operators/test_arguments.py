@@ -1,0 +1,158 @@
+"""From the arguments in a DAG to the request that the job gets."""
+
+import copy
+import inspect
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from airflow.sdk import DAG
+
+from airflow_provider_rayllm import ChatConfig, CheckpointConfig, LoRAConfig, vLLMEngineConfig
+from airflow_provider_rayllm.checkpoint import status
+from airflow_provider_rayllm.operators import RetryFailedShardsOperator, VLLMBatchInferenceOperator
+from airflow_provider_rayllm.spec.job import JobSpec
+from tests.support.airflow_tasks import TaskRun
+
+REQUIRED = {
+    "task_id": "answer",
+    "model": "org/model",
+    "input_path": "/in",
+    "output_path": "/out",
+    "input_column": "q",
+}
+
+
+@pytest.fixture
+def spec_of(dashboard, ray_connection):
+    def run(params=None, **arguments):
+        operator = VLLMBatchInferenceOperator(**{**REQUIRED, "ray_conn_id": "ray", **arguments})
+        TaskRun(copy.deepcopy(operator), ds="2026-12-01", params=params).finish()
+        return JobSpec.parse(dashboard.job.request["run"])
+
+    return run
+
+
+def test_every_job_setting_is_an_argument_with_the_specs_default(spec_of):
+    assert JobSpec.model_fields.keys() <= inspect.signature(VLLMBatchInferenceOperator).parameters.keys()
+    assert spec_of().changed_fields().keys() == REQUIRED.keys() - {"task_id"}
+
+
+def test_paths_are_rendered_as_text_and_prompts_are_left_alone(spec_of):
+    prompt = ChatConfig(system_prompt='Reply as {"a": {{ question }}}', template="{{ ds }} {input} in a.json")
+    engine = vLLMEngineConfig(
+        "/models/{{ ds }}", LoRAConfig("/adapters/{{ ds }}"), {"chat_template": "{{ messages }}"}
+    )
+    spec = spec_of(
+        model=engine,
+        input_path="/in/{{ ds }}.json",
+        output_path=Path("/out/{{ ds }}"),
+        checkpoint_config=CheckpointConfig("/saved/{{ ds }}", 50),
+        prompt_config=prompt,
+        sampling_params={"stop": ["{{ end }}"]},
+    )
+    assert (spec.input_path, spec.output_path) == ("/in/2026-12-01.json", "/out/2026-12-01")
+    assert (spec.model, spec.lora_config.path) == ("/models/2026-12-01", "/adapters/2026-12-01")
+    assert spec.checkpoint_config == CheckpointConfig("/saved/2026-12-01", 50)
+    assert (spec.prompt_config, spec.sampling_params.stop) == (prompt, ["{{ end }}"])
+    assert spec.vllm_kwargs == {"chat_template": "{{ messages }}"}
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("num_workers", 3, 3),
+        ("num_workers", [1, 4], [1, 4]),
+        ("num_workers", None, 1),
+        ("gpus_per_worker", 0.5, 0.5),
+        ("gpus_per_worker", 0, 0),
+        ("partitions", ["dt=1", "dt=2"], ["dt=1", "dt=2"]),
+        (
+            "partitions",
+            {"start": "2026-12-01", "end": None},
+            {"start": "2026-12-01", "end": None, "key": None},
+        ),
+        ("partitions", "", None),
+        ("input_path", ["/a", "/b"], ["/a", "/b"]),
+        ("overwrite", False, False),
+    ],
+)
+def test_a_rendered_parameter_keeps_its_meaning(spec_of, native, name, value, expected):
+    with DAG("templated", render_template_as_native_obj=native):
+        spec = spec_of({"value": value}, **{name: "{{ params.value }}"})
+    assert spec.model_dump(mode="json")[name] == expected
+
+
+def test_an_unknown_argument_is_refused_with_the_nearest_name():
+    with pytest.raises(TypeError, match="Did you mean 'num_workers'"):
+        VLLMBatchInferenceOperator(**REQUIRED, num_worker=2)
+
+
+def test_default_args_and_default_deferrable_apply(monkeypatch):
+    monkeypatch.setenv("AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE", "true")
+    with DAG("defaults", default_args={**REQUIRED, "ray_conn_id": "gpu", "poll_interval": 3}):
+        answer = VLLMBatchInferenceOperator(task_id="answer")
+        retry = RetryFailedShardsOperator(task_id="retry", deferrable=False)
+    assert (answer.deferrable, answer.ray_conn_id, answer.poll_interval) == (True, "gpu", 3)
+    assert (retry.deferrable, retry.ray_conn_id, retry.output_path) == (False, "gpu", "/out")
+
+
+@pytest.mark.usefixtures("ray_connection")
+def test_a_retry_takes_dag_parameters_and_falls_back_on_the_stored_connections(dashboard, monkeypatch):
+    TaskRun(VLLMBatchInferenceOperator(**REQUIRED, ray_conn_id="ray")).finish()
+    origin = dashboard.job.request["origin"]
+    monkeypatch.setattr(status, "read_origin", lambda storage, path: {"/out": origin}[path])
+    params = {
+        "shards": "dt=1/0, dt=2/0",
+        "retry_failed_rows": True,
+        "num_workers": None,
+        "vllm_kwargs": {"enforce_eager": True},
+        "ray_conn_id": None,
+    }
+    templates = {name: f"{{{{ params.{name} }}}}" for name in params}
+    TaskRun(
+        RetryFailedShardsOperator(task_id="retry", output_path="/out/", **templates), params=params
+    ).finish()
+    assert dashboard.job.request["retry"] == {
+        "output_path": "/out",
+        "shards": ["dt=1/0", "dt=2/0"],
+        "retry_failed_rows": True,
+        "overrides": {"vllm_kwargs": {"enforce_eager": True}},
+    }
+
+
+@pytest.mark.slow
+def test_openlineage_gets_the_inputs_and_the_output():
+    extractors = pytest.importorskip("airflow.providers.openlineage.extractors.base")
+    operator = VLLMBatchInferenceOperator(
+        **{**REQUIRED, "input_path": ["s3://support/tickets/", "/more.csv"]}
+    )
+    lineage = extractors.DefaultExtractor(operator).extract_on_complete(None)
+    named = [(dataset.namespace, dataset.name) for dataset in (*lineage.inputs, *lineage.outputs)]
+    assert named == [("s3://support", "tickets"), ("file", "/more.csv"), ("file", "/out")]
+
+
+PARSE_A_DAG = f"""
+import json, sys, time
+from airflow.sdk import DAG, BaseOperator
+with DAG("plain"):
+    BaseOperator(task_id="plain")
+started_at = time.process_time()
+from airflow_provider_rayllm import ChatConfig
+from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
+with DAG("ours"):
+    VLLMBatchInferenceOperator(**{REQUIRED!r}, prompt_config=ChatConfig(system_prompt="Be brief."))
+print(json.dumps([time.process_time() - started_at, list(sys.modules)]))
+"""
+
+
+@pytest.mark.slow
+def test_the_operator_adds_little_to_parsing_a_dag():
+    printed = subprocess.run([sys.executable, "-c", PARSE_A_DAG], capture_output=True, text=True, check=True)
+    seconds, modules = json.loads(printed.stdout.splitlines()[-1])
+    print(f"{seconds:.3f} s of CPU time")
+    assert not {"ray", "torch", "vllm", "pyarrow", "boto3"} & set(modules)
+    assert seconds < 0.3

@@ -1,0 +1,143 @@
+import datetime
+import ipaddress
+import ssl
+import sys
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.hooks import RayJobHook
+from airflow_provider_rayllm.hooks._access import get_connection, resolve_access
+from airflow_provider_rayllm.hooks.ray_job import cluster_of
+from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
+from tests.support.airflow_tasks import TaskRun
+from tests.support.mock_dashboard import TOKEN, mock_dashboard
+
+
+@pytest.mark.parametrize(
+    ("defined_as", "address"),
+    [
+        ("rayllm://:token@head", "http://head:8265"),
+        ("rayllm://:token@head:443/https", "https://head:443"),
+        ("rayllm://https://:token@head", "https://head"),
+        (
+            '{"conn_type": "rayllm", "host": "https://gateway/ray/", "password": "token"}',
+            "https://gateway/ray",
+        ),
+        ('{"conn_type": "rayllm", "host": "head:9000", "password": "token"}', "http://head:9000"),
+        ('{"conn_type": "rayllm", "host": "http://head", "port": 80, "password": "token"}', "http://head:80"),
+    ],
+)
+def test_the_address_may_be_given_whole_or_in_parts(monkeypatch, defined_as, address):
+    monkeypatch.setenv("AIRFLOW_CONN_RAY", defined_as)
+    cluster = cluster_of(get_connection("ray"))
+    assert (cluster.address, cluster.token) == (address, "token")
+
+
+@pytest.mark.parametrize(
+    ("fields", "works", "message"),
+    [
+        ({"password": TOKEN}, True, "Ray 2.58.2"),
+        ({}, False, "needs a token"),
+        ({"password": "wrong"}, False, "refused the token"),
+        ({"host": ""}, False, "has no host"),
+        ({"extra": {"timeout": "soon"}}, False, "number of seconds"),
+    ],
+)
+def test_the_connection_test_says_what_is_wrong(dashboard, set_connection, fields, works, message):
+    set_connection("ray", **{"conn_type": "rayllm", "host": dashboard.address, **fields})
+    passed, said = RayJobHook("ray").test_connection()
+    assert passed == works
+    assert message in said
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """One file with a self-signed certificate for 127.0.0.1 and its key."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")])
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    signed = builder.add_extension(loopback, critical=False).sign(key, hashes.SHA256())
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    (tmp_path / "test.pem").write_bytes(signed.public_bytes(pem) + private)
+    return str(tmp_path / "test.pem")
+
+
+def test_tls_is_checked_unless_turned_off_and_may_be_mutual(set_connection, certificate):
+    server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)
+    server.load_cert_chain(certificate)
+
+    def connect(**extra):
+        set_connection("ray", conn_type="rayllm", host=dashboard.address, password=TOKEN, extra=extra)
+        return RayJobHook("ray").test_connection()
+
+    with mock_dashboard(server) as dashboard:
+        assert "not trusted" in connect()[1]
+        assert "Cannot load" in connect(ca_file=f"{certificate}.absent")[1]
+        assert connect(ca_file=certificate)[0]
+        assert connect(verify="False")[0]
+        server.verify_mode = ssl.CERT_REQUIRED
+        assert not connect(ca_file=certificate)[0]
+        assert connect(ca_file=certificate, client_cert=certificate)[0]
+
+
+@pytest.mark.usefixtures("ray_connection")
+def test_the_hook_looks_at_a_job_and_stops_it(dashboard):
+    dashboard.on_submit = lambda job: job.say("working")
+    paths = {"model": "m", "input_path": "/in", "output_path": "/out", "input_column": "q"}
+    TaskRun(VLLMBatchInferenceOperator(task_id="a", ray_conn_id="ray", deferrable=True, **paths)).start()
+    hook, job_id = RayJobHook("ray"), dashboard.job.id
+    assert (hook.get_job_status(job_id), hook.get_job_logs(job_id)) == ("RUNNING", "working\n")
+    assert hook.stop_job(job_id)
+    assert (hook.get_job_status(job_id), hook.get_job_status("other")) == ("STOPPED", None)
+
+
+@pytest.fixture
+def no_amazon_provider(monkeypatch):
+    monkeypatch.setitem(sys.modules, "airflow.providers.amazon.aws.hooks.base_aws", None)
+
+
+@pytest.mark.usefixtures("no_amazon_provider")
+def test_an_aws_connection_needs_the_amazon_provider_only_for_a_role(set_connection):
+    extra = {
+        "region_name": "eu-west-1",
+        "verify": "false",
+        "config_kwargs": {"s3": {"addressing_style": "path"}},
+    }
+    set_connection("aws", conn_type="aws", login="id", password="key", extra=extra)
+    access = resolve_access("aws")
+    assert access.s3.changed_fields() == {
+        "region_name": "eu-west-1",
+        "verify": False,
+        "addressing_style": "path",
+    }
+    assert access.secrets.changed_fields() == {"aws_access_key_id": "id", "aws_secret_access_key": "key"}
+    set_connection("aws", conn_type="aws", extra={"role_arn": "arn:aws:iam::123456789012:role/batch"})
+    with pytest.raises(ConfigError, match="Install apache-airflow-providers-amazon"):
+        resolve_access("aws")
+
+
+def test_an_aws_profile_gives_its_keys(set_connection, tmp_path, monkeypatch):
+    (tmp_path / "credentials").write_text("[batch]\naws_access_key_id=id\naws_secret_access_key=key\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    set_connection("aws", conn_type="aws", extra={"profile_name": "batch"})
+    assert resolve_access("aws").secrets.aws_secret_access_key == "key"
+
+
+@pytest.mark.slow
+def test_the_amazon_provider_assumes_a_role(set_connection):
+    pytest.importorskip("airflow.providers.amazon")
+    from moto import mock_aws
+
+    extra = {"role_arn": "arn:aws:iam::123456789012:role/batch", "region_name": "us-east-1"}
+    set_connection("aws", conn_type="aws", login="id", password="key", extra=extra)
+    with mock_aws():
+        keys = resolve_access("aws").secrets
+    assert keys.aws_access_key_id.startswith("ASIA")
+    assert keys.aws_session_token

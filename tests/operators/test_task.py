@@ -1,0 +1,211 @@
+"""What a task does in each mode, against a mock dashboard."""
+
+import asyncio
+import json
+import time
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+from airflow.providers.common.compat.sdk import AirflowException, AirflowFailException, AirflowTaskTimeout
+from airflow.sdk import DAG, Asset, AssetAlias
+from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+from airflow_provider_rayllm.hooks import _metrics
+from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
+from airflow_provider_rayllm.spec.request import SECRETS_FILE
+from tests.support.airflow_tasks import TaskRun, first_event
+from tests.support.mock_dashboard import TOKEN
+
+pytestmark = pytest.mark.usefixtures("ray_connection")
+
+
+def make_task(try_number=1, **arguments):
+    given = {"model": "org/model", "input_path": "/in", "output_path": "/out", "input_column": "q"}
+    given |= {"task_id": "answer", "ray_conn_id": "ray", "poll_interval": 0.001}
+    return TaskRun(VLLMBatchInferenceOperator(**{**given, **arguments}), try_number)
+
+
+@pytest.fixture(params=[False, True], ids=["waiting", "deferred"])
+def task(request):
+    return lambda **arguments: make_task(deferrable=request.param, **arguments)
+
+
+def test_a_job_that_succeeds_returns_its_summary_and_shows_its_log(task, dashboard):
+    steps = iter(
+        [lambda job: job.report(rows_total=8, rows_done=2, rows_per_second=4), lambda job: job.succeed()]
+    )
+    dashboard.on_submit = lambda job: job.say("100% of {a} line")
+    dashboard.on_poll = lambda job: next(steps)(job)
+    run = task()
+    assert run.finish()["state"] == "succeeded"
+    assert bool(run.triggers) == run.operator.deferrable
+    assert run.log.getvalue().count("100% of {a} line") == 1
+    assert "2 of 8 rows (25%), 4.0 rows/s" in run.log.getvalue()
+    assert "RAYLLM_STATUS" not in run.log.getvalue()
+
+
+@pytest.mark.parametrize("retryable", [True, False])
+def test_a_failed_job_fails_the_task_with_its_cause_and_leaves_its_metrics(task, dashboard, retryable):
+    dashboard.on_submit = lambda job: job.fail("No column 'q'.", retryable=retryable, rows_done=4)
+    run = task()
+    with pytest.raises(AirflowException, match=r"^No column 'q'\.") as caught:
+        run.finish()
+    assert isinstance(caught.value, AirflowFailException) != retryable
+    assert (run.xcom["return_value"]["state"], run.xcom["return_value"]["rows_done"]) == ("failed", 4)
+
+
+def test_a_job_stopped_from_outside_fails_the_task(task, dashboard):
+    dashboard.on_submit = lambda job: setattr(job, "state", "STOPPED")
+    with pytest.raises(AirflowException, match="STOPPED"):
+        task().finish()
+    assert len(dashboard.submitted) == 1
+
+
+def test_after_a_head_restart_the_job_is_submitted_again(task, dashboard):
+    dashboard.on_submit = lambda job: dashboard.restart() if len(dashboard.submitted) == 1 else job.succeed()
+    assert task().finish()["state"] == "succeeded"
+    assert len(dashboard.submitted) == 2
+
+
+def test_the_execution_timeout_stops_the_job_and_is_known_to_it(task, dashboard):
+    dashboard.on_submit = lambda job: job.report(rows_done=3)
+    run = task(execution_timeout=timedelta(seconds=0.1), poll_interval=60)
+    with pytest.raises(AirflowTaskTimeout):
+        run.finish()
+    assert dashboard.job.state == "STOPPED"
+    assert dashboard.job.request["deadline"] == pytest.approx(time.time(), abs=10)
+    assert run.xcom["return_value"]["rows_done"] == 3
+
+
+def test_killing_a_waiting_task_stops_the_job_it_attached_to_and_submits_no_other(dashboard):
+    dashboard.on_submit = lambda job: None
+    make_task(deferrable=True).start()
+    run = make_task(try_number=2, poll_interval=60)
+    run.operator._log_line = lambda line: line.startswith("Progress") and run.operator.on_kill()
+    with pytest.raises(AirflowException, match="killed"):
+        run.finish()
+    assert [job.state for job in dashboard.submitted] == ["STOPPED"]
+
+
+def test_a_cancelled_trigger_leaves_the_job_to_the_next_one(dashboard):
+    dashboard.on_submit = lambda job: None
+    trigger = make_task(deferrable=True).start()
+
+    async def cancel():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(first_event(trigger), 0.05)
+        await trigger.cleanup()
+
+    asyncio.run(cancel())
+    assert dashboard.job.state == "RUNNING"
+    dashboard.job.succeed()
+    assert asyncio.run(first_event(type(trigger)(**trigger.serialize()[1]))).payload["verdict"] == "done"
+
+
+@pytest.mark.parametrize(("task_state", "job_state"), [("failed", "STOPPED"), ("deferred", "RUNNING")])
+def test_a_killed_trigger_stops_the_job_unless_another_took_over(
+    dashboard, monkeypatch, task_state, job_state
+):
+    dashboard.on_submit = lambda job: None
+    run = make_task(deferrable=True)
+    trigger, instance = run.start(), run.context["ti"]
+    trigger.task_instance = instance
+    states = {instance.run_id: {"answer": task_state}}
+    monkeypatch.setattr(RuntimeTaskInstance, "get_task_states", lambda **_: states)
+    asyncio.run(trigger.on_kill())
+    assert dashboard.job.state == job_state
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message", "is_final"),
+    [
+        ({"sampling_params": {"temprature": 1}}, "Did you mean 'temperature'", True),
+        ({"output_path": "gs://bucket/out"}, "Give a local path or s3://", True),
+        ({"ray_conn_id": "wrong_token"}, "refused the token", True),
+        ({"ray_conn_id": "absent"}, "no connection 'absent'", False),
+    ],
+)
+def test_only_errors_that_no_retry_can_mend_fail_the_task_for_good(
+    task, dashboard, set_connection, arguments, message, is_final
+):
+    set_connection("wrong_token", conn_type="rayllm", host=dashboard.address, password="wrong")
+    run = task(**arguments)
+    with pytest.raises(AirflowException, match=message) as caught:
+        run.finish()
+    assert isinstance(caught.value, AirflowFailException) == is_final
+    assert (dashboard.submitted, run.xcom["return_value"]["state"]) == ([], "failed")
+
+
+def test_secrets_travel_in_the_secrets_file_and_nowhere_else(task, dashboard, set_connection):
+    extra = {"endpoint_url": "http://127.0.0.1:9", "aws_session_token": "hush-session"}
+    set_connection("aws", conn_type="aws", login="hush-id", password="hush-key", extra=extra)
+    set_connection("hub", conn_type="generic", password="hush-hub")
+    set_connection("llm", conn_type="http", host="http://127.0.0.1:9/v1", password="hush-llm")
+    run = task(aws_conn_id="aws", hf_conn_id="hub", endpoint_conn_id="llm", forward_aws_credentials=True)
+    run.finish()
+    job = dashboard.job
+    assert len([value for value in job.files[SECRETS_FILE].values() if value.startswith("hush-")]) == 5
+    assert job.request["run"]["endpoint"]["url"] == "http://127.0.0.1:9/v1"
+    visible = json.dumps([job.body, job.request, run.xcom, run.triggers, run.log.getvalue()])
+    assert "hush-" not in visible
+    assert TOKEN not in visible
+
+
+def test_a_remote_cluster_gets_the_s3_endpoint_but_no_keys_unless_asked(dashboard, set_connection):
+    set_connection(
+        "aws", conn_type="aws", login="id", password="key", extra={"endpoint_url": "http://s3:8333"}
+    )
+    make_task(aws_conn_id="aws").finish()
+    assert dashboard.job.request["s3"]["endpoint_url"] == "http://s3:8333"
+    assert SECRETS_FILE not in dashboard.job.files
+
+
+def test_the_links_and_the_output_are_known_as_soon_as_the_job_is_submitted(dashboard, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__API__BASE_URL", "https://airflow.example/")
+    with DAG("replies"):
+        run = make_task(deferrable=True, output_path="/out/")
+    run.start()
+    job_url = f"{dashboard.address}/#/jobs/{dashboard.job.id}"
+    assert run.xcom["rayllm_run"] == {"output_path": "/out", "aws_conn_id": None, "ray_job_url": job_url}
+    assert {link.name: run.xcom[link.xcom_key] for link in run.operator.operator_extra_links} == {
+        "Ray job": job_url,
+        "Report": "https://airflow.example/rayllm/report/replies/"
+        "manual__2026-12-01T00%3A00%3A00%2B00%3A00/answer?map_index=-1",
+    }
+
+
+@pytest.mark.parametrize(("output", "finished"), [("/out", "dt=2026-12-01"), ("/out/dt=2026-12-01", "")])
+def test_outlets_hear_of_finished_partitions(task, dashboard, output, finished):
+    dashboard.on_submit = lambda job: job.succeed(finished_partitions=[finished])
+    asset, alias = Asset("replies"), AssetAlias("days")
+    run = task(output_path=output, outlets=[asset, alias])
+    run.finish()
+    events = run.context["outlet_events"]
+    assert (events[asset].extra["partitions"], events[asset].extra["rows_total"]) == (["dt=2026-12-01"], 10)
+    assert [event.dest_asset_key.uri for event in events[alias].asset_alias_events] == [
+        "file:///out/dt=2026-12-01"
+    ]
+
+
+def test_a_dag_that_is_partitioned_at_runtime_gets_an_event_for_each_partition(dashboard):
+    sdk = pytest.importorskip("airflow.sdk")
+    if not hasattr(sdk, "PartitionedAtRuntime"):
+        pytest.skip("partition keys came with Airflow 3.3")
+    dashboard.on_submit = lambda job: job.succeed(finished_partitions=["dt=1", "dt=2"])
+    with DAG("keyed", schedule=sdk.PartitionedAtRuntime()):
+        run = make_task(outlets=[Asset("replies")])
+    run.finish()
+    assert run.context["outlet_events"][Asset("replies")].partition_keys == {"dt=1", "dt=2"}
+
+
+def test_throughput_reaches_airflows_metrics(task, dashboard, monkeypatch):
+    seen = {}
+
+    def record(name, value, tags=None):
+        seen[name] = value
+
+    monkeypatch.setattr(_metrics, "Stats", SimpleNamespace(gauge=record, incr=record))
+    dashboard.on_submit = lambda job: job.succeed(rows_per_second=12.5, rows_generated=7)
+    task().finish()
+    assert (seen["rayllm.rows_per_second"], seen["rayllm.rows_generated"]) == (12.5, 7)

@@ -1,0 +1,83 @@
+"""A job for a DAG run to do: some questions, a fake model that is slow until released, and its Ray jobs."""
+
+import json
+import socket
+import threading
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import pyarrow.dataset as ds
+
+from airflow_provider_rayllm.cluster.api import JobsApi
+from tests.support.airflow_services import wait_for
+from tests.support.fake_engine import FakeModel
+
+
+def write_questions(folder, questions, column="question"):
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = [json.dumps({"id": number, column: question}) for number, question in enumerate(questions)]
+    (folder / "questions.jsonl").write_text("\n".join(rows))
+
+
+def read_output(folder):
+    return ds.dataset(folder, partitioning="hive").to_table().to_pylist()
+
+
+class SlowJob:
+    def __init__(self, folder, cluster):
+        self.cluster, self.input, self.output = cluster, folder / "in", folder / "out"
+        self.questions = [f"question {number}" for number in range(600)]
+        write_questions(self.input, self.questions)
+        self.model = FakeModel(folder / "model", delay=1, max_sequences=2)
+
+    def start(self, airflow, dag_id, **params):
+        run = airflow.trigger(dag_id, model=self.model.path, input=self.input, output=self.output, **params)
+        return run.task("answer")
+
+    def wait_until_generating(self):
+        wait_for(lambda: len(self.model.answered()) >= 10, "the first answers", timeout=240)
+
+    def release(self):
+        self.model.configure(delay=0)
+
+    def ray_jobs(self):
+        with JobsApi(self.cluster) as api:
+            jobs = [job for job in api.jobs() if job.metadata.get("rayllm_output") == str(self.output)]
+        return sorted(jobs, key=lambda job: job.submission_id)
+
+    def states(self):
+        return [job.state for job in self.ray_jobs()]
+
+    def assert_each_row_is_answered_once(self):
+        rows = read_output(self.output)
+        assert sorted((row["id"], row["response"]) for row in rows) == [
+            (number, f"echo: {question}") for number, question in enumerate(self.questions)
+        ]
+
+
+class Relay:
+    """Passes connections on to a local server, or hangs up on them while ``is_down``."""
+
+    def __init__(self, address):
+        self.is_down = False
+        self._target = ("127.0.0.1", urlsplit(address).port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, server = self._listener.accept()[0], socket.create_connection(self._target)
+                for ends in ((client, server), (server, client)):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, destination):
+        with source, suppress(OSError):
+            while (data := source.recv(65536)) and not self.is_down:
+                destination.sendall(data)
+            destination.shutdown(socket.SHUT_RDWR)
