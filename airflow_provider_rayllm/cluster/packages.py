@@ -21,6 +21,10 @@ _STOP_WAIT_SECONDS = 25
 
 def upload_job(api: JobsApi, request: JobRequest, secrets: Secrets) -> dict[str, Any]:
     """Upload the code and the request, and return the job's runtime environment."""
+    if not request.fixed_cluster:  # the report names the cluster in the command that retries what failed
+        request = request.model_copy(
+            update={"origin": {**request.origin, "ray_address": api.cluster.address}}
+        )
     files = {REQUEST_FILE: request.model_dump_json().encode()}
     if secrets.changed_fields():
         files[SECRETS_FILE] = secrets.model_dump_json().encode()

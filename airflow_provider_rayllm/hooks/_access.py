@@ -30,13 +30,14 @@ def get_connection(conn_id: str) -> Connection:
 
 
 def resolve_access(aws_conn_id: str | None, *, with_keys: bool = True) -> Access:
+    return access_of(get_connection(aws_conn_id), with_keys=with_keys) if aws_conn_id else Access()
+
+
+def access_of(connection: Connection, *, with_keys: bool = True) -> Access:
     """Reads the connection as the Amazon provider does, which is needed only to assume a role.
 
     Whatever the connection leaves out, boto3 finds where it runs.
     """
-    if not aws_conn_id:
-        return Access()
-    connection = get_connection(aws_conn_id)
     extra = connection.extra_dejson
     for_s3 = (extra.get("service_config") or {}).get("s3") or {}
     settings = {

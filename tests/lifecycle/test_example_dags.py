@@ -21,7 +21,8 @@ def test_a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_faile
     daily.wait_for_success()
     assert daily.task("answer").xcom()["rows_generated"] == 6
 
-    model.configure(refuse_on="Canada")
+    # One ticket of the other days is as long as the longest of this day, and is now refused.
+    model.configure(max_prompt_words=max(len(prompt.split()) for prompt in model.answered()) - 1)
     backfill = airflow.trigger("rayllm_backfill", model=model.path, replies=replies)
     backfill.wait_for_success()
     summary = backfill.task("answer").xcom()
@@ -30,7 +31,7 @@ def test_a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_faile
     assert published == {"dt=2026-12-01", "dt=2026-12-03"}
     assert model.starts() == 2
 
-    model.configure(refuse_on=None)
+    model.configure(max_prompt_words=None)
     retry = airflow.trigger("rayllm_retry", output_path=replies, retry_failed_rows=True)
     retry.wait_for_success()
     assert retry.task("retry").xcom()["rows_generated"] == 1

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import psutil
@@ -21,6 +20,7 @@ from airflow_provider_rayllm.cluster.api import JobsApi
 from airflow_provider_rayllm.cluster.embedded import embedded_ray
 from tests.support.airflow_jobs import Relay, SlowJob, read_output, write_questions
 from tests.support.airflow_services import connection_to, wait_for
+from tests.support.s3 import Bucket
 
 pytestmark = pytest.mark.slow
 
@@ -123,7 +123,8 @@ def after_a_worker_crash_the_retry_attaches_and_the_cluster_has_seen_one_job(air
     wait_for(lambda: "Attaching to Ray job" in task.log(), "the retry to attach")
     job.release()
     assert task.wait_for_state("success")["try_number"] == 2
-    assert (job.states(), len(job.model.answered())) == (["SUCCEEDED"], 600)
+    assert job.states() == ["SUCCEEDED"]
+    job.assert_each_row_is_answered_once()
 
 
 @case
@@ -186,7 +187,8 @@ def forwarded_keys_open_s3_and_reach_no_log_database_or_job_listing(airflow, job
     airflow.add_connection(
         "store", conn_type="aws", login=s3.access.secrets.aws_access_key_id, password=secret, extra=extra
     )
-    bucket = s3.url.removeprefix("s3://")
+    bucket = s3.name
+    s3.client.create_bucket(Bucket=bucket)
     s3.client.upload_file(str(job.input / "questions.jsonl"), bucket, "task/in/questions.jsonl")
     job.release()
     paths = {"input": f"{s3.url}/task/in", "output": f"{s3.url}/task/out"}
@@ -206,11 +208,17 @@ def forwarded_keys_open_s3_and_reach_no_log_database_or_job_listing(airflow, job
 
 
 @pytest.fixture(scope="module")
-def outcomes(request, airflow, shared_ray, tmp_path_factory):
+def outcomes(request, airflow, shared_ray, seaweed_endpoint, tmp_path_factory):
     """Starts the cases that were selected."""
-    names = [item.callspec.params["name"] for item in request.session.items if item.function is test_task]
-    with ThreadPoolExecutor(len(names)) as pool:
-        yield SimpleNamespace(pool=pool, names=names, futures={}, folder=tmp_path_factory.mktemp("cases"))
+    selected = [item for item in request.session.items if getattr(item, "function", None) is test_task]
+    given = {"airflow": airflow, "ray": shared_ray, "s3": Bucket(seaweed_endpoint, "lifecycle")}
+    with ThreadPoolExecutor(len(selected)) as pool:
+        yield {
+            name: pool.submit(
+                CASES[name], job=SlowJob(tmp_path_factory.mktemp("case"), shared_ray.cluster), **given
+            )
+            for name in (item.callspec.params["name"] for item in selected)
+        }
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -38,7 +38,10 @@ class SlowJob:
         wait_for(lambda: len(self.model.answered()) >= 10, "the first answers", timeout=240)
 
     def release(self):
+        """The engine is replaced by a quick one."""
         self.model.configure(delay=0)
+        if self.model.starts():
+            self.model.kill_the_engine()
 
     def ray_jobs(self):
         with JobsApi(self.cluster) as api:

@@ -24,7 +24,7 @@ import pytest
 from airflow_provider_rayllm.cluster import keeper
 
 REPOSITORY = Path(__file__).parents[2]
-ROLE_OF_USER = {"admin": "admin", "viewer": "viewer"}
+ROLE_OF_USER = {"admin": "admin", "viewer": "viewer", "guest": ""}
 ENDED = ("success", "failed", "skipped", "upstream_failed")
 _COMMANDS = {
     "api-server": ["api-server", "--host", "127.0.0.1", "--workers", "1"],

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+pytest_plugins = [
+    "tests.support.airflow_services",
+    "tests.support.airflow_tasks",
+    "tests.support.mock_dashboard",
+    "tests.support.ray_cluster",
+    "tests.support.s3",
+]
+
+# Every process that the tests start inherits these. Nothing may call a metadata or telemetry address.
+os.environ.update(
+    _RAYLLM_ENGINE_FACTORY="tests.support.fake_engine:create",
+    PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    HF_HUB_OFFLINE="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Public data files that lie beside the repository, and are not part of it."""
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data files are not beside this checkout")
+    return folder
