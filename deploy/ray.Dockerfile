@@ -1,0 +1,9 @@
+# A Ray node on one of vLLM's own images. It needs nothing of this project: each job brings its code.
+ARG BASE
+FROM ${BASE}
+
+RUN uv pip install --python "$(command -v python3)" --break-system-packages --compile-bytecode --no-cache \
+    "ray[default,data]==2.58.2" "boto3==1.45.8"
+
+# The base image would start vLLM's server.
+ENTRYPOINT []
