@@ -104,6 +104,11 @@ class Claim:
     def _withdraw_success(self) -> None:
         self.fence.delete([self._storage.stat(self.layout.success)])
 
+    def note_interruption(self) -> None:
+        """A worker was lost while it published, so it may yet write."""
+        if not self._state.interrupted:
+            self.update(interrupted=True)
+
     def record_failure(self, shard: Shard, cause: str) -> None:
         failure = Failure(key=shard.key, cause=cause, failed_at=time.time())
         self.fence.write(self.layout.failure(shard.number), failure.sealed())

@@ -68,6 +68,7 @@ class Progress(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     rows_total: int = 0
+    rows_published: int = 0
     shards_total: int = 0
     shards_done: int = 0
     shards_failed: int = 0

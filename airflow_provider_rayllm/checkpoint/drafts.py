@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_provider_rayllm.checkpoint.chunks import Chunks
 from airflow_provider_rayllm.checkpoint.envelope import digest
-from airflow_provider_rayllm.checkpoint.fingerprint import differences
+from airflow_provider_rayllm.checkpoint.fingerprint import changed_adapters, differences
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard
 from airflow_provider_rayllm.checkpoint.survey import Survey, survey
@@ -72,7 +72,11 @@ class Draft:
 
 
 def draft_partition(
-    storage: Store, spec: JobSpec, settings: dict[str, Any], partition: InputPartition
+    storage: Store,
+    spec: JobSpec,
+    settings: dict[str, Any],
+    adapters: dict[str, str],
+    partition: InputPartition,
 ) -> Draft:
     """Raises `StaleOutputError` where old and new answers would mix."""
     found = survey(storage, Layout(join(normalize(spec.output_path), partition.name)))
@@ -84,6 +88,9 @@ def draft_partition(
         _refuse_to_mix(
             storage, spec, found, differences(found.plan.settings, settings) if found.plan else unknown
         )
+        draft.start_over()
+    elif found.plan and (changes := changed_adapters(found.plan.adapters, adapters)):
+        _refuse_to_mix(storage, spec, found, changes)
         draft.start_over()
     elif found.plan:
         _refuse_to_mix(storage, spec, found, _keep_unchanged_files(storage, draft, found.plan))

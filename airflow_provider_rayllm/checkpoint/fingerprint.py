@@ -75,6 +75,14 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
     ]
 
 
+def changed_adapters(stored: Mapping[str, str], present: Mapping[str, str]) -> list[str]:
+    return [
+        f"the adapter {name!r} has other content"
+        for name in stored
+        if present.get(name, stored[name]) != stored[name]
+    ]
+
+
 def _canonical(settings: Mapping[str, Any], name: str) -> str | None:
     return json.dumps(settings[name], sort_keys=True) if name in settings else None
 

@@ -40,6 +40,8 @@ class Plan(Document):
     spec: dict[str, Any]
     """The whole job, so that a retry needs only the output path."""
     origin: dict[str, str] = Field(default_factory=dict)
+    adapters: dict[str, str] = Field(default_factory=dict)
+    """What ``lora_config.root`` held. A new adapter there changes no answer, but a changed one does."""
     partition_values: dict[str, str | None]
     input_schema: str
     answer_schema: str

@@ -57,12 +57,21 @@ def check_columns(spec: JobSpec, columns: list[str], partition: InputPartition) 
     match_columns(spec.needed_columns, available)
     if spec.output_format != "openai":
         refuse_clashes(available, answer_schema(spec))
+    elif not {"custom_id", "id"} & set(available):
+        raise ConfigError("output_format='openai' names each result by custom_id or id. Add such a column.")
 
 
 class Planner:
     def __init__(
-        self, storage: Store, spec: JobSpec, settings: dict[str, Any], origin: dict[str, str]
+        self,
+        storage: Store,
+        spec: JobSpec,
+        settings: dict[str, Any],
+        adapters: dict[str, str],
+        origin: dict[str, str],
     ) -> None:
+        """``adapters`` are the fingerprints of what ``lora_config.root`` holds."""
+        self._adapters = adapters
         self._storage, self._spec, self._settings, self._origin = storage, spec, settings, origin
         self._scans: dict[str, tuple[FileScan, str]] = {}
 
@@ -73,7 +82,9 @@ class Planner:
         storage, spec = self._storage, self._spec
         output = normalize(spec.output_path)
         drafts = map_calls(
-            lambda one: draft_partition(storage, spec, self._settings, one), partitions, output
+            lambda one: draft_partition(storage, spec, self._settings, self._adapters, one),
+            partitions,
+            output,
         )
         on_new_input(sum(file.info.size for draft in drafts for file in draft.new))
         for draft in drafts:
@@ -85,7 +96,13 @@ class Planner:
 
     def _scan(self, files: list[InputFile]) -> None:
         def scan(file: InputFile) -> None:
-            found = scan_file(file.info, self._spec.input_options, self._storage, self._spec.rows_per_shard)
+            found = scan_file(
+                file.info,
+                self._spec.input_options,
+                self._storage,
+                self._spec.rows_per_shard,
+                self._spec.needed_columns,
+            )
             self._scans[file.info.path] = found, self._storage.fingerprint(file.info)
 
         if unseen := [file for file in files if file.info.path not in self._scans]:
@@ -109,17 +126,25 @@ class Planner:
         paths = [file.info.path for draft in drafts if not draft.kept for file in draft.new]
         if not paths:
             return pa.schema([])
+        scans = {path: self._scans[path][0] for path in paths}
         planned = [draft.found.plan for draft in drafts if draft.kept and draft.found.plan]
-        example = planned[-1] if planned else self._neighbouring_plan()
-        base = decode_schema(example.input_schema) if example else None
-        schema = unify_schemas({path: self._scans[path][0] for path in paths}, base)
-        if base is not None and len(base) and schema != base:
-            log.warning(
-                "The input has other columns or types than the partitions that are already written: %s. "
-                "Read them together by name, or write all of them again with resume_from_checkpoint=False.",
-                ", ".join(field.name for field in schema if field not in list(base)),
-            )
-        return schema
+        example = next((plan for plan in reversed(planned) if plan.rows), None)
+        if example:
+            try:
+                return unify_schemas(scans, decode_schema(example.input_schema))
+            except InputError:
+                if not self._spec.overwrite:
+                    raise
+            for draft in drafts:
+                draft.start_over()
+                self._scan(draft.new)
+            return self._common_schema(drafts)
+        if (neighbour := self._neighbouring_plan()) and neighbour.rows:
+            try:
+                return unify_schemas(scans, decode_schema(neighbour.input_schema))
+            except InputError as error:
+                log.warning("This partition gets another schema than the ones beside it. %s", error)
+        return unify_schemas(scans)
 
     def _neighbouring_plan(self) -> Plan | None:
         """A daily run sees one partition, yet its files are read together with those of other days."""
@@ -145,6 +170,7 @@ class Planner:
             settings=self._settings,
             spec=self._spec.model_dump(mode="json"),
             origin=self._origin,
+            adapters={**(old.adapters if old else {}), **self._adapters},
             partition_values=draft.partition.values,
             input_schema=old.input_schema if old else encode_schema(common_schema),
             answer_schema=old.answer_schema if old else encode_schema(answers),

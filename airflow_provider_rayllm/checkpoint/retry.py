@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_rayllm.checkpoint.answers import CACHED_TOKENS, DEDUPLICATED, ROW, with_bookkeeping
-from airflow_provider_rayllm.checkpoint.fingerprint import differences
+from airflow_provider_rayllm.checkpoint.fingerprint import changed_adapters, differences
 from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.checkpoint.status import read_partitions
@@ -34,6 +34,9 @@ from airflow_provider_rayllm.storage.store import Store
 
 log = logging.getLogger(__name__)
 
+Resolve = Callable[[JobSpec], tuple[dict[str, Any], dict[str, str]]]
+"""Gives a spec's answer settings, and the fingerprints of the adapters under its root."""
+
 
 @dataclass
 class RetryGroup:
@@ -50,9 +53,7 @@ class _Stored:
     plan: Plan
 
 
-def plan_retry(
-    storage: Store, retry: RetrySpec, settings_of: Callable[[JobSpec], dict[str, Any]], now: float
-) -> list[RetryGroup]:
+def plan_retry(storage: Store, retry: RetrySpec, resolve: Resolve, now: float) -> list[RetryGroup]:
     stored = _read_plans(storage, retry, now)
     named = _named_shards(retry, stored)
     by_settings: dict[str, list[_Stored]] = {}
@@ -75,7 +76,7 @@ def plan_retry(
             else:
                 unfinished.append((group, partition))
         if len(group.partitions) < len(partitions):
-            _refuse_other_answers(newest.plan, settings_of(group.spec))
+            _refuse_other_answers(newest.plan, *resolve(group.spec))
 
     for group, partition in unfinished:
         only = None if named is None else named[partition.name]
@@ -132,8 +133,8 @@ def _with_overrides(plan: Plan, retry: RetrySpec) -> JobSpec:
     return JobSpec.parse(settings)
 
 
-def _refuse_other_answers(plan: Plan, settings: dict[str, Any]) -> None:
-    if changes := differences(plan.settings, settings):
+def _refuse_other_answers(plan: Plan, settings: dict[str, Any], adapters: dict[str, str]) -> None:
+    if changes := differences(plan.settings, settings) + changed_adapters(plan.adapters, adapters):
         raise StaleOutputError(
             "A retry must give the answers that the original job would have given. What differs:\n"
             + "".join(f"  {change}\n" for change in changes)

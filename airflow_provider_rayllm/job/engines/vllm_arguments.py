@@ -49,11 +49,6 @@ def engine_arguments(setup: EngineSetup, model: str, card_bytes: int | None) -> 
     arguments |= {**spec.vllm_kwargs, "model": model}
     if setup.revision:
         arguments["revision"] = setup.revision
-    if setup.enable_dry:
-        from airflow_provider_rayllm.job.dry import processor_path
-
-        # Only on request: any processor at all makes vLLM 0.26 leave its faster model runner.
-        arguments["logits_processors"] = [*arguments.get("logits_processors", []), processor_path()]
     if 0 < setup.gpus < 1:
         arguments |= _share_of_the_card(setup, arguments, card_bytes)
     return arguments

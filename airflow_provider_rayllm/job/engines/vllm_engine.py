@@ -69,6 +69,10 @@ class VLLMEngine:
             config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.LLM_CLASS)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise ConfigError(f"vLLM refused the model or vllm_kwargs. {describe(error)}") from error
+        if setup.enable_dry:
+            from airflow_provider_rayllm.job import dry
+
+            dry.install(config)
         with start_lock(not arguments.get("kv_cache_memory_bytes")) if shares_a_card else nullcontext():
             try:
                 return AsyncLLM.from_vllm_config(

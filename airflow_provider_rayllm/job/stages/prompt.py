@@ -33,7 +33,8 @@ class PromptBuilder:
     def build(self, row: Mapping[str, Any], row_key: str) -> Request:
         """``row_key`` names the row the same way in every run. It decides the row's seed."""
         spec = self._spec
-        value, kind, overrides = row.get(spec.input_column), None, {}
+        value, kind = row.get(spec.input_column), None
+        overrides: dict[str, Any] = {}
         request = Request(spec.sampling_params)
         if isinstance(value, Mapping) and self._is_bare and is_request(value):
             kind, value, overrides, request.chat_template_kwargs = split_request(value, spec.task)

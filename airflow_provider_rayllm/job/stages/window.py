@@ -46,3 +46,8 @@ class Window:
         self.rows -= 1
         self._tokens -= tokens
         self._images -= len(request.image_sources)
+
+
+def lease_rows(limits: EngineLimits) -> int:
+    """How many rows a worker is given at a time. It keeps two such leases ready."""
+    return max(8, min(256, limits.max_sequences // 2))

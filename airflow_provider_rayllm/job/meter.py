@@ -1,0 +1,139 @@
+"""Measures an attempt, and says what limited it."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from airflow_provider_rayllm.checkpoint.summary import Summary
+from airflow_provider_rayllm.job.messages import Gauges
+
+_STARVED_ADVICE = {
+    "reading": "The engine waited for input. Use Parquet, larger files, or a lower rows_per_shard.",
+    "tokenizing": "The engine waited for token ids. Raise tokenizer_config.size, or use pool='actors'.",
+    "saving": "The engine waited for checkpoints. Raise checkpoint_frequency, or use faster storage.",
+}
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.started_at, self._started = time.time(), time.monotonic()
+        self.rows = self.unsaved_rows = self.generated_tokens = self.engine_restarts = 0
+        self.engine_start_seconds = 0.0
+        self._engines = self._most_engines = 0
+        self._first_request: float | None = None
+        self._last_result = 0.0
+        self._phases, self._phase = defaultdict[str, float](float), ("planning", self._started)
+        self._starved = defaultdict[str, float](float)
+        self._engine_seconds = self._cache_seconds = 0.0
+        self._gpus = self._gpu_seconds = 0.0
+        self._gpus_since = self._started
+
+    @property
+    def phase(self) -> str:
+        return self._phase[0]
+
+    def enter_phase(self, name: str) -> None:
+        (previous, since), now = self._phase, time.monotonic()
+        self._phases[previous] += now - since
+        self._phase = name, now
+
+    @contextmanager
+    def holding(self, gpus: float) -> Iterator[None]:
+        self._add_gpus(gpus)
+        try:
+            yield
+        finally:
+            self._add_gpus(-gpus)
+
+    def _add_gpus(self, gpus: float) -> None:
+        now = time.monotonic()
+        self._gpu_seconds += self._gpus * (now - self._gpus_since)
+        self._gpus, self._gpus_since = self._gpus + gpus, now
+
+    @contextmanager
+    def starting_an_engine(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        if not self._most_engines:
+            self.engine_start_seconds = time.monotonic() - began
+
+    def add_engine(self) -> Callable[[Gauges | None], None]:
+        """Returns the function that takes this engine's gauges, and ``None`` when it has ended."""
+        self._engines += 1
+        self._most_engines = max(self._most_engines, self._engines)
+        previous, previous_at = Gauges(), time.monotonic()
+
+        def record(gauges: Gauges | None) -> None:
+            nonlocal previous, previous_at
+            now = time.monotonic()
+            self.unsaved_rows += (gauges.unsaved_rows if gauges else 0) - previous.unsaved_rows
+            if gauges is None:
+                self._engines -= 1
+                return
+            self.rows += gauges.rows - previous.rows
+            self.generated_tokens += gauges.generated_tokens - previous.generated_tokens
+            for cause, seconds in gauges.starved_seconds.items():
+                self._starved[cause] += seconds - previous.starved_seconds.get(cause, 0)
+            if gauges.since_first_request is not None:
+                self._first_request = min(self._first_request or now, now - gauges.since_first_request)
+                self._engine_seconds += now - previous_at
+                self._cache_seconds += (now - previous_at) * gauges.cache_usage
+            if gauges.since_last_result is not None and gauges.rows > previous.rows:
+                self._last_result = max(self._last_result, now - gauges.since_last_result)
+            previous, previous_at = gauges, now
+
+        return record
+
+    @property
+    def _generating_seconds(self) -> float:
+        return max(self._last_result - self._first_request, 1e-3) if self._first_request and self.rows else 0
+
+    @property
+    def rows_per_second(self) -> float:
+        return self.rows / self._generating_seconds if self.rows else 0.0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def fill_in(self, summary: Summary) -> None:
+        self.enter_phase(self.phase)
+        self._add_gpus(0)
+        summary.rows_per_second = round(self.rows_per_second, 2)
+        summary.tokens_per_second = round(self.generated_tokens / (self._generating_seconds or 1), 1)
+        summary.engine_start_seconds = round(self.engine_start_seconds, 1)
+        summary.gpu_seconds, summary.total_seconds = round(self._gpu_seconds, 1), round(self.seconds, 1)
+        summary.first_request_at = (
+            self._first_request and self.started_at + self._first_request - self._started
+        )
+        summary.seconds_by_phase = {name: round(seconds, 1) for name, seconds in self._phases.items()}
+        summary.engines, summary.engine_restarts = self._most_engines, self.engine_restarts
+        if self.rows:
+            summary.limited_by, summary.advice = self._diagnose()
+
+    def _diagnose(self) -> tuple[str, str]:
+        slowest = max(self._phases, key=self._phases.__getitem__)
+        if slowest == "planning":
+            return (
+                slowest,
+                "Most of the time went into scanning the input. Parquet needs only its footer read.",
+            )
+        if slowest == "waiting for resources":
+            return slowest, "Most of the time went into waiting for the cluster. Ask for less, or add nodes."
+        if slowest == "starting the engine":
+            return slowest, (
+                "The engine took longer to start than to answer. Give one task more partitions, "
+                "or share a warm model through endpoint."
+            )
+        cause = max(self._starved, key=self._starved.__getitem__, default=None)
+        if cause and self._starved[cause] > 0.2 * self._engine_seconds:
+            return cause, _STARVED_ADVICE[cause]
+        if self._cache_seconds > 0.85 * self._engine_seconds:
+            return "the KV cache", (
+                "The engine's cache was full. Raise num_workers, or in vllm_kwargs set kv_cache_dtype='fp8' "
+                "or a higher tensor_parallel_size."
+            )
+        return "the engine", "The engine always had rows to work on. To go faster, raise num_workers."

@@ -1,0 +1,67 @@
+"""The read stage: a shard's rows, their requests, and the order to send them in."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.plan import PlannedFile, decode_schema
+from airflow_provider_rayllm.errors import InputError, RowError, describe
+from airflow_provider_rayllm.job.engines.protocol import Request
+from airflow_provider_rayllm.job.messages import ShardJob
+from airflow_provider_rayllm.job.stages.ordering import ShardOrder
+from airflow_provider_rayllm.job.stages.prompt import PromptBuilder
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.storage.inputs import Records, read_slice, with_partition_columns
+from airflow_provider_rayllm.storage.store import Store
+
+
+@dataclass(frozen=True)
+class LoadedShard:
+    table: pa.Table
+    requests: list[Request | RowError]
+    order: ShardOrder
+
+
+def load_shard(storage: Store, spec: JobSpec, job: ShardJob) -> LoadedShard:
+    records = read_records(storage, job, spec.needed_columns)
+    builder = PromptBuilder(spec, decode_schema(job.answer_schema).names)
+    place = f"{json.dumps(job.partition_values, sort_keys=True)}/{job.file.name}"
+
+    def build(index: int) -> Request | RowError:
+        if index in records.errors:
+            return RowError(records.errors[index])
+        try:
+            return builder.build(records.rows[index], f"{place}/{job.shard.slice.first_row + index}")
+        except (RowError, TypeError, ValueError, RecursionError) as error:  # a cell can hold anything
+            return RowError(describe(error))
+
+    requests = [build(index) for index in range(records.table.num_rows)]
+    return LoadedShard(records.table, requests, ShardOrder(requests))
+
+
+def read_records(storage: Store, job: ShardJob, columns: list[str]) -> Records:
+    schema = with_partition_columns(decode_schema(job.input_schema), job.partition_values, job.layout.folder)
+    try:
+        return read_slice(
+            job.file.path,
+            job.file.dialect,
+            job.shard.slice,
+            schema,
+            storage,
+            columns=columns,
+            partition_values=job.partition_values,
+        )
+    finally:  # afterwards, so that a change during the read counts too, and explains a failed read
+        _require_unchanged(storage, job.file)
+
+
+def _require_unchanged(storage: Store, file: PlannedFile) -> None:
+    info = storage.stat(file.path)
+    if info is None or (info.version != file.version and storage.fingerprint(info) != file.fingerprint):
+        raise InputError(
+            f"{file.path} {'changed' if info else 'went missing'} after the job was planned. "
+            "Put it back, or run the job again with overwrite=True."
+        )

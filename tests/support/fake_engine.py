@@ -1,0 +1,158 @@
+"""An engine that echoes, for quick tests and fault injection. Its "model" is a folder with its behaviour."""
+
+import asyncio
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.job.engines.protocol import (
+    Candidate,
+    Choice,
+    Completion,
+    EngineDiedError,
+    EngineLimits,
+    EngineLoad,
+)
+from airflow_provider_rayllm.job.stages.prompt import preview_text
+
+FACTORY = "tests.support.fake_engine:create"
+BEHAVIOUR = "behaviour.fake"
+
+
+class FakeModel:
+    """Behaviour, all optional:
+
+    delay, slow_on, slow_delay, start_delay: seconds; `slow_delay` is for prompts that contain `slow_on`
+    max_sequences, max_prompt_words, tokenizes_itself
+    die_after: the first engine dies after that many answers; with die_always, every engine does
+    die_on, crash_on, stall_on: a prompt that contains it kills the engine, its process, or is never answered
+    start_error, start_failures: that many starts fail (by default, all); start_hangs
+    answer: a fixed text; logprob: the value of every candidate; log: False keeps no record of answers
+    """
+
+    def __init__(self, folder, **behaviour):
+        self.folder, self.path = Path(folder), str(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not (self.folder / "config.json").exists():
+            (self.folder / "config.json").write_text("{}")
+        self.configure(**behaviour)
+
+    def configure(self, **behaviour):
+        """Changes the given behaviour for engines that start later. None removes one."""
+        file = self.folder / BEHAVIOUR
+        merged = {**(json.loads(file.read_text()) if file.exists() else {}), **behaviour}
+        file.write_text(json.dumps({name: value for name, value in merged.items() if value is not None}))
+
+    def events(self, kind):
+        file = self.folder / f"{kind}.log"
+        lines = file.read_text().split("\n")[:-1] if file.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def answered(self):
+        return [event["prompt"] for event in self.events("answers")]
+
+    def starts(self):
+        return len(self.events("starts"))
+
+    def kill_the_engine(self):
+        """The next request of a running engine finds it dead, while its process lives on."""
+        (self.folder / "die.fake").touch()
+
+
+def create(setup):
+    return FakeEngine(setup) if Path(setup.spec.model, BEHAVIOUR).exists() else None
+
+
+class FakeEngine:
+    def __init__(self, setup):
+        self.setup, self.folder = setup, Path(setup.spec.model)
+        self.behaviour = json.loads((self.folder / BEHAVIOUR).read_text())
+        self.limits = EngineLimits(
+            max_sequences=self.behaviour.get("max_sequences", 16),
+            max_model_len=self.behaviour.get("max_model_len", 8192),
+            embedding_size=3 if setup.spec.task == "embed" else None,
+            tokenizes_itself=self.behaviour.get("tokenizes_itself", True),
+        )
+        self.load = EngineLoad()
+        self.answers = self.in_flight = 0
+        self.dead = False
+
+    def _log(self, kind, **event):
+        with open(self.folder / f"{kind}.log", "a") as file:
+            file.write(json.dumps({"pid": os.getpid(), "time": time.time(), **event}) + "\n")
+
+    async def start(self):
+        self._log("starts", gpus=self.setup.gpus, executor=self.setup.executor, **_place_on_ray())
+        self.number = len((self.folder / "starts.log").read_text().splitlines())
+        await asyncio.sleep(
+            1e9 if self.behaviour.get("start_hangs") else self.behaviour.get("start_delay", 0)
+        )
+        if "start_error" in self.behaviour and self.number <= self.behaviour.get("start_failures", 1e9):
+            raise RuntimeError(self.behaviour["start_error"])
+
+    async def answer(self, request):
+        prompt, behaviour = preview_text(request), self.behaviour
+
+        def triggers(name):
+            return name in behaviour and behaviour[name] in prompt
+
+        if len(prompt.split()) > behaviour.get("max_prompt_words", 1e9):
+            raise RowError(f"The prompt is too long: {len(prompt.split())} tokens.")
+        self.in_flight += 1
+        try:
+            delay = behaviour["slow_delay"] if triggers("slow_on") else behaviour.get("delay", 0)
+            await asyncio.sleep(1e9 if triggers("stall_on") else delay)
+        finally:
+            self.in_flight -= 1
+        if triggers("crash_on"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        worn_out = self.answers >= behaviour.get("die_after", 1e18)
+        self.dead |= triggers("die_on") or (worn_out and (self.number == 1 or "die_always" in behaviour))
+        if behaviour.get("log", True):
+            self.dead = self.dead or self._told_to_die()
+        if self.dead:
+            raise EngineDiedError("RuntimeError: CUDA error: an illegal memory access was encountered")
+        self.answers += 1
+        if behaviour.get("log", True):
+            self._log("answers", prompt=prompt, in_flight=self.in_flight + 1, seed=request.seed)
+        return self._completion(request, prompt)
+
+    def _told_to_die(self):
+        try:
+            (self.folder / "die.fake").unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _completion(self, request, prompt):
+        tokens, sampling = len(request.token_ids or prompt.split()), request.sampling
+        if self.setup.spec.task == "embed":
+            return Completion(tokens, embedding=[float(len(prompt)), 0.5, -1.0])
+        text = self.behaviour.get("answer", f"echo: {prompt}")
+        words, limit = text.split(" "), sampling.max_tokens or 10**9
+        logprobs = None
+        if sampling.logprobs is not None:
+            logprob = float(self.behaviour.get("logprob", -0.5))
+            logprobs = [[Candidate(7, word, logprob, 1, True)] for word in words[:limit]]
+        reason = "length" if len(words) > limit else "stop"
+        choice = Choice(" ".join(words[:limit]), reason, len(words[:limit]), logprobs)
+        return Completion(tokens, [choice] * sampling.n)
+
+    async def close(self):
+        pass
+
+
+def _place_on_ray():
+    if "RAY_JOB_ID" not in os.environ and "RAY_RAYLET_PID" not in os.environ:
+        return {}
+    import ray
+
+    group = ray.util.get_current_placement_group()
+    return {
+        "node": ray.get_runtime_context().get_node_id(),
+        "gpu_ids": ray.get_gpu_ids(),
+        "group": group and ray.util.placement_group_table(group),
+    }

@@ -1,0 +1,83 @@
+"""Runs the whole job in this process, with the real driver and workers but no Ray."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from airflow_provider_rayllm.job.attempt import Attempt
+from airflow_provider_rayllm.job.packing import Card
+from airflow_provider_rayllm.job.worker import Worker
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
+
+
+class LocalBackend:
+    """`room` is how many workers fit."""
+
+    def __init__(self, room=64, card=None):
+        self.room, self.the_card = asyncio.Semaphore(room), card or Card(None, 0)
+
+    def nodes(self):
+        return [{"CPU": 64}]
+
+    def free_resources(self):
+        return {"CPU": 0}
+
+    def reserve(self, placement):
+        return LocalReservation(self)
+
+
+class LocalReservation:
+    def __init__(self, backend):
+        self.backend, self.held = backend, False
+
+    async def ready(self):
+        self.held = await self.backend.room.acquire()
+        return []
+
+    async def card(self):
+        return self.backend.the_card
+
+    def launch(self, setup, image_folders, engines):
+        return Worker(setup, image_folders)
+
+    def release(self):
+        if self.held:
+            self.backend.room.release()
+
+
+def attempt_for(request, access=None, backend=None, emit=lambda status: None):
+    return Attempt(request, access or Access(), lambda: backend or LocalBackend(), emit)
+
+
+def job_status(access=None, backend=None, **settings):
+    return asyncio.run(attempt_for(JobRequest(run=JobSpec.parse(settings)), access, backend).run())
+
+
+def run_job(access=None, backend=None, **settings):
+    """The summary. A job that fails is returned too, with its state and error."""
+    return job_status(access, backend, **settings).summary
+
+
+def retry_job(output_path, access=None, **settings):
+    request = JobRequest(retry=RetrySpec.parse({"output_path": str(output_path), **settings}))
+    return asyncio.run(attempt_for(request, access).run()).summary
+
+
+def write_jsonl(path, rows):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def questions(count, first=0):
+    return [{"id": number, "question": f"question {number}"} for number in range(first, first + count)]
+
+
+def read_output(folder):
+    """As any reader of the folder sees it."""
+    return pq.read_table(str(folder)).to_pylist()
