@@ -20,7 +20,7 @@ def print_json(preview: Preview, limit: int | None) -> None:
     totals = _Totals()
     for row in preview.rows(limit):
         totals.add(row)
-        line = {"row": row.values, "prompt": row.prompt, "error": row.error}
+        line: dict[str, object] = {"row": row.values, "prompt": row.prompt, "error": row.error}
         if preview.counter:
             line["prompt_tokens"] = row.tokens
         # JSON is UTF-8, whatever the terminal's encoding.
@@ -88,7 +88,8 @@ class _Totals:
                 yield from self._examples[True]
             else:
                 yield "The model's length is unknown. To check it, set max_model_len in vllm_kwargs."
-        yield f"Rows with {'other ' if preview.counter else ''}errors: {for_all(self._failed - self._too_long)}"
+        kind = "other errors" if preview.counter else "errors"
+        yield f"Rows with {kind}: {for_all(self._failed - self._too_long)}"
         yield from self._examples[False]
 
 

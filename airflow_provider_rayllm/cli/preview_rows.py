@@ -52,9 +52,8 @@ class Preview:
         self.scans: dict[str, FileScan] = {}
         self._slices: list[tuple[InputPartition, str, Slice]] = []
         self.rows_total = 0
-        for partition, file in (
-            (partition, file) for partition in self.partitions for file in partition.files
-        ):
+        files = [(partition, file) for partition in self.partitions for file in partition.files]
+        for partition, file in files:
             if rows_needed is not None and self.rows_total >= max(rows_needed, 1):
                 break
             scan = scan_file(file.info, spec.input_options, self._storage, _SLICE_ROWS, spec.needed_columns)

@@ -84,6 +84,19 @@ def test_in_a_file_of_one_column_commas_are_text(tmp_path, wanted):
     assert read(path, *wanted).table["prompt"].to_pylist() == ["Hi, you.", "One; two, three", "", 'a "b"']
 
 
+@pytest.mark.parametrize(
+    "title", ["Tickets\n", "# Exported: today\n# By: a script\n", "Tickets, December\n\n"]
+)
+def test_a_file_of_one_column_may_have_a_title(tmp_path, title):
+    path = write(tmp_path / "a.csv", f"{title}Prompt\nHello\nOne, two\nBye\n")
+    assert read(path, "prompt").table.to_pydict() == {"Prompt": ["Hello", "One, two", "Bye"]}
+
+
+def test_a_line_of_a_cell_is_not_taken_for_the_header(tmp_path):
+    result = read(write(tmp_path / "a.csv", 'id,body\n1,"a\n\ntext\nb"\n2,c\n'), "text")
+    assert result.table.column_names == ["id", "body"]
+
+
 def test_a_cell_that_holds_the_column_name_is_not_taken_for_the_header(tmp_path):
     result = read(write(tmp_path / "a.csv", "kind,body\nimage,a\ntext,b\nimage,c\n"), "text")
     assert result.table.to_pydict() == {"kind": ["image", "text", "image"], "body": ["a", "b", "c"]}
@@ -162,10 +175,10 @@ def test_windows_1252_is_noticed_after_a_long_ascii_start(tmp_path):
     ],
 )
 def test_another_code_page_is_refused_until_it_is_named(tmp_path, text, encoding):
-    path = write(tmp_path / "a.csv", f"id,prompt\n1,a\n2,{text}\n".encode(encoding))
+    path = write(tmp_path / "a.csv", f"id,prompt\n1,a\n2,{text}\n3,{text}".encode(encoding))
     with pytest.raises(InputError, match=r"a\.csv, line 3: .*set encoding"):
         read(path)
-    assert read(path, encoding=encoding).table["prompt"].to_pylist() == ["a", text]
+    assert read(path, encoding=encoding).table["prompt"].to_pylist() == ["a", text, text]
 
 
 def test_options_overrule_what_is_detected(tmp_path):

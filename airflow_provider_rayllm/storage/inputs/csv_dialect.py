@@ -17,6 +17,7 @@ from airflow_provider_rayllm.storage.inputs.scan import Dialect
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 100
 _MAX_TITLE_ROWS = 30
+_MOST = 0.75
 _QUOTED_CELL = re.compile(rb'"(?:[^"]++|"")*+"')
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
@@ -74,7 +75,7 @@ class _Reading:
         is_prose = any(
             len(cell) > 64 or cell.rstrip().endswith((".", "!", "?")) for cell in self.header.cells
         )
-        return bool(self.body) and self.fit >= 0.75 and not is_prose
+        return bool(self.body) and self.fit >= _MOST and not is_prose
 
 
 def detect_csv(
@@ -108,7 +109,8 @@ def detect_csv(
         # The name alone on a line is the header, unless it is a title right above the real one.
         below = whole_lines.body[0].line if whole_lines.body else 0
         named = [one for one in named if one.header.line <= below and one.is_plausible]
-        readings = []
+        # Or unless it is a line of a cell, in a table that starts above it.
+        readings = [one for one in readings if one.header.line < whole_lines.header.line and one.fit >= _MOST]
     best = max(
         named or [reading for reading in readings if reading.is_plausible],
         key=lambda one: (one.fit, tabs and one.delimiter == "\t", -one.header.line, one.width),
@@ -143,7 +145,7 @@ def _header_index(rows: list[_Row], name: str | None) -> int:
             continue
         # Below a full row, this one is data that happens to hold the name.
         is_first = all(above.filled < max(row.filled, 2) or above.is_a_comment for above in top[:index])
-        if (is_first and (len(row.cells) > 1 or index == 0)) or row.follows_a_gap:
+        if is_first or row.follows_a_gap:
             return index
     usual = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
     widest = max(row.width for row in rows if len(row.cells) == usual)
@@ -157,11 +159,10 @@ def _header_index(rows: list[_Row], name: str | None) -> int:
 
 def _dialect(reading: _Reading, lines: list[str]) -> Dialect:
     header, delimiter = reading.header, reading.delimiter
-    padded = [cell.startswith(" ") for row in (header, *reading.body) for cell in row.cells[1:2] if cell]
     dialect = Dialect(format="csv", delimiter=delimiter, header_line=header.line)
-    if delimiter and padded and _is_padded(lines[header.line - 1], delimiter):
-        # A quoted first cell may hold the delimiter, but never hides what follows it.
-        dialect.space_after_delimiter = all(padded)
+    if delimiter and delimiter != " ":
+        end = reading.body[-1].line + 1 if reading.body else header.line
+        dialect.space_after_delimiter = _is_padded(lines[header.line - 1 : end], delimiter)
     cells = next(parse_rows(lines[header.line - 1 :], dialect, strict=False))
     names = [cell.strip().strip("\ufeff\u200b") for cell in cells[: reading.width]]
     taken = set(names)
@@ -178,8 +179,12 @@ def _dialect(reading: _Reading, lines: list[str]) -> Dialect:
     return dialect
 
 
-def _is_padded(line: str, delimiter: str) -> bool:
-    return line.count(delimiter) == line.count(f"{delimiter} ") > 0
+def _is_padded(lines: list[str], delimiter: str) -> bool:
+    """Whether the header, and each row too, has a space before every cell that is not empty or quoted."""
+    if not lines[0].count(delimiter) == lines[0].count(f"{delimiter} ") > 0:
+        return False
+    outside_quotes = '"'.join("".join(lines).split('"')[::2])
+    return all(cell[:1] in ' "\r\n' for cell in outside_quotes.split(delimiter)[1:])
 
 
 def is_unquoted_tsv(lines: Iterable[bytes], dialect: Dialect) -> bool:

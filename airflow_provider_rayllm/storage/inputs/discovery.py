@@ -231,6 +231,8 @@ def _named(files: list[FileInfo], root: str) -> list[InputFile]:
 
 
 def _nothing_at(source: _Source, found: list[FileInfo], storage: Storage) -> MissingInputError:
+    if source.file and found:
+        return MissingInputError(f"{source.path} is empty.")
     if found:
         shown = ", ".join(name_of(file.path) for file in found[:10])
         return MissingInputError(

@@ -82,8 +82,8 @@ class Decoder:
 
     @property
     def is_another_encoding(self) -> bool:
-        # Other encodings give valid UTF-8 only by rare chance.
-        return self._invalid > 100 * self._valid
+        # Other encodings give valid UTF-8 only by rare chance. One bad record alone is just that.
+        return self._invalid > max(1, 100 * self._valid)
 
     @property
     def looks_like_cp1252(self) -> bool:

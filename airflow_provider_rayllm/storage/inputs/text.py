@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
@@ -25,6 +26,8 @@ from airflow_provider_rayllm.storage.inputs.schema import too_many_columns
 from airflow_provider_rayllm.storage.inputs.shapes import Shape, widen
 from airflow_provider_rayllm.storage.inputs.stream import TextStream, split_lines
 from airflow_provider_rayllm.storage.router import Storage
+
+logger = logging.getLogger(__name__)
 
 _BYTES_PER_EMPTY_CELL = 8
 
@@ -64,6 +67,9 @@ def scan_text(
     result = scan(stream, encoding) if encoding in SPLIT_AS_BYTES else scan_again(encoding)
     if not certain and result.decoder.looks_like_cp1252:
         result = scan_again("cp1252")
+        logger.warning(
+            "%s is not UTF-8, so it is read as Windows-1252. If that is wrong, set encoding.", path
+        )
     return result.finish()
 
 
