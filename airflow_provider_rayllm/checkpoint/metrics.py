@@ -13,7 +13,7 @@ from airflow_provider_rayllm.storage.store import Store
 PartitionState = Literal["failed", "running", "silent", "stopped", "missing", "complete"]
 
 # A partition with sub-partitions has the first of these that any of them has.
-STATES_BY_URGENCY: tuple[PartitionState, ...] = (
+_STATES_BY_URGENCY: tuple[PartitionState, ...] = (
     "failed",
     "running",
     "silent",
@@ -51,7 +51,7 @@ def state_of(partition: PartitionStatus, now: float) -> PartitionState:
 
 
 def metrics_of(name: str, path: str, parts: list[PartitionStatus], now: float) -> PartitionMetrics:
-    state = min((state_of(one, now) for one in parts), key=STATES_BY_URGENCY.index, default="missing")
+    state = min((state_of(one, now) for one in parts), key=_STATES_BY_URGENCY.index, default="missing")
     progress = [one.progress for one in parts]
     stored = sorted((one.state for one in parts if one.state), key=lambda one: one.updated_at, reverse=True)
     rows_total = sum(one.rows_total for one in progress)

@@ -12,7 +12,7 @@ from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse
 
 from airflow_provider_rayllm.errors import RayLLMError
-from airflow_provider_rayllm.plugin.task_run import access_of, read_task_run
+from airflow_provider_rayllm.plugin.task_run import access_for, read_task_run
 
 # Airflow mounts a plugin's app without any check, so the app itself guards every route.
 app = FastAPI(
@@ -35,18 +35,19 @@ def report(
 
     dag, run, task = (quote(part, safe="") for part in (dag_id, run_id, task_id))
     instance = f"/dags/{dag}/runs/{run}/tasks/{task}{f'/mapped/{map_index}' if map_index >= 0 else ''}"
+    found = read_task_run(dag_id, run_id, task_id, map_index)
     live = LivePage(
         f"{dag_id} / {task_id}{f' [{map_index}]' if map_index >= 0 else ''} / {run_id}",
         {"Task log": _airflow_root() + instance},
+        found.task_state if found else None,
     )
-    found = read_task_run(dag_id, run_id, task_id, map_index)
     if found is None:
         text = "The report appears here once the task has submitted one. A retry starts without one."
         return _page(render_notice("This task has no job", text, live), 404)
     if found.ray_job_url and found.ray_job_url.startswith(("http://", "https://")):
         live.links["Ray job"] = found.ray_job_url
     try:
-        access = access_of(found)
+        access = access_for(found)
         endpoint = access.s3.endpoint_url
         return _page(render_report(Storage(access), found.output_path, s3_endpoint=endpoint, live=live), 200)
     except NoOutputError:
@@ -67,12 +68,11 @@ def refuse(request: Request, error: HTTPException) -> HTMLResponse:
     root = _airflow_root()
     here = quote("{}/rayllm/report/{dag_id}/{run_id}/{task_id}".format(root, **request.path_params))
     back = urlencode({"next": f"{here}?{request.url.query}".removesuffix("?")})
-    live = LivePage("", {"Log in": f"{root}/api/v2/auth/login?{back}"})
     if error.status_code == 401:
-        page = render_notice("Log in to Airflow", "Then this page shows the report.", live, needs_login=True)
+        title, text = "You are not logged in to Airflow", "The report is shown once you are."
     else:
-        text = "It needs a valid login with the right to read this DAG and its XComs."
-        page = render_notice("You may not see this report", text, live)
+        title, text = "You may not see this report", "It needs the right to read this DAG and its XComs."
+    page = render_notice(title, text, LivePage("", {}), login_url=f"{root}/api/v2/auth/login?{back}")
     return _page(page, error.status_code)
 
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from typing import Any
 
+from airflow.models.connection import Connection
+from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
-from airflow.providers.common.compat.sdk import XCom
+from airflow.providers.common.compat.sdk import AirflowNotFoundException, XCom
 from airflow.utils.session import create_session
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
-from airflow_provider_rayllm.hooks._access import resolve_access
+from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.hooks._access import access_of
 from airflow_provider_rayllm.operators._links import RUN_XCOM_KEY
 from airflow_provider_rayllm.spec.access import Access
 
@@ -20,14 +24,14 @@ class TaskRun(BaseModel):
     output_path: str = Field(min_length=1)
     aws_conn_id: str | None = None
     ray_job_url: str | None = None
+    task_state: str | None = None
 
 
 def read_task_run(dag_id: str, run_id: str, task_id: str, map_index: int) -> TaskRun | None:
-    query = select(XComModel.value).filter_by(
-        dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=map_index, key=RUN_XCOM_KEY
-    )
+    task = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
     with create_session() as session:
-        row = session.execute(query).first()
+        row = session.execute(select(XComModel.value).filter_by(**task, key=RUN_XCOM_KEY)).first()
+        state = session.scalar(select(TaskInstance.state).filter_by(**task))
     if row is None:
         return None
     value = row.value
@@ -36,10 +40,20 @@ def read_task_run(dag_id: str, run_id: str, task_id: str, map_index: int) -> Tas
     if isinstance(value, str):  # a custom XCom backend's reference to the value
         value = XCom.deserialize_value(row)
     try:
-        return TaskRun.model_validate(value)
-    except ValueError:
+        return TaskRun.model_validate({**value, "task_state": state})
+    except (TypeError, ValueError):
         return None
 
 
-def access_of(run: TaskRun) -> Access:
-    return resolve_access(run.aws_conn_id)
+def access_for(run: TaskRun) -> Access:
+    """Hooks cannot reach the database from the API server of Airflow 3.1.0, so this asks the model."""
+    if not run.aws_conn_id:
+        return Access()
+    try:
+        connection: Any = Connection.get_connection_from_secrets(run.aws_conn_id)
+    except AirflowNotFoundException:
+        raise ConfigError(
+            f"The API server finds no connection {run.aws_conn_id!r}. One that is defined by a variable "
+            "or in a secrets backend must be defined for the API server too."
+        ) from None
+    return access_of(connection)

@@ -52,11 +52,11 @@ def advise(storage: Store, overview: Overview, s3_endpoint: str | None = None) -
     if state == "running":
         action = f"Wait for the job to end. {action}"
     words = ["rayllm", "retry", summary.output_path, *(["--failed-rows"] if redo_rows else [])]
-    origin = _origin(storage, overview)
-    if address := origin.get("ray_address"):
-        words += ["--ray-address", address]
-    elif connection := origin.get("ray_conn_id"):
-        action = f"{action[:-1]} (add --ray-address URL to run on the cluster of connection {connection!r}):"
+    plan = load_plan(storage, overview.newest_partition)
+    if plan and "ray_address" in plan.origin:
+        words += ["--ray-address", plan.origin["ray_address"]]
+        if plan.origin.get("forward_aws_credentials"):
+            words.append("--forward-aws-credentials")
     command = shlex.join(words)
     if s3_endpoint and is_s3(summary.output_path):
         command = f"AWS_ENDPOINT_URL={shlex.quote(s3_endpoint)} {command}"
@@ -72,13 +72,8 @@ def _headline(overview: Overview, state: str, failed_partitions: int) -> str:
         errors = f", {summary.rows_failed:,} with an error" if summary.rows_failed else ""
         return f"{counted(summary.rows_total, 'row')} done{errors}"
     if state == "running":
-        left = ""
-        if summary.rows_per_second and summary.rows_done < summary.rows_total:
-            live = [one.progress for one in overview.partitions if one.has_a_live_job(overview.read_at)]
-            rows = sum(progress.rows_total - progress.totals.rows for progress in live)
-            left = f", about {duration(rows / summary.rows_per_second)} left"
         failed = shards if summary.shards_failed else f"{partitions} failed" if failed_partitions else ""
-        return f"{done}{left}{f'; {failed}' if failed else ''}"
+        return f"{done}{_outlook(overview)}{f'; {failed}' if failed else ''}"
     if state == "failed":
         if summary.shards_failed:
             return f"{shards}{f' in {partitions}' if summary.partitions_total > 1 else ''}; {done}"
@@ -91,6 +86,16 @@ def _headline(overview: Overview, state: str, failed_partitions: int) -> str:
     return "The state of a partition is missing or damaged"
 
 
+def _outlook(overview: Overview) -> str:
+    summary = overview.summary
+    if not summary.rows_per_second:
+        phase = next(reversed(summary.seconds_by_phase), None)
+        return f", {phase}" if phase else ""
+    live = [one.progress for one in overview.partitions if one.has_a_live_job(overview.read_at)]
+    seconds = sum(one.rows_total - one.totals.rows for one in live) / summary.rows_per_second
+    return f", about {duration(round(seconds / 60) * 60)} left" if seconds >= 60 else ", under a minute left"
+
+
 def _has_too_many_failed_rows(storage: Store, overview: Overview) -> bool:
     """A retry without ``--failed-rows`` would then fail again, and with it would reopen good partitions."""
     suspects = [one for one in overview.partitions if one.status != "complete" and one.progress.totals.failed]
@@ -100,8 +105,3 @@ def _has_too_many_failed_rows(storage: Store, overview: Overview) -> bool:
         and one.progress.totals.failed > allowed_failures(plan.spec["max_failed_rows"], plan.rows)
         for one in suspects[:_PLANS_READ]
     )
-
-
-def _origin(storage: Store, overview: Overview) -> dict[str, str]:
-    plan = load_plan(storage, overview.newest_partition)
-    return plan.origin if plan else {}

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from airflow_provider_rayllm.checkpoint.layout import shard_name
-from airflow_provider_rayllm.checkpoint.metrics import STATES_BY_URGENCY, PartitionMetrics
+from airflow_provider_rayllm.checkpoint.metrics import PartitionMetrics
 from airflow_provider_rayllm.checkpoint.overview import Overview
 from airflow_provider_rayllm.checkpoint.status import PartitionStatus
 from airflow_provider_rayllm.report.advice import load_plan
@@ -15,9 +15,10 @@ from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
 
 _MAX_ROWS = 16
+_MAX_QUIET_ROWS = 3
 _MAX_CELLS = 480
 _MAX_CELLS_IN_ALL_ROWS = 1600
-_CELL_STATES_BY_URGENCY = ("failed", "running", "silent", "stopped", "missing", "waiting", "complete")
+_STATES_BY_URGENCY = ("failed", "running", "silent", "stopped", "missing", "waiting", "complete")
 
 
 @dataclass(frozen=True)
@@ -33,53 +34,64 @@ class Strip:
 
 
 @dataclass(frozen=True)
+class Row:
+    state: str
+    metrics: PartitionMetrics
+    shards: Strip
+
+
+@dataclass(frozen=True)
 class Grid:
-    rows: list[tuple[PartitionMetrics, Strip]]
+    rows: list[Row]
     all_partitions: Strip | None
     """One cell for each partition, when there are too many to give each a row."""
     partitions_by_state: dict[str, int]
 
 
 def read_grid(storage: Store, overview: Overview) -> Grid:
-    metrics = overview.metrics
-    pairs = list(zip(overview.partitions, metrics, strict=True))
-    has_too_many = len(pairs) > _MAX_ROWS
-    if has_too_many:
-        pairs = sorted(pairs, key=lambda pair: _urgency(pair[0], pair[1]))[:_MAX_ROWS]
-    limit = min(_MAX_CELLS, _MAX_CELLS_IN_ALL_ROWS // len(pairs))
-    strips = map_calls(
-        lambda pair: _strip(_shard_cells(storage, pair[0], overview), limit),
-        pairs,
-        overview.summary.output_path,
-    )
-    by_state = Counter(one["state"] for one in metrics)
-    return Grid(
-        [(one, strip) for (_, one), strip in zip(pairs, strips, strict=True)],
-        _strip(
-            [
-                Cell(_cell_state(*pair), pair[1]["partition"])
-                for pair in zip(overview.partitions, metrics, strict=True)
-            ],
-            2 * _MAX_CELLS,
+    partitions, metrics = overview.partitions, overview.metrics
+    states = [_shown_state(*pair) for pair in zip(partitions, metrics, strict=True)]
+    has_too_many = len(partitions) > _MAX_ROWS
+    shown = _most_urgent(states, metrics) if has_too_many else range(len(partitions))
+    limit = min(_MAX_CELLS, _MAX_CELLS_IN_ALL_ROWS // len(shown))
+
+    def read_row(index: int) -> Row:
+        return Row(
+            states[index], metrics[index], _strip(_shard_cells(storage, partitions[index], overview), limit)
         )
-        if has_too_many
-        else None,
-        {state: by_state[state] for state in STATES_BY_URGENCY if by_state[state]},
+
+    cells = [
+        Cell("failed" if one["shards_failed"] else state, one["partition"])
+        for state, one in zip(states, metrics, strict=True)
+    ]
+    counts = Counter(states)
+    return Grid(
+        map_calls(read_row, shown, overview.summary.output_path),
+        _strip(cells, 2 * _MAX_CELLS) if has_too_many else None,
+        {state: counts[state] for state in _STATES_BY_URGENCY if counts[state]},
     )
 
 
-def _cell_state(partition: PartitionStatus, metrics: PartitionMetrics) -> str:
-    if metrics["shards_failed"]:
-        return "failed"
-    is_queued = metrics["state"] == "running" and not (
-        partition.progress.running_shards or metrics["rows_done"]
-    )
-    return "waiting" if is_queued else metrics["state"]
+def _shown_state(partition: PartitionStatus, metrics: PartitionMetrics) -> str:
+    """A backfill holds all its partitions from the start, but works on a few at a time."""
+    has_begun = partition.progress.running_shards or metrics["rows_done"] or metrics["shards_failed"]
+    return "waiting" if metrics["state"] == "running" and not has_begun else metrics["state"]
 
 
-def _urgency(partition: PartitionStatus, metrics: PartitionMetrics) -> tuple[int, float]:
-    latest_first = -(metrics["updated_at"] or 0) if metrics["state"] == "complete" else 0
-    return _CELL_STATES_BY_URGENCY.index(_cell_state(partition, metrics)), latest_first
+def _most_urgent(states: list[str], metrics: list[PartitionMetrics]) -> list[int]:
+    """All that need attention, as far as they fit, then the next to start and the last to finish."""
+
+    def urgency(index: int) -> tuple[bool, int, float]:
+        state, one = states[index], metrics[index]
+        latest_first = -(one["updated_at"] or 0) if state == "complete" else 0
+        return not one["shards_failed"], _STATES_BY_URGENCY.index(state), latest_first
+
+    chosen, seen = [], Counter[str]()
+    for index in sorted(range(len(states)), key=urgency):
+        seen[states[index]] += 1
+        if states[index] not in ("waiting", "complete") or seen[states[index]] <= _MAX_QUIET_ROWS:
+            chosen.append(index)
+    return chosen[:_MAX_ROWS]
 
 
 def _shard_cells(storage: Store, partition: PartitionStatus, overview: Overview) -> list[Cell]:
@@ -112,7 +124,7 @@ def _strip(cells: list[Cell], limit: int) -> Strip:
 
 def _merged(group: list[Cell]) -> Cell:
     counts = Counter(cell.state for cell in group)
-    state = min(counts, key=_CELL_STATES_BY_URGENCY.index)
+    state = min(counts, key=_STATES_BY_URGENCY.index)
     if len(group) == 1:
         return Cell(state, f"{group[0].label}: {state}")
     told = ", ".join(f"{count} {name}" for name, count in counts.items())

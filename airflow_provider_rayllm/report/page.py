@@ -33,6 +33,20 @@ class LivePage:
     task: str
     links: dict[str, str]
     """Addresses by their labels."""
+    task_state: str | None = None
+
+    @property
+    def expected_states(self) -> tuple[str, ...]:
+        """Of the output. A task that was refused, or is still planning, leaves an older output as it was."""
+        if self.task_state == "success":
+            return ("succeeded",)
+        if self.task_state in ("failed", "up_for_retry"):
+            return ("failed", "stopped", "silent", "incomplete")
+        return ("running",)
+
+    @property
+    def refresh_seconds(self) -> int:
+        return 60 if self.task_state in ("success", "failed") else 10
 
 
 def render_report(
@@ -72,9 +86,9 @@ def render_report(
     )
 
 
-def render_notice(title: str, text: str, live: LivePage, *, needs_login: bool = False) -> str:
+def render_notice(title: str, text: str, live: LivePage, *, login_url: str | None = None) -> str:
     """What a live page shows while it has no report."""
-    return _render("notice.html", title=title, text=text, live=live, needs_login=needs_login)
+    return _render("notice.html", title=title, text=text, live=live, login_url=login_url)
 
 
 @cache

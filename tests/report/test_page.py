@@ -9,7 +9,7 @@ from airflow_provider_rayllm.checkpoint.summary import Summary
 from airflow_provider_rayllm.cli.main import main
 from airflow_provider_rayllm.report import formats
 from airflow_provider_rayllm.report.chart import throughput_chart
-from airflow_provider_rayllm.report.page import render_report
+from airflow_provider_rayllm.report.page import LivePage, render_report
 from airflow_provider_rayllm.storage.router import Storage
 from tests.support.outputs import Attempt, write_questions
 
@@ -84,7 +84,7 @@ def test_among_many_partitions_the_failed_one_comes_first(tmp_path, output):
     Attempt(write_questions(tmp_path / "in", names, rows=1), output).give_up("day=17", "failed", "no")
     text = section(page_of(output), "partitions")
     assert re.findall(r"day=\d+", text)[0] == "day=17"
-    assert "1 failed, 17 running" in text
+    assert "1 failed, 17 waiting" in text
 
 
 def test_errors_are_grouped_by_cause_each_with_a_whole_example(tmp_path, output):
@@ -170,3 +170,12 @@ def test_a_share_is_never_rounded_to_all_or_nothing():
 def test_durations_read_naturally():
     shown = [formats.duration(seconds) for seconds in (0, 2.54, 59.7, 125, 3600, 200_000)]
     assert shown == ["0 s", "2.5 s", "1 min", "2 min 5 s", "1 h", "2 d 7 h"]
+
+
+@pytest.mark.parametrize(("task_state", "warns"), [("success", False), ("failed", True), ("running", True)])
+def test_a_finished_output_does_not_pass_for_the_work_of_a_task_that_has_not_succeeded(
+    tmp_path, output, task_state, warns
+):
+    Attempt(write_questions(tmp_path / "in", [""], 1), output).complete()
+    page = page_of(output, live=LivePage("answer", {}, task_state))
+    assert (f"The task is {task_state}." in page) is warns

@@ -25,7 +25,9 @@ def write_questions(folder, partitions, rows=4, name="questions.jsonl"):
     for partition in partitions:
         path = Path(folder, partition, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(json.dumps({"question": question}) + "\n" for question in questions))
+        path.write_text(
+            "".join(json.dumps({"id": n, "question": one}) + "\n" for n, one in enumerate(questions))
+        )
     return str(folder)
 
 
@@ -39,7 +41,7 @@ class Attempt:
         self.spec = JobSpec.parse(
             {"input_path": str(input_path), "output_path": str(output_path), **defaults, **settings}
         )
-        planner = Planner(self.storage, self.spec, {"model": self.spec.model}, origin or {})
+        planner = Planner(self.storage, self.spec, {"model": self.spec.model}, {}, origin or {})
         self._work = {work.name: work for work in planner.plan(find_input(self.storage, self.spec))}
         self._failed = {name: set() for name in self._work}
 

@@ -23,23 +23,22 @@ async function load() {
 
 async function refresh() {
   const page = new DOMParser().parseFromString(await (await load()).text(), "text/html");
-  const fresh = page.querySelector("main[data-live]");
+  const fresh = page.querySelector("main[data-refresh-seconds]");
   if (!fresh) throw new Error("Something else answered, such as a proxy.");
   for (const { id } of main().querySelectorAll("details[open]")) page.getElementById(id)?.setAttribute("open", "");
   document.title = page.title;
   main().replaceWith(fresh);
 }
 
+const sleep = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
+
 async function keepFresh() {
-  for (let wait = "needsLogin" in main().dataset ? 0 : interval(); ; wait = interval()) {
-    await new Promise((resolve) => setTimeout(resolve, wait));
-    while (document.hidden || !getSelection().isCollapsed) await new Promise((resolve) => setTimeout(resolve, 1000));
+  if (!main().hasAttribute("data-needs-login")) await sleep(main().dataset.refreshSeconds);
+  for (;;) {
+    while (document.hidden || !getSelection().isCollapsed) await sleep(1);
     document.getElementById("outdated").hidden = await refresh().then(() => true, () => false);
+    await sleep(main().dataset.refreshSeconds);
   }
 }
 
-function interval() {
-  return [undefined, "running"].includes(main().dataset.state) ? 10000 : 60000;
-}
-
-if ("live" in main().dataset) keepFresh();
+if (main().dataset.refreshSeconds) keepFresh();

@@ -1,0 +1,186 @@
+"""One backfill under a real Airflow, watched by sensors and by a browser. Its second day never ends."""
+
+import os
+import shlex
+import shutil
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from airflow_provider_rayllm.cluster.api import JobsApi
+from tests.support.airflow_services import DagRun, wait_for
+from tests.support.fake_engine import FakeModel
+from tests.support.outputs import Attempt, write_questions
+from tests.support.s3 import Bucket
+
+pytestmark = pytest.mark.slow
+
+MARKUP = '<script>window.ran = true</script><img src="x" onerror="window.ran = true">'
+PATIENCE_MS = 60_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@dataclass
+class Backfill:
+    run: DagRun
+    bucket: Bucket
+    output: str
+    report_url: str
+
+
+@pytest.fixture(scope="module")
+def backfill(airflow, moto_endpoint, tmp_path_factory):
+    folder, bucket = tmp_path_factory.mktemp("sensed"), Bucket(moto_endpoint, "sensed")
+    bucket.client.create_bucket(Bucket=bucket.name)
+    keys = bucket.access.secrets
+    airflow.add_connection(
+        "sensed_s3",
+        conn_type="aws",
+        login=keys.aws_access_key_id,
+        password=keys.aws_secret_access_key,
+        extra=bucket.access.s3.model_dump_json(include={"endpoint_url", "region_name"}),
+    )
+    write_questions(folder / "in", ["day=1"], [MARKUP, "hello", None])
+    write_questions(folder / "in", ["day=2"], ["hello again", "never answered"])
+    model = FakeModel(folder / "model", stall_on="never", start_delay=5)
+    output = f"{bucket.url}/the replies"
+    run = airflow.trigger("sensed_backfill", model=model.path, input=folder / "in", output=output)
+    run.task("poke").wait_for_state("success")
+    yield Backfill(run, bucket, output, run.task("answer").links()["Report"])
+    if run.task("answer").info()["state"] != "failed":
+        run.task("answer").mark("failed")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        pytest.skip("Chromium is not on PATH; set CHROMIUM to its program")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        context.set_default_timeout(PATIENCE_MS)
+        yield context.new_page()
+
+
+def log_in(page, airflow, user):
+    page.locator("input[name=username]").fill(user)
+    page.locator("input[name=password]").fill(airflow.passwords[user])
+    page.locator("button[type=submit]").click()
+
+
+def open_as(page, airflow, user, url):
+    page.context.add_cookies([{"name": "_token", "value": airflow.login(user), "url": airflow.url}])
+    return page.goto(url)
+
+
+def get(airflow, url):
+    headers = {"Authorization": f"Bearer {airflow.login('viewer')}"}
+    return httpx.get(url, headers=headers, timeout=60, trust_env=False)
+
+
+def test_sensors_in_every_mode_pass_while_the_job_goes_on(airflow, backfill):
+    run = backfill.run
+    run.task("reschedule").wait_for_state("success")
+    run.task("deferred", 0).wait_for_state("success")
+    run.task("deferred", 1).wait_for_state("deferred")
+
+    assert run.task("answer").info()["state"] == "deferred"
+    day = run.task("poke").xcom()
+    assert (day["state"], day["rows_done"], day["rows_failed"]) == ("complete", 3, 1)
+    assert run.task("deferred", 0).xcom() == day
+    assert run.task("reschedule").xcom()["share"] == 0.5
+    events = airflow.api("GET", "/assets/events", params={"source_run_id": run.run_id})["asset_events"]
+    assert [event["extra"]["partitions"] for event in events] == [["day=1"]]
+
+
+def test_a_visitor_sees_nothing_until_logged_in_and_then_the_report_as_text(airflow, backfill, page):
+    assert page.goto(backfill.report_url).status == 401
+    assert "replies" not in page.content()
+
+    page.get_by_role("link", name="Log in").click()
+    log_in(page, airflow, "viewer")
+    page.wait_for_url(lambda url: "/auth/" not in url)
+    page.goto(backfill.report_url)  # early releases of Airflow land on their home page
+
+    expect(page.locator("h1")).to_contain_text("running")
+    expect(page.locator("#partitions .state")).to_have_text(["complete", "running"])
+    expect(page.locator("#samples")).to_contain_text(f"echo: {MARKUP}")
+    expect(page.get_by_role("link", name="Ray job")).to_be_visible()
+    assert page.evaluate("window.ran") is None
+    assert backfill.bucket.access.secrets.aws_secret_access_key not in page.content()
+
+
+def test_a_user_without_the_right_to_read_the_dag_is_refused(airflow, backfill, page):
+    open_as(page, airflow, "guest", backfill.report_url)
+    expect(page.locator("h1")).to_have_text("You may not see this report")
+    assert "replies" not in page.content()
+
+
+def test_a_token_that_the_browser_keeps_outside_its_cookies_serves_too(airflow, backfill, page):
+    page.goto(backfill.report_url)
+    page.evaluate("token => localStorage.setItem('token', token)", airflow.login("viewer"))
+    page.reload()
+    expect(page.locator("#partitions")).to_be_visible()
+
+
+def test_only_the_tasks_own_output_is_shown_whatever_the_address_says(airflow, backfill, tmp_path):
+    Attempt(write_questions(tmp_path / "in", [""], ["private"]), other := tmp_path / "other").complete()
+    url = backfill.report_url
+
+    asked = get(airflow, f"{url}&output_path={quote(str(other))}&dag_id=another")
+
+    assert (asked.status_code, asked.headers["cache-control"]) == (200, "no-store")
+    assert backfill.output in asked.text
+    assert "private" not in asked.text
+    for wrong in (
+        url.replace("/answer?", "/poke?"),
+        url.replace("=-1", "=0"),
+        url.replace("sensed_backfill", "~"),
+    ):
+        assert get(airflow, wrong).status_code == 404
+
+
+def test_an_output_that_cannot_be_read_is_explained(airflow, backfill):
+    run = {"output_path": "s3://bucket/replies", "aws_conn_id": "absent", "ray_job_url": "javascript:0"}
+    entry = {"key": "rayllm_run", "value": run, "map_index": 0}
+    airflow.api("POST", f"{backfill.run.path}/taskInstances/deferred/xcomEntries", json=entry)
+
+    response = get(airflow, backfill.report_url.replace("/answer?map_index=-1", "/deferred?map_index=0"))
+
+    assert response.status_code == 502
+    assert "finds no connection" in response.text
+    assert "javascript:" not in response.text
+
+
+def test_the_open_page_and_the_last_sensor_learn_that_the_job_was_stopped(
+    airflow, backfill, page, ray_cluster
+):
+    open_as(page, airflow, "viewer", backfill.report_url)
+    page.locator("#settings summary").click()
+    job = backfill.run.task("answer").xcom("rayllm_run")["ray_job_url"].rpartition("/")[2]
+
+    with JobsApi(ray_cluster) as api:
+        api.stop(job)
+
+    expect(page.locator("h1")).to_contain_text("The job was stopped")
+    expect(page.locator("#settings table")).to_be_visible()
+    page.get_by_role("button", name="Copy").click()
+    expect(page.locator("#copy")).to_have_text("Copied")
+    command = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+    assert command[:4] == [
+        f"AWS_ENDPOINT_URL={backfill.bucket.access.s3.endpoint_url}",
+        "rayllm",
+        "retry",
+        backfill.output,
+    ]
+    sensor = backfill.run.task("deferred", 1)
+    sensor.wait_for_state("failed")
+    assert wait_for(sensor.xcom, "the metrics of the failed sensor")["state"] == "stopped"
