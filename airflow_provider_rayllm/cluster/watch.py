@@ -130,6 +130,8 @@ class JobWatch(BaseModel):
             return None
         for line in self._new_lines(api, job):
             if status := JobStatus.from_line(line):
+                # A driver that does not fit its cluster ends before it has read the request.
+                status.summary.output_path = status.summary.output_path or self.status.summary.output_path
                 self.status = status
             elif line.strip():
                 poll.lines.append(_COLOURS.sub("", line).rstrip())

@@ -10,8 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.mock_dashboard import TOKEN
-
 
 def pytest_configure(config):
     # Before a test module imports Airflow, which would read and write the developer's ~/airflow.
@@ -25,7 +23,7 @@ class TaskRun:
         from airflow.sdk.execution_time.context import OutletEventAccessors
 
         self.operator, self.xcom, self.triggers, self.log = operator, {}, [], io.StringIO()
-        operator._log = self._logger = logging.Logger("task")
+        operator._log = operator._cached_logger = self._logger = logging.Logger("task")
         self._logger.addHandler(logging.StreamHandler(self.log))
         instance = SimpleNamespace(
             dag_id=operator.dag_id,
@@ -80,5 +78,5 @@ def set_connection(monkeypatch):
 @pytest.fixture
 def ray_connection(dashboard, set_connection):
     """The connection ``ray`` leads to the mock dashboard, whose jobs succeed at once."""
-    set_connection("ray", conn_type="rayllm", host=dashboard.address, password=TOKEN)
+    set_connection("ray", conn_type="rayllm", host=dashboard.address, password=dashboard.cluster.token)
     dashboard.on_submit = lambda job: job.succeed()
