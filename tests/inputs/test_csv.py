@@ -42,6 +42,8 @@ FORMS = {
     "title": "Support tickets\n" + saved(),
     "padded title": "Support tickets;\n;\n" + saved(";"),
     "title with a comma": "Tickets, December\n\n" + saved(),
+    "title with a comma and no gap": "Tickets, December\n" + saved(),
+    "title wider than the table": "Tickets,2026,final\n" + saved(),
     "comments": "# exported, by a script\n# version 2\n" + saved(),
     "excel's sep line": "sep=;\n" + saved(";"),
     "trailing delimiters": saved(end=",,\n"),

@@ -122,3 +122,10 @@ def test_a_damaged_file_or_a_repeated_column_is_refused_by_name(tmp_path):
         read(path)
     with pytest.raises(InputError, match=r"a\.parquet cannot be read as Parquet"):
         read(write(path, path.read_bytes()[:-10]))
+
+
+@pytest.mark.parametrize("wrap", [lambda at: at, lambda at: {"times": [at]}], ids=["flat", "nested"])
+def test_a_far_timestamp_from_spark_does_not_wrap_round(tmp_path, wrap):
+    values = [wrap(datetime.datetime(2026, 1, 1)), None, wrap(datetime.datetime(9999, 12, 31))]
+    pq.write_table(pa.table({"until": values}), tmp_path / "a.parquet", use_deprecated_int96_timestamps=True)
+    assert read(tmp_path).table["until"].to_pylist() == values

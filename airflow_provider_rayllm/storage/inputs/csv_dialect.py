@@ -143,8 +143,8 @@ def _header_index(rows: list[_Row], name: str | None) -> int:
         below = top[min(index + 1, len(top) - 1)]
         if len(row.cells) == 1 < len(below.cells) and below.names(name):
             continue
-        # Below a full row, this one is data that happens to hold the name.
-        is_first = all(above.filled < max(row.filled, 2) or above.is_a_comment for above in top[:index])
+        # Below a row of the same kind, this one is data that happens to hold the name.
+        is_first = all(_is_a_title(above, row, below) for above in top[:index])
         if is_first or row.follows_a_gap:
             return index
     usual = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
@@ -155,6 +155,13 @@ def _header_index(rows: list[_Row], name: str | None) -> int:
         if not is_a_title and not (row.width < widest and len(row.cells) < usual and has_a_gap_below):
             return index
     return 0
+
+
+def _is_a_title(row: _Row, header: _Row, first_data: _Row) -> bool:
+    if row.filled < max(header.filled, 2) or row.is_a_comment:
+        return True
+    reads_like_prose = row.cells[-1].startswith(" ") and not first_data.cells[-1].startswith(" ")
+    return reads_like_prose or len(row.cells) != len(header.cells) == len(first_data.cells) > 1
 
 
 def _dialect(reading: _Reading, lines: list[str]) -> Dialect:

@@ -52,6 +52,8 @@ def detect_text(
 ) -> Dialect:
     claimed = options.format or format_by_name(path)
     data = head.removeprefix(codecs.BOM_UTF8)
+    if options.format is None and data.startswith(b'{"') and _is_json(data.partition(b"\n")[0]):
+        claimed = "jsonl"
     if claimed in ("json", "jsonl") or (claimed is None and data.lstrip()[:1] in (b"{", b"[")):
         return Dialect(format="jsonl" if _has_one_record_a_line(data, claimed) else "json", encoding=encoding)
     split = data.splitlines(keepends=True)

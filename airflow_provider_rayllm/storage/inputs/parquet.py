@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from airflow_provider_rayllm.errors import InputError, describe
@@ -18,7 +19,8 @@ from airflow_provider_rayllm.storage.inputs.schema import encode_schema
 from airflow_provider_rayllm.storage.inputs.widening import EXACT_IN_FLOAT, LONG
 from airflow_provider_rayllm.storage.router import Storage
 
-_BUFFER_BYTES = 2**20
+# For each column. Less than S3Store reads ahead would fetch the same bytes several times.
+_BUFFER_BYTES = 4 * 2**20
 _BATCH_ROWS = 2048
 _SAMPLE_ROWS = 8
 
@@ -34,13 +36,38 @@ def _explained(path: str) -> Iterator[None]:
         ) from None
 
 
-def _open(file: BinaryIO) -> pq.ParquetFile:
-    return pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
+def _open(file: BinaryIO, int96_unit: str) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        file,
+        buffer_size=_BUFFER_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit=int96_unit,
+    )
+
+
+def _int96_unit(file: BinaryIO, leaves: list[str]) -> str:
+    """Spark's timestamps wrap round without a word if one, such as 9999-12-31, is too far for nanoseconds."""
+    for batch in _open(file, "us").iter_batches(columns=leaves, use_threads=False):
+        if any(map(_has_a_far_time, batch.columns)):
+            return "us"
+    return "ns"
+
+
+def _has_a_far_time(column: pa.Array) -> bool:
+    if pa.types.is_timestamp(column.type):
+        return (pc.max(pc.abs(column.cast(pa.int64()))).as_py() or 0) >= 2**63 // 1000
+    if pa.types.is_struct(column.type):
+        return any(map(_has_a_far_time, column.flatten()))
+    return pa.types.is_nested(column.type) and _has_a_far_time(column.values)
 
 
 def scan_parquet(path: str, storage: Storage, rows_per_shard: int) -> FileScan:
     with storage.open(path) as file, _explained(path):
-        parquet = _open(file)
+        parquet, unit = _open(file, "ns"), "ns"
+        if int96 := [leaf.path for leaf in parquet.schema if leaf.physical_type == "INT96"]:
+            unit = _int96_unit(file, int96)
+            parquet = _open(file, unit)
         schema, metadata = parquet.schema_arrow, parquet.metadata
         for name, count in Counter(schema.names).items():
             if count > 1:
@@ -56,7 +83,7 @@ def scan_parquet(path: str, storage: Storage, rows_per_shard: int) -> FileScan:
         pa.field(field.name, field.type, metadata=LONG if field.name in long else None) for field in schema
     ]
     return FileScan(
-        dialect=Dialect(format="parquet", columns=schema.names),
+        dialect=Dialect(format="parquet", columns=schema.names, int96_unit=unit),
         slices=[Slice(first_row=first, rows=min(step, rows - first)) for first in range(0, rows, step)],
         arrow_schema=encode_schema(pa.schema(fields)),
     )
@@ -93,10 +120,10 @@ def _long_columns(groups: list[pq.RowGroupMetaData]) -> set[str]:
 
 
 class _RowCursor:
-    def __init__(self, path: str, storage: Storage) -> None:
+    def __init__(self, path: str, dialect: Dialect, storage: Storage) -> None:
         self._file = storage.open(path)
         try:
-            self._parquet = _open(self._file)
+            self._parquet = _open(self._file, dialect.int96_unit)
         except BaseException:
             self._file.close()
             raise
@@ -142,7 +169,10 @@ class _RowCursor:
 _cursors: CursorPool[_RowCursor] = CursorPool()
 
 
-def read_parquet(path: str, part: Slice, storage: Storage) -> pa.Table:
+def read_parquet(path: str, dialect: Dialect, part: Slice, storage: Storage) -> pa.Table:
     key = (path, storage.stat(path))
-    with _explained(path), _cursors.borrow(key, part.first_row, lambda: _RowCursor(path, storage)) as cursor:
+    with (
+        _explained(path),
+        _cursors.borrow(key, part.first_row, lambda: _RowCursor(path, dialect, storage)) as cursor,
+    ):
         return cursor.read(part.first_row, part.rows)

@@ -76,8 +76,8 @@ class _TextColumns:
 
 
 class _ParquetColumns:
-    def __init__(self, path: str, part: Slice, storage: Storage) -> None:
-        self._table = read_parquet(path, part, storage)
+    def __init__(self, path: str, dialect: Dialect, part: Slice, storage: Storage) -> None:
+        self._table = read_parquet(path, dialect, part, storage)
         self.rows = self._table.num_rows
         self.errors: dict[int, str] = {}
         # Arrow does not check the strings that it reads, and other readers would refuse our output.
@@ -123,8 +123,7 @@ def read_slice(
     partition_values: Mapping[str, str | None],
 ) -> Records:
     """One row for each record, in ``schema``. Safe to call from several threads."""
-    is_text = dialect.format != "parquet"
-    source = _TextColumns(path, dialect, slice, storage) if is_text else _ParquetColumns(path, slice, storage)
+    source = (_ParquetColumns if dialect.format == "parquet" else _TextColumns)(path, dialect, slice, storage)
     if source.rows != slice.rows:
         raise InputError(f"{path} has changed since the job was planned. Run the job again.")
     own_names = {shared: own for own, shared in align(dialect.columns, schema.names).items()}

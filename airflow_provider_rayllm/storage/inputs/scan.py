@@ -17,6 +17,8 @@ class Dialect(BaseModel):
     encoding: str = "utf-8"
     columns: list[str] = Field(default_factory=list)
     openai_batch: bool = False
+    int96_unit: str = "ns"
+    """The unit for the timestamps of Spark and Impala."""
 
     delimiter: str | None = None
     """None in a CSV file of one column, where each line is one cell."""

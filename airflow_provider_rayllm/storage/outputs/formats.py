@@ -26,16 +26,29 @@ def encode_output(
         [*inputs.columns, *answers.columns], schema=pa.schema([*inputs.schema, *answers.schema])
     )
     if output_format == "parquet":
-        sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, compression="zstd")
-        return bytes(sink.getvalue().to_pybytes())
-    rows = json_rows(table)
+        return _parquet(table)
+    rows = _json_rows(table)
     if output_format == "openai":
         rows = (result_of(row, index, output_column, model) for index, row in enumerate(rows))
     return b"".join(json_line(row).encode() for row in rows)
 
 
-def json_rows(table: pa.Table) -> Iterator[dict[str, Any]]:
+def _parquet(table: pa.Table) -> bytes:
+    # Readers merge a row group's dictionaries, which may overflow the narrow indices that pandas writes.
+    keep_apart = any(
+        pa.types.is_dictionary(column.type)
+        and sum(len(chunk.dictionary) for chunk in column.chunks)
+        >= 2 ** (column.type.index_type.bit_width - 1)
+        for column in table.columns
+    )
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(sink, table.schema, compression="zstd") as writer:
+        for row_group in table.to_batches() if keep_apart else [table]:
+            writer.write(row_group)
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def _json_rows(table: pa.Table) -> Iterator[dict[str, Any]]:
     for batch in table.to_batches(_ROWS_AT_ONCE):
         names = batch.schema.names
         for values in zip(
@@ -48,6 +61,9 @@ def decode_answers(
     data: bytes, output_format: str, answer_schema: pa.Schema, *, output_column: str
 ) -> pa.Table:
     if output_format == "parquet":
+        if any(map(pa.types.is_fixed_size_list, answer_schema.types)):
+            # pyarrow up to 25 cannot read a null fixed-size list, so hide the note that says it is one.
+            data = b"ARROW:hidden".join(data.rsplit(b"ARROW:schema", 1))
         table = pq.ParquetFile(pa.BufferReader(data)).read(answer_schema.names, use_threads=False)
         return table.select(answer_schema.names).cast(answer_schema)
     lines, tables = data.splitlines(), [answer_schema.empty_table()]
