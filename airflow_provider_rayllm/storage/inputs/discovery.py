@@ -22,8 +22,8 @@ from airflow_provider_rayllm.storage.inputs.partitions import (
     trailing_values,
 )
 from airflow_provider_rayllm.storage.paths import is_s3, is_within, name_of, normalize, parent_of, relative_to
-from airflow_provider_rayllm.storage.router import Storage, map_calls
-from airflow_provider_rayllm.storage.store import FileInfo
+from airflow_provider_rayllm.storage.router import map_calls
+from airflow_provider_rayllm.storage.store import FileInfo, Store
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class _Source:
         return self.file is not None or (bool(self.pattern) and not self.pattern[-1].endswith("*"))
 
 
-def _source(given: str, storage: Storage) -> _Source:
+def _source(given: str, storage: Store) -> _Source:
     path = normalize(given)
     if file := storage.stat(path):
         return _Source(path, parent_of(path), file=file)
@@ -75,11 +75,11 @@ def _source(given: str, storage: Storage) -> _Source:
     return _Source(path, "/".join(parts[:fixed]) or "/", tuple(parts[fixed:]))
 
 
-def _sources(input_paths: list[str], storage: Storage) -> list[_Source]:
+def _sources(input_paths: list[str], storage: Store) -> list[_Source]:
     return map_calls(lambda path: _source(path, storage), input_paths, input_paths[0])
 
 
-def input_folders(input_paths: list[str], storage: Storage) -> list[str]:
+def input_folders(input_paths: list[str], storage: Store) -> list[str]:
     return list(dict.fromkeys(source.folder for source in _sources(input_paths, storage)))
 
 
@@ -87,7 +87,7 @@ class _Search:
     """Lists a folder's files only once its partition is known to be wanted."""
 
     def __init__(
-        self, root: str, storage: Storage, partitions: list[str] | DateRange | None, exclude: Sequence[str]
+        self, root: str, storage: Store, partitions: list[str] | DateRange | None, exclude: Sequence[str]
     ) -> None:
         self._root, self._storage = root, storage
         self._root_values = trailing_values(root)
@@ -150,7 +150,7 @@ def _rests(pattern: tuple[str, ...], name: str) -> list[tuple[str, ...]]:
 
 def discover(
     input_paths: list[str],
-    storage: Storage,
+    storage: Store,
     *,
     options: InputOptions,
     partitions: list[str] | DateRange | None = None,
@@ -230,7 +230,7 @@ def _named(files: list[FileInfo], root: str) -> list[InputFile]:
     return [InputFile(named[name], name) for name in sorted(named, key=natural_order)]
 
 
-def _nothing_at(source: _Source, found: list[FileInfo], storage: Storage) -> MissingInputError:
+def _nothing_at(source: _Source, found: list[FileInfo], storage: Store) -> MissingInputError:
     if source.file and found:
         return MissingInputError(f"{source.path} is empty.")
     if found:

@@ -17,7 +17,7 @@ from airflow_provider_rayllm.storage.inputs.cursors import CursorPool
 from airflow_provider_rayllm.storage.inputs.scan import Dialect, FileScan, Slice
 from airflow_provider_rayllm.storage.inputs.schema import encode_schema
 from airflow_provider_rayllm.storage.inputs.widening import EXACT_IN_FLOAT, LONG
-from airflow_provider_rayllm.storage.router import Storage
+from airflow_provider_rayllm.storage.store import Store
 
 # For each column. Less than S3Store reads ahead would fetch the same bytes several times.
 _BUFFER_BYTES = 4 * 2**20
@@ -62,7 +62,7 @@ def _has_a_far_time(column: pa.Array) -> bool:
     return pa.types.is_nested(column.type) and _has_a_far_time(column.values)
 
 
-def scan_parquet(path: str, storage: Storage, rows_per_shard: int) -> FileScan:
+def scan_parquet(path: str, storage: Store, rows_per_shard: int) -> FileScan:
     with storage.open(path) as file, _explained(path):
         parquet, unit = _open(file, "ns"), "ns"
         if int96 := [leaf.path for leaf in parquet.schema if leaf.physical_type == "INT96"]:
@@ -120,7 +120,7 @@ def _long_columns(groups: list[pq.RowGroupMetaData]) -> set[str]:
 
 
 class _RowCursor:
-    def __init__(self, path: str, dialect: Dialect, storage: Storage) -> None:
+    def __init__(self, path: str, dialect: Dialect, storage: Store) -> None:
         self._file = storage.open(path)
         try:
             self._parquet = _open(self._file, dialect.int96_unit)
@@ -169,7 +169,7 @@ class _RowCursor:
 _cursors: CursorPool[_RowCursor] = CursorPool()
 
 
-def read_parquet(path: str, dialect: Dialect, part: Slice, storage: Storage) -> pa.Table:
+def read_parquet(path: str, dialect: Dialect, part: Slice, storage: Store) -> pa.Table:
     key = (path, storage.stat(path))
     with (
         _explained(path),

@@ -17,27 +17,26 @@ from airflow_provider_rayllm.storage.inputs.partitions import spells
 from airflow_provider_rayllm.storage.inputs.scan import Dialect, FileScan, Records, Slice
 from airflow_provider_rayllm.storage.inputs.stream import TextStream
 from airflow_provider_rayllm.storage.inputs.text import read_text, scan_text
-from airflow_provider_rayllm.storage.router import Storage
-from airflow_provider_rayllm.storage.store import FileInfo
+from airflow_provider_rayllm.storage.store import FileInfo, Store
 from airflow_provider_rayllm.storage.values import python_values
 
 
 def peek_columns(
-    info: FileInfo, options: InputOptions, storage: Storage, wanted: Sequence[str] = ()
+    info: FileInfo, options: InputOptions, storage: Store, wanted: Sequence[str] = ()
 ) -> list[str]:
     """The columns that the file's first megabyte shows."""
     return _scan(info, options, storage, 2**62, wanted, head_only=True).dialect.columns
 
 
 def scan_file(
-    info: FileInfo, options: InputOptions, storage: Storage, rows_per_shard: int, wanted: Sequence[str] = ()
+    info: FileInfo, options: InputOptions, storage: Store, rows_per_shard: int, wanted: Sequence[str] = ()
 ) -> FileScan:
     """``wanted`` are the columns that the job needs, input column first. They help to find a CSV header."""
     return _scan(info, options, storage, rows_per_shard, wanted, head_only=False)
 
 
 def _scan(
-    info: FileInfo, options: InputOptions, storage: Storage, rows: int, wanted: Sequence[str], head_only: bool
+    info: FileInfo, options: InputOptions, storage: Store, rows: int, wanted: Sequence[str], head_only: bool
 ) -> FileScan:
     if not is_parquet(info.path, b"", options):
         with TextStream(info.path, storage) as stream:
@@ -58,7 +57,7 @@ def _refuse_repeated(path: str, dialect: Dialect, wanted: Sequence[str]) -> None
 
 
 class _TextColumns:
-    def __init__(self, path: str, dialect: Dialect, part: Slice, storage: Storage) -> None:
+    def __init__(self, path: str, dialect: Dialect, part: Slice, storage: Store) -> None:
         records = read_text(path, dialect, part, storage)
         self._fields = [record.fields or {} for record in records]
         self.rows = len(records)
@@ -76,7 +75,7 @@ class _TextColumns:
 
 
 class _ParquetColumns:
-    def __init__(self, path: str, dialect: Dialect, part: Slice, storage: Storage) -> None:
+    def __init__(self, path: str, dialect: Dialect, part: Slice, storage: Store) -> None:
         self._table = read_parquet(path, dialect, part, storage)
         self.rows = self._table.num_rows
         self.errors: dict[int, str] = {}
@@ -117,7 +116,7 @@ def read_slice(
     dialect: Dialect,
     slice: Slice,
     schema: pa.Schema,
-    storage: Storage,
+    storage: Store,
     *,
     columns: Sequence[str],
     partition_values: Mapping[str, str | None],

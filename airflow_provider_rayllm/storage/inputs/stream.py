@@ -11,7 +11,7 @@ import pyarrow as pa
 from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.storage.inputs import limits
 from airflow_provider_rayllm.storage.inputs.encoding import SPLIT_AS_BYTES
-from airflow_provider_rayllm.storage.router import Storage
+from airflow_provider_rayllm.storage.store import Store
 
 CHUNK_BYTES = 2**18
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
@@ -21,7 +21,7 @@ _USUAL_EXPANSION = 50
 class TextStream:
     """Encodings in which a line end may be more or less than one byte are turned into UTF-8."""
 
-    def __init__(self, path: str, storage: Storage, encoding: str = "utf-8") -> None:
+    def __init__(self, path: str, storage: Store, encoding: str = "utf-8") -> None:
         self.path = path
         self.position = 0
         self._file = storage.open(path)

@@ -25,7 +25,7 @@ from airflow_provider_rayllm.storage.inputs.scan import Dialect, FileScan, Slice
 from airflow_provider_rayllm.storage.inputs.schema import too_many_columns
 from airflow_provider_rayllm.storage.inputs.shapes import Shape, widen
 from airflow_provider_rayllm.storage.inputs.stream import TextStream, split_lines
-from airflow_provider_rayllm.storage.router import Storage
+from airflow_provider_rayllm.storage.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _BYTES_PER_EMPTY_CELL = 8
 def scan_text(
     stream: TextStream,
     options: InputOptions,
-    storage: Storage,
+    storage: Store,
     rows_per_shard: int,
     wanted: Sequence[str],
     *,
@@ -158,7 +158,7 @@ def _records(
 _cursors: CursorPool[TextStream] = CursorPool()
 
 
-def read_text(path: str, dialect: Dialect, part: Slice, storage: Storage) -> list[TextRecord]:
+def read_text(path: str, dialect: Dialect, part: Slice, storage: Store) -> list[TextRecord]:
     def read(stream: TextStream) -> list[TextRecord]:
         stream.skip_to(part.offset)
         return list(_records(path, stream.chunks(part.size), dialect, Decoder(dialect.encoding), part))
