@@ -51,7 +51,9 @@ def state_of(partition: PartitionStatus, now: float) -> PartitionState:
 
 
 def metrics_of(name: str, path: str, parts: list[PartitionStatus], now: float) -> PartitionMetrics:
-    state = min((state_of(one, now) for one in parts), key=_STATES_BY_URGENCY.index, default="missing")
+    state: PartitionState = min(
+        (state_of(one, now) for one in parts), key=_STATES_BY_URGENCY.index, default="missing"
+    )
     progress = [one.progress for one in parts]
     stored = sorted((one.state for one in parts if one.state), key=lambda one: one.updated_at, reverse=True)
     rows_total = sum(one.rows_total for one in progress)

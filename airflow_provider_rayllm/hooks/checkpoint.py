@@ -67,7 +67,7 @@ class CheckpointHook(BaseHook):
         if input_path:
             paths = [input_path] if isinstance(input_path, str | os.PathLike) else input_path
             options = InputOptions.parse(input_options or {})
-            return missing_by_input(self._storage, root, list(map(os.fspath, paths)), chosen, options)
+            return missing_by_input(self._storage, root, [os.fspath(one) for one in paths], chosen, options)
         if chosen is None:
             raise ConfigError("Give input_path or partitions, which say what the output should hold.")
         return missing_by_name(self._storage, root, chosen)

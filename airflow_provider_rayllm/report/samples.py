@@ -45,7 +45,7 @@ def read_samples(storage: Store, overview: Overview) -> list[Sample]:
     """From the partition that changed last."""
     published = [one for one in overview.partitions if one.progress.shards_done]
     partition = max(published, key=lambda one: one.state.updated_at if one.state else 0, default=None)
-    plan = partition and load_plan(storage, partition)
+    plan = load_plan(storage, partition) if partition else None
     if partition is None or plan is None:
         return []
     name = plan.spec["output_column"]

@@ -29,7 +29,7 @@ class PartitionTrigger(BaseTrigger):
         poke_interval: float,
         deadline: float,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.wait = wait
         self.aws_conn_id = aws_conn_id
         self.dag_id = dag_id
@@ -49,7 +49,7 @@ class PartitionTrigger(BaseTrigger):
         except RayLLMError as error:
             # Keys may have expired. The task fetches new ones, and fails if it meets the error too.
             self.log.warning("%s", error)
-        yield TriggerEvent({"deadline": self.deadline})
+        yield TriggerEvent({"deadline": self.deadline})  # type: ignore[no-untyped-call]
 
     async def _watch(self) -> None:
         wait, storage, last_message = PartitionWait(**self.wait), None, None
