@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 @contextmanager
 def serve(reply):
-    """``reply(request)`` gives (status, body) or (status, body, headers). Yields ``port`` and ``requests``."""
+    """``reply(request)`` gives (status, body) and maybe headers. Yields ``port`` and ``requests``."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):

@@ -1,0 +1,94 @@
+"""A transform's checkpoint, without Ray."""
+
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+from airflow_provider_rayllm.checkpoint.answers import answer_schema
+from airflow_provider_rayllm.errors import ConfigError, StaleOutputError
+from airflow_provider_rayllm.job.placement import plan_placement
+from airflow_provider_rayllm.job.setup import resolve_model
+from airflow_provider_rayllm.job.transform.checkpoint import KEY, Checkpoint
+from airflow_provider_rayllm.job.transform.plan import Plan
+from airflow_provider_rayllm.job.transform.rows import RowKeys
+from airflow_provider_rayllm.job.transform.spec import TransformSpec
+from airflow_provider_rayllm.spec.access import Access
+
+# Written by the first release, from ROWS. Later releases must resume from it, so never write it again.
+FORMAT_1 = Path(__file__).with_name("checkpoint_format_1")
+ROWS = [{"q": "é"}, {"q": "é"}, {"q": [{"role": "user", "content": "Hi", "name": None}]}, {"q": b"\xff"}]
+
+
+def plan(path, **changes):
+    settings = {"model": "served", "endpoint": "http://llm.test/v1", "input_column": "q", **changes}
+    spec = TransformSpec.parse(
+        {"sampling_params": {"seed": 1}, "checkpoint_config": {"path": str(path)}, **settings}
+    )
+    return Plan("test", spec, resolve_model(spec, Access()), plan_placement(spec, [], cpu_build=True))
+
+
+def keys(rows=ROWS):
+    return list(map(RowKeys(count_equal_rows=True).next, rows))
+
+
+def save(of, **columns):
+    checkpoint, schema = Checkpoint(of), answer_schema(of.spec)
+    checkpoint.begin(resume=True)
+    rows = [{of.spec.output_column: f"answer {number}", **columns} for number in range(len(ROWS))]
+    checkpoint.save(pa.Table.from_pylist(rows, schema).append_column(KEY, pa.array(keys())))
+
+
+def saved(of, resume=True):
+    answers = Checkpoint(of).begin(resume)
+    return [row[0][0].as_py() for key in keys() if (row := answers.get(key)) is not None]
+
+
+def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "saved")
+    assert saved(plan(folder)) == [f"answer {number}" for number in range(4)]
+
+
+@pytest.mark.parametrize("change", [{"model": "other"}, {"template": "Q: {input}"}, {"id_column": "id"}])
+def test_other_settings_are_refused_until_the_checkpoint_is_replaced(tmp_path, change):
+    save(plan(tmp_path))
+    with pytest.raises(StaleOutputError, match=rf"{next(iter(change))}: was.*resume_from_checkpoint=False"):
+        saved(plan(tmp_path, **change))
+    assert len(saved(plan(tmp_path, num_workers=4))) == 4
+    assert saved(plan(tmp_path, **change), resume=False) == saved(plan(tmp_path)) == []
+
+
+def test_chained_transforms_share_a_path_and_cleanup_takes_only_its_own_files(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    first, second = plan(tmp_path), plan(tmp_path, output_column="second", model="other")
+    save(first)
+    save(second)
+    Checkpoint(first).drop()
+    assert (len(saved(first)), len(saved(second)), (tmp_path / "notes.txt").exists()) == (0, 4, True)
+
+
+def test_a_damaged_chunk_counts_as_missing(tmp_path):
+    save(plan(tmp_path))
+    (chunk,) = tmp_path.rglob("*.chunk")
+    chunk.write_bytes(chunk.read_bytes()[:-20])
+    assert saved(plan(tmp_path)) == []
+
+
+@pytest.mark.parametrize(("tokens", "kept"), [(0, 0), (5, 4)])
+def test_only_an_error_that_cost_nothing_is_tried_again(tmp_path, tokens, kept):
+    save(plan(tmp_path), response_error="failed", response_generated_tokens=tokens)
+    assert len(saved(plan(tmp_path))) == kept
+
+
+def test_keys_follow_the_content_and_not_the_order_or_a_blocks_null_fields():
+    assert len(set(keys())) == 4
+    assert set(keys(ROWS[::-1])) == set(keys())
+    assert keys([{"q": [{"role": "user", "content": "Hi"}]}]) == keys()[2:3]
+    by_id = RowKeys(count_equal_rows=False).next
+    assert by_id({"id": 1, "q": "a"}) == by_id({"id": 1, "q": "a"}) != by_id({"id": 1, "q": "b"})
+
+
+def test_a_checkpoint_needs_a_path(tmp_path):
+    with pytest.raises(ConfigError, match="needs a path"):
+        plan(tmp_path, checkpoint_config={"checkpoint_frequency": 5})
