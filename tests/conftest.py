@@ -11,6 +11,7 @@ pytest_plugins = [
     "tests.support.mock_dashboard",
     "tests.support.ray_cluster",
     "tests.support.s3",
+    "tests.support.small_job",
 ]
 
 # Every process that the tests start inherits these. Nothing may call a metadata or telemetry address.

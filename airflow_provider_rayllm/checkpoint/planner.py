@@ -111,18 +111,24 @@ class Planner:
     def _check_late_files(self, draft: Draft) -> None:
         if not (draft.kept and draft.found.plan):
             return
-        schema = decode_schema(draft.found.plan.input_schema)
-        try:
-            for file in draft.new:
-                check_fits(file.info.path, self._scans[file.info.path][0], schema)
-        except InputError:
-            if not self._spec.overwrite:
-                raise
+        scans = {file.info.path: self._scans[file.info.path][0] for file in draft.new}
+        if not self._all_fit(scans, decode_schema(draft.found.plan.input_schema)):
             draft.start_over()
             self._scan(draft.new)
 
+    def _all_fit(self, scans: dict[str, FileScan], schema: pa.Schema) -> bool:
+        """``False`` only if the output may be replaced. Otherwise a file that does not fit is refused."""
+        try:
+            for path, scan in scans.items():
+                check_fits(path, scan, schema)
+        except InputError:
+            if not self._spec.overwrite:
+                raise
+            return False
+        return True
+
     def _common_schema(self, drafts: list[Draft]) -> pa.Schema:
-        """One schema for the partitions that have none yet, as near as can be to that of the others."""
+        """One schema for the partitions that have none yet: that of the others, if there are any."""
         paths = [file.info.path for draft in drafts if not draft.kept for file in draft.new]
         if not paths:
             return pa.schema([])
@@ -130,20 +136,19 @@ class Planner:
         planned = [draft.found.plan for draft in drafts if draft.kept and draft.found.plan]
         example = next((plan for plan in reversed(planned) if plan.rows), None)
         if example:
-            try:
-                return unify_schemas(scans, decode_schema(example.input_schema))
-            except InputError:
-                if not self._spec.overwrite:
-                    raise
+            schema = decode_schema(example.input_schema)
+            if self._all_fit(scans, schema):
+                return schema
             for draft in drafts:
                 draft.start_over()
                 self._scan(draft.new)
             return self._common_schema(drafts)
         if (neighbour := self._neighbouring_plan()) and neighbour.rows:
-            try:
-                return unify_schemas(scans, decode_schema(neighbour.input_schema))
-            except InputError as error:
-                log.warning("This partition gets another schema than the ones beside it. %s", error)
+            theirs = decode_schema(neighbour.input_schema)
+            if (schema := unify_schemas(scans, theirs)) != theirs:
+                changed = ", ".join(field.name for field in schema if field not in list(theirs))
+                log.warning("This partition's schema differs from the ones beside it in: %s.", changed)
+            return schema
         return unify_schemas(scans)
 
     def _neighbouring_plan(self) -> Plan | None:

@@ -1,0 +1,197 @@
+"""Crashes and pauses the real commit protocol at every one of its storage calls."""
+
+import io
+import itertools
+import json
+import queue
+import threading
+from contextlib import suppress
+
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_provider_rayllm.checkpoint.answers import ROW
+from airflow_provider_rayllm.checkpoint.fingerprint import answer_settings
+from airflow_provider_rayllm.checkpoint.plan import decode_schema
+from airflow_provider_rayllm.checkpoint.planner import Planner, find_input
+from airflow_provider_rayllm.checkpoint.status import read_partition
+from airflow_provider_rayllm.errors import RayLLMError
+from airflow_provider_rayllm.job.engines.protocol import Choice, Completion
+from airflow_provider_rayllm.job.ledger import PartitionAccount
+from airflow_provider_rayllm.job.stages.answers import Outcome, answer_table
+from airflow_provider_rayllm.job.stages.commit import publish_shard, saved_rows
+from airflow_provider_rayllm.job.stages.read import read_records
+from airflow_provider_rayllm.spec.job import JobSpec
+from tests.support.memory_store import Intercepted, MemoryStore
+
+pytestmark = pytest.mark.slow
+ROWS = 5
+
+
+class Crash(BaseException):
+    pass
+
+
+def store_with_input():
+    store = MemoryStore()
+    store.write("/in/a.jsonl", "".join(json.dumps({"id": n, "q": "x"}) + "\n" for n in range(ROWS)).encode())
+    return store
+
+
+def attempt(store, model="old", generated=None):
+    """One whole attempt, a call at a time. The new model also has fewer shards, which retires a file."""
+    size = 2 if model == "old" else 3
+    spec = JobSpec(
+        model=model,
+        input_path="/in",
+        output_path="/out",
+        input_column="q",
+        overwrite=True,
+        rows_per_shard=size,
+    )
+    [work] = Planner(store, spec, answer_settings(spec, model, {}), {}, {}).plan(find_input(store, spec))
+    account = PartitionAccount(work)
+    for shard in list(account.pending.values()):
+        job = shard.job
+        for row in sorted(set(range(job.shard.slice.rows)) - set(saved_rows(store, job)[ROW].to_pylist())):
+            if generated is not None:
+                generated.append(job.shard.slice.first_row + row)
+            outcome = Outcome(Completion(1, [Choice(model, "stop", 1)]))
+            work.claim.chunks.write(job.key, answer_table(decode_schema(job.answer_schema), [(row, outcome)]))
+        marker = publish_shard(store, spec, job, lambda job=job: read_records(store, job, []).table, None)
+        account.mark_published(shard, marker)
+    if work.claim:
+        work.claim.complete(account.progress(), keep_chunks=False)
+
+
+def crashed_at(store, call, **options):
+    def crash(number):
+        if number >= call:
+            raise Crash
+
+    try:
+        attempt(Intercepted(store, crash), **options)
+    except Crash:
+        return True
+    return False
+
+
+def published(store):
+    files = [file for file in store.list_folder("/out").files if file.path.endswith(".parquet")]
+    tables = (pq.ParquetFile(io.BytesIO(store.read(file.path)[0])).read(use_threads=False) for file in files)
+    return [(row["id"], row["response"]) for table in tables for row in table.to_pylist()]
+
+
+def assert_whole(store, model=None):
+    rows = published(store)
+    assert rows == [(number, model or rows[0][1]) for number in range(ROWS)]
+    assert store.stat("/out/_SUCCESS")
+
+
+def assert_consistent(store):
+    rows = published(store)
+    assert len({number for number, _ in rows}) == len(rows), "a row is doubled"
+    assert len({model for _, model in rows}) <= 1, "answers are mixed"
+    if store.stat("/out/_SUCCESS") or read_partition(store, "/out").status == "complete":
+        assert_whole(store)
+
+
+def starting_from(history):
+    store = store_with_input()
+    if history == "old output":
+        attempt(store)
+    elif history == "half an old output":
+        assert crashed_at(store, 45)
+        assert 0 < len(published(store)) < ROWS
+    return store
+
+
+@pytest.mark.parametrize("history", ["nothing", "old output", "half an old output"])
+def test_a_crash_at_any_call_costs_at_most_the_row_in_flight(history):
+    start = starting_from(history)
+    for call in itertools.count(1):
+        store, generated = MemoryStore(start.files), []
+        if not crashed_at(store, call, model="new", generated=generated):
+            break
+        assert_consistent(store)
+        attempt(store, "new", generated)
+        assert_whole(store, "new")
+        assert len(generated) <= ROWS + 1
+        assert not [path for path in store.files if path.endswith(".chunk")]
+    assert call > 40
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.sampled_from(["old", "new"]), st.integers(1, 95)), max_size=5))
+def test_any_series_of_crashes_and_changes_ends_whole(series):
+    store = store_with_input()
+    for model, call in series:
+        crashed_at(store, call, model=model)
+        assert_consistent(store)
+    attempt(store, "new")
+    assert_whole(store, "new")
+
+
+@pytest.mark.parametrize("model", ["old", "new"])
+def test_an_attempt_that_wakes_up_at_any_call_cannot_spoil_its_successors_output(model):
+    for call in itertools.count(1):
+        store, taken_over = store_with_input(), []
+
+        def let_a_successor_finish(number, call=call, store=store, taken_over=taken_over):
+            if number == call:
+                taken_over.append(read_partition(store, "/out").state is not None)
+                attempt(store, model)
+
+        with suppress(RayLLMError):
+            attempt(Intercepted(store, let_a_successor_finish))
+        if not taken_over:
+            break
+        # One that had not yet claimed the partition is not old: it is the later run, and may replace.
+        assert_whole(store, model if taken_over[0] else None)
+        generated = []
+        attempt(store, published(store)[0][1], generated)
+        assert generated == []
+    assert call > 40
+
+
+@settings(max_examples=80, deadline=None, derandomize=True)
+@given(
+    st.lists(st.sampled_from(["old", "new"]), min_size=3, max_size=3),
+    st.lists(st.tuples(st.integers(0, 2), st.integers(1, 45)), min_size=2, max_size=8),
+)
+def test_attempts_that_interleave_in_any_way_leave_one_whole_output(models, turns):
+    store = store_with_input()
+    runs = [Stepped(store, model) for model in models]
+    for index, calls in [*turns, *((index, 10**6) for index in range(3))]:
+        runs[index].advance(calls)
+    assert_consistent(store)
+    assert_whole(store)
+
+
+class Stepped:
+    """An attempt on a thread that makes storage calls only when told to."""
+
+    def __init__(self, store, model):
+        self.allowed, self.turns, self.paused, self.ended = 0, queue.Queue(), queue.Queue(), False
+        threading.Thread(target=self._run, args=(store, model), daemon=True).start()
+        self.paused.get()
+
+    def _run(self, store, model):
+        try:
+            with suppress(RayLLMError):
+                attempt(Intercepted(store, self._wait), model)
+        finally:
+            self.ended = True
+            self.paused.put(None)
+
+    def _wait(self, number):
+        if number > self.allowed:
+            self.paused.put(None)
+            self.allowed += self.turns.get()
+
+    def advance(self, calls):
+        if not self.ended:
+            self.turns.put(calls)
+            self.paused.get()
