@@ -19,10 +19,21 @@ _CPU_ARGUMENTS = {
 
 
 def engine_environment(setup: EngineSetup) -> dict[str, str]:
-    environment = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    threads = {}
     if not setup.gpus:
-        environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
-    return environment
+        defaults |= {
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "TORCH_COMPILE_DISABLE": "1",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # one rank then runs in the core's own process
+        }
+        threads = {"OMP_NUM_THREADS": str(_cpu_threads(setup))}  # Ray sets it to the CPUs reserved
+    return {name: value for name, value in defaults.items() if name not in os.environ} | threads
+
+
+def _cpu_threads(setup: EngineSetup) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(setup.spec.cpus_per_worker or cores / setup.spec.max_workers) // setup.spec.ranks)
 
 
 def engine_arguments(setup: EngineSetup, model: str, card_bytes: int | None) -> dict[str, Any]:

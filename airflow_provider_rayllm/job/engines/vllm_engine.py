@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from airflow_provider_rayllm.errors import ConfigError, RowError, describe
+from airflow_provider_rayllm.job.engines import vllm_process
 from airflow_provider_rayllm.job.engines.gpu_memory import card_bytes, start_lock
 from airflow_provider_rayllm.job.engines.protocol import (
     Adapter,
@@ -30,11 +31,11 @@ from airflow_provider_rayllm.job.models.fetch import local_model
 class VLLMEngine:
     def __init__(self, setup: EngineSetup) -> None:
         require_vllm()
-        for name, value in engine_environment(setup).items():
-            os.environ.setdefault(name, value)
+        os.environ.update(engine_environment(setup))
         if setup.access.secrets.hf_token:  # as an argument, vLLM would print it with its config
             os.environ["HF_TOKEN"] = setup.access.secrets.hf_token
         self._setup, self._errors = setup, ErrorLog()
+        vllm_process.start_importing()
         self.limits, self.load = EngineLimits(max_sequences=1), EngineLoad()
         self._llm: Any = None
         self._request_ids = itertools.count()
@@ -60,6 +61,7 @@ class VLLMEngine:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        vllm_process.use_for_engine_cores()
         setup = self._setup
         shares_a_card = 0 < setup.gpus < 1
         model = local_model(setup.spec.model, setup.access)

@@ -1,0 +1,75 @@
+"""The process of vLLM's engine core: started sooner, and tied to the life of its worker.
+
+Inside a Ray actor vLLM spawns that process, which then imports torch and vLLM a second time. Here it
+is forked from a clean server, which does its importing while the worker does its own.
+"""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from multiprocessing import forkserver
+from multiprocessing.context import ForkServerContext, ForkServerProcess
+from typing import Any
+
+_SINGLE_NODE_EXECUTORS = ("vllm.v1.executor.uniproc_executor", "vllm.v1.executor.multiproc_executor")
+
+
+def start_importing() -> None:
+    forkserver.set_forkserver_preload(["vllm.v1.engine.core", *_SINGLE_NODE_EXECUTORS])
+    forkserver.ensure_running()
+
+
+@functools.cache
+def use_for_engine_cores() -> None:
+    """If a vLLM has no such hook, it starts its process in its own way."""
+    from vllm.v1.engine import utils
+
+    if vllms_choice := getattr(utils, "get_mp_context", None):
+
+        def choose() -> Any:
+            vllms_choice()  # it sets variables that the core needs
+            return _Context()
+
+        utils.get_mp_context = choose
+
+
+class _CoreProcess(ForkServerProcess):
+    def start(self) -> None:
+        self._environment = dict(os.environ)  # vLLM has added to it since the server started
+        super().start()
+
+    def run(self) -> None:
+        os.environ.update(self._environment)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # this process has threads
+        threading.Thread(target=_die_with_the_worker, daemon=True).start()
+        with tempfile.TemporaryDirectory(prefix="rayllm-ranks-") as folder:
+            _meet_in_a_file(folder)
+            super().run()
+
+
+class _Context(ForkServerContext):
+    Process = _CoreProcess
+
+
+def _die_with_the_worker() -> None:
+    # An engine that outlived a killed worker would keep the GPU's memory from its replacement.
+    if worker := multiprocessing.parent_process():
+        worker.join()
+        for pid in [*(child.pid for child in multiprocessing.active_children()), os.getpid()]:
+            with suppress(ProcessLookupError):
+                os.kill(pid or os.getpid(), signal.SIGKILL)
+
+
+def _meet_in_a_file(folder: str) -> None:
+    # Ranks that meet over TCP listen on every interface, and engines that start together race for a port.
+    # vLLM names its shared memory by what follows the last colon.
+    for name in _SINGLE_NODE_EXECUTORS:
+        if hasattr(module := sys.modules.get(name), "get_distributed_init_method"):
+            vars(module)["get_distributed_init_method"] = lambda *_: f"file://{folder}/store:{os.getpid()}"
