@@ -181,7 +181,7 @@ def mapped_tasks_each_run_a_job_and_their_asset_events_start_a_dag(airflow, job,
 
 
 @case
-def forwarded_keys_open_s3_and_reach_no_log_database_or_job_listing(airflow, job, s3, ray, **_):
+def forwarded_keys_open_s3_and_reach_no_log_xcom_or_job_listing(airflow, job, s3, ray, **_):
     secret = s3.access.secrets.aws_secret_access_key
     extra = json.dumps({"endpoint_url": s3.access.s3.endpoint_url, "region_name": "us-east-1"})
     airflow.add_connection(
@@ -199,7 +199,8 @@ def forwarded_keys_open_s3_and_reach_no_log_database_or_job_listing(airflow, job
     stored = s3.client.list_objects_v2(Bucket=bucket, Prefix="task/out/")["Contents"]
     contents = [s3.client.get_object(Bucket=bucket, Key=item["Key"])["Body"].read() for item in stored]
     logs = [*airflow.home.rglob("*.log"), *ray.folder.glob("session_latest/logs/job-*")]
-    contents += [path.read_bytes() for path in (*logs, *airflow.home.glob("airflow.db*"))]
+    contents += [path.read_bytes() for path in logs]
+    contents.append(json.dumps([task.xcom(), task.xcom("rayllm_run"), task.info()]).encode())
     with JobsApi(job.cluster) as api:
         contents.append(api._call("GET", "/api/jobs/").content)
     assert not any(

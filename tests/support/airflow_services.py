@@ -7,12 +7,10 @@ import json
 import os
 import secrets
 import socket
-import sqlite3
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -22,6 +20,7 @@ import psutil
 import pytest
 
 from airflow_provider_rayllm.cluster import keeper
+from tests.support.airflow_database import postgresql
 
 REPOSITORY = Path(__file__).parents[2]
 ROLE_OF_USER = {"admin": "admin", "viewer": "viewer", "guest": ""}
@@ -67,8 +66,6 @@ class AirflowServices:
         self.home.mkdir(parents=True, exist_ok=True)
         (self.home / "passwords.json").write_text(json.dumps(self.passwords))
         self.cli("db", "migrate")
-        with closing(sqlite3.connect(self.home / "airflow.db")) as database:
-            database.execute("pragma journal_mode=wal")  # readers no longer wait for the writer
 
     def _settings(self, dag_folders):
         bundles = [
@@ -93,7 +90,7 @@ class AirflowServices:
             "core__test_connection": "Enabled",
             "dag_processor__dag_file_processor_timeout": 150,
             "dag_processor__min_file_process_interval": 3600,
-            "database__sql_alchemy_conn": f"sqlite:///{self.home}/airflow.db?timeout=60",
+            "database__sql_alchemy_conn": f"sqlite:///{self.home}/airflow.db",
             "openlineage__disabled": "true",
             "workers__execution_api_timeout": 60,
             "workers__min_heartbeat_interval": 3,
@@ -282,6 +279,8 @@ def airflow(tmp_path_factory, ray_cluster):
         "RAYLLM_DAILY_SCHEDULE": "",
     }
     folders = [REPOSITORY / "dags", REPOSITORY / "tests" / "support" / "dags"]
-    with AirflowServices(tmp_path_factory.mktemp("airflow"), environment, folders) as services:
-        services.start()
-        yield services
+    with postgresql() as database:
+        environment["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = database
+        with AirflowServices(tmp_path_factory.mktemp("airflow"), environment, folders) as services:
+            services.start()
+            yield services
