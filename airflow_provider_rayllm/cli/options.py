@@ -25,11 +25,12 @@ _SETTING_OF_FLAG = {
 _SAMPLING_FLAGS = ("max_tokens", "temperature")
 
 
-def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+def add_cluster_flags(parser: argparse.ArgumentParser, default_cluster: str = "local") -> None:
     parser.add_argument(
         "--ray-address",
         metavar="URL",
-        help="a Ray dashboard, with its token in RAY_AUTH_TOKEN; by default a private Ray starts here",
+        help="a Ray dashboard, with its token in RAY_AUTH_TOKEN, or `local` for a private Ray on this "
+        f"machine; by default, {default_cluster}",
     )
     parser.add_argument(
         "--forward-aws-credentials",
@@ -87,7 +88,7 @@ def access_from_environment() -> Access:
 def cluster_from(args: argparse.Namespace) -> Cluster | None:
     from airflow_provider_rayllm.cluster.api import Cluster
 
-    if not args.ray_address:
+    if args.ray_address in (None, "", "local"):
         return None
     return Cluster(args.ray_address, _ray_token())
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
-from airflow_provider_rayllm.cli.options import add_cluster_flags, read_yaml
+from airflow_provider_rayllm.cli.options import access_from_environment, add_cluster_flags, read_yaml
 
 _OVERRIDE_FLAGS = ("num_workers", "gpus_per_worker", "accelerator_type")
 
@@ -28,7 +29,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.add_argument("--gpus-per-worker", type=float, metavar="N")
     parser.add_argument("--accelerator-type", metavar="NAME")
     parser.add_argument("--config", metavar="FILE", help="YAML with settings that change no answer")
-    add_cluster_flags(parser)
+    add_cluster_flags(parser, default_cluster="where the last run was")
     parser.set_defaults(handler=_retry)
 
 
@@ -46,4 +47,17 @@ def _retry(args: argparse.Namespace) -> int:
         "retry_failed_rows": args.failed_rows,
         "overrides": overrides,
     }
-    return run_and_report(RetrySpec.parse(settings), args)
+    work = RetrySpec.parse(settings)
+    args.ray_address = args.ray_address or _cluster_of_last_run(work.output_path)
+    return run_and_report(work, args)
+
+
+def _cluster_of_last_run(output_path: str) -> str | None:
+    from airflow_provider_rayllm.checkpoint.status import read_origin
+    from airflow_provider_rayllm.storage.paths import normalize
+    from airflow_provider_rayllm.storage.router import Storage
+
+    address = read_origin(Storage(access_from_environment()), normalize(output_path)).get("ray_address")
+    if address:
+        print(f"Retrying on {address}, as the last run did. --ray-address names another.", file=sys.stderr)
+    return address

@@ -118,7 +118,9 @@ class JobWatch(BaseModel):
         summary.failed_shards = {name: secrets.redact(why) for name, why in summary.failed_shards.items()}
 
     def seconds_to_next_poll(self, poll_interval: float) -> float:
-        return max(0.0, min(poll_interval, (self.deadline or float("inf")) - time.time()))
+        # A wrong path or a finished output ends a job within seconds, so a young job is watched closely.
+        while_young = 1 + (time.time() - self.since) / 10
+        return max(0.0, min(poll_interval, while_young, (self.deadline or float("inf")) - time.time()))
 
     @property
     def is_overdue(self) -> bool:
@@ -134,7 +136,8 @@ class JobWatch(BaseModel):
                 status.summary.output_path = status.summary.output_path or self.status.summary.output_path
                 self.status = status
             elif line.strip():
-                poll.lines.append(_COLOURS.sub("", line).rstrip())
+                # Of a progress bar that redraws itself, only the last state is worth a line.
+                poll.lines.append(_COLOURS.sub("", line).rstrip().rpartition("\r")[2])
         return job
 
     def _new_lines(self, api: JobsApi, job: RayJob) -> list[str]:
@@ -146,11 +149,11 @@ class JobWatch(BaseModel):
             if not job.has_ended:
                 return []  # the next poll catches up
         try:
-            whole = api.whole_log(job).splitlines(keepends=True)
+            whole = api.whole_log(job).split("\n")
         except ClusterError as error:
             api.job(self.submission_id)  # raises if this is an outage, and not the loss of the log's node
             return [f"(The end of the job's log cannot be read. {error})"]
-        return self.cursor.advance(lambda lines: "".join(whole[-lines:]), has_ended=True)
+        return self.cursor.advance(lambda lines: "\n".join(whole[-lines - 1 :]), has_ended=True)
 
     def _judge(self, job: RayJob, poll: Poll) -> None:
         summary = self.status.summary

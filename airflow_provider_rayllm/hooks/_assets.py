@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from airflow.sdk import Asset, AssetAlias
 
@@ -28,7 +29,7 @@ def emit_partition_events(
     for outlet in task.outlets:
         if isinstance(outlet, AssetAlias):
             for folder in folders:
-                asset = Asset(folder if is_s3(folder) else f"file://{folder}")
+                asset = Asset(quote(folder if is_s3(folder) else f"file://{folder}", safe="/:="))
                 extra = {"output_path": folder, "partition": _partition_key(folder)}
                 context["outlet_events"][outlet].add(asset, extra=dict(extra))
         elif isinstance(outlet, Asset):

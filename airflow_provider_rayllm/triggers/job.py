@@ -6,13 +6,13 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
-from airflow.providers.common.compat.sdk import BaseHook
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
 from airflow_provider_rayllm.cluster.api import Cluster, JobsApi
 from airflow_provider_rayllm.cluster.progress import ProgressLines
 from airflow_provider_rayllm.cluster.watch import JobWatch
+from airflow_provider_rayllm.hooks._access import get_connection
 from airflow_provider_rayllm.hooks._metrics import emit_progress
 from airflow_provider_rayllm.hooks.ray_job import cluster_of
 
@@ -72,9 +72,8 @@ class RayJobTrigger(BaseTrigger):
         self.log.info("%s", (await asyncio.to_thread(stop))[-1])
 
     async def _cluster(self) -> Cluster:
-        connection = await BaseHook.aget_connection(self.ray_conn_id)
-        # Reading the extras masks their secrets, which is a blocking call to the triggerer's supervisor.
-        return await sync_to_async(cluster_of)(connection)
+        # On Airflow 3.1, the async lookup skips the triggerer's own variables and secrets backends.
+        return await sync_to_async(lambda: cluster_of(get_connection(self.ray_conn_id)))()
 
     async def _is_still_deferred(self) -> bool:
         """A triggerer that missed its heartbeats is told to kill the triggers that another took over."""

@@ -88,3 +88,11 @@ def test_retry_sends_the_named_shards_and_the_new_resources(rayllm, dashboard):
         "retry_failed_rows": True,
         "overrides": {"num_workers": 3},
     }
+
+
+def test_retry_goes_to_the_cluster_of_the_last_run(rayllm, dashboard, monkeypatch):
+    rayllm("run", *JOB)
+    origin = dashboard.job.request["origin"]
+    monkeypatch.setattr("airflow_provider_rayllm.checkpoint.status.read_origin", lambda *_: origin)
+    assert main(["retry", "/out"]) == 0
+    assert dashboard.job.request["retry"]["output_path"] == "/out"

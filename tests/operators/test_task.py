@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from datetime import timedelta
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -123,7 +124,14 @@ def test_a_killed_trigger_stops_the_job_unless_another_took_over(
         ({"sampling_params": {"temprature": 1}}, "Did you mean 'temperature'", True),
         ({"output_path": "gs://bucket/out"}, "Give a local path or s3://", True),
         ({"ray_conn_id": "wrong_token"}, "refused the token", True),
-        ({"ray_conn_id": "absent"}, "no connection 'absent'", False),
+        pytest.param(
+            {"ray_conn_id": "absent"},
+            "no connection 'absent'",
+            False,
+            marks=pytest.mark.skipif(
+                version("apache-airflow").startswith("3.1."), reason="needs a supervisor"
+            ),
+        ),
     ],
 )
 def test_only_errors_that_no_retry_can_mend_fail_the_task_for_good(
@@ -209,3 +217,12 @@ def test_throughput_reaches_airflows_metrics(task, dashboard, monkeypatch):
     dashboard.on_submit = lambda job: job.succeed(rows_per_second=12.5, rows_generated=7)
     task().finish()
     assert (seen["rayllm.rows_per_second"], seen["rayllm.rows_generated"]) == (12.5, 7)
+
+
+def test_a_partition_with_any_name_can_be_an_asset(dashboard):
+    dashboard.on_submit = lambda job: job.succeed(finished_partitions=["city=São Paulo #2"])
+    run = make_task(outlets=[AssetAlias("cities")])
+    run.finish()
+    [event] = run.context["outlet_events"][AssetAlias("cities")].asset_alias_events
+    assert event.dest_asset_key.uri == "file:///out/city=S%C3%A3o%20Paulo%20%232"
+    assert event.extra["partition"] == "city=São Paulo #2"
