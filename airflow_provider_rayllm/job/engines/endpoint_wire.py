@@ -29,12 +29,16 @@ _NOT_OVER_HTTP = (
     "skip_reading_prefix_cache",
     "routed_experts_prompt_start",
     "logprob_token_ids",
+    "disable_any_whitespace",
+    "disable_additional_properties",
+    "whitespace_pattern",
 )
 _MOST_TOP_LOGPROBS = 20
 
 
 def unsupported_fields(sampling: SamplingParams) -> list[str]:
     changed = sampling.changed_fields()
+    changed |= changed.get("structured_outputs", {})
     return [name for name in _NOT_OVER_HTTP if name in changed] + ["DRY"] * sampling.uses_dry
 
 

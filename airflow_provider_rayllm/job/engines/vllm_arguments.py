@@ -8,6 +8,7 @@ from typing import Any
 from airflow_provider_rayllm.job.engines.gpu_memory import GIB, cache_bytes
 from airflow_provider_rayllm.job.engines.protocol import EngineSetup
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
+from airflow_provider_rayllm.spec.sampling import StructuredOutputs
 
 _MEMORY_SHARE = 0.92
 _CPU_ARGUMENTS = {
@@ -58,11 +59,23 @@ def engine_arguments(setup: EngineSetup, model: str, card_bytes: int | None) -> 
             "max_lora_rank": setup.max_lora_rank,
         }
     arguments |= {**spec.vllm_kwargs, "model": model}
+    if options := _engine_wide_options(sampling.structured_outputs):
+        arguments["structured_outputs_config"] = options | arguments.get("structured_outputs_config", {})
     if setup.revision:
         arguments["revision"] = setup.revision
     if 0 < setup.gpus < 1:
         arguments |= _share_of_the_card(setup, arguments, card_bytes)
     return arguments
+
+
+def _engine_wide_options(structured: StructuredOutputs | None) -> dict[str, Any]:
+    """vLLM's request has these fields, but only the engine's are read, and only with a named backend."""
+    if structured and structured.disable_additional_properties:
+        whitespace = {"disable_any_whitespace": structured.disable_any_whitespace}
+        return {"backend": "guidance", "disable_additional_properties": True, **whitespace}
+    if structured and structured.disable_any_whitespace:
+        return {"backend": "xgrammar", "disable_any_whitespace": True}
+    return {}
 
 
 def _cpu_cache_bytes(setup: EngineSetup) -> int:

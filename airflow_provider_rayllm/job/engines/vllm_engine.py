@@ -24,7 +24,11 @@ from airflow_provider_rayllm.job.engines.protocol import (
 from airflow_provider_rayllm.job.engines.vllm_arguments import engine_arguments, engine_environment
 from airflow_provider_rayllm.job.engines.vllm_install import require_vllm
 from airflow_provider_rayllm.job.engines.vllm_log import ErrorLog
-from airflow_provider_rayllm.job.engines.vllm_requests import sampling_arguments, to_completion
+from airflow_provider_rayllm.job.engines.vllm_requests import (
+    check_sampling,
+    sampling_arguments,
+    to_completion,
+)
 from airflow_provider_rayllm.job.models.fetch import local_model
 
 
@@ -58,6 +62,7 @@ class VLLMEngine:
 
     def _launch(self) -> Any:
         from vllm import AsyncEngineArgs
+        from vllm.config import StructuredOutputsConfig
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -67,10 +72,16 @@ class VLLMEngine:
         model = local_model(setup.spec.model, setup.access)
         arguments = engine_arguments(setup, model, card_bytes() if shares_a_card else None)
         try:
+            if options := arguments.get("structured_outputs_config"):
+                arguments["structured_outputs_config"] = StructuredOutputsConfig(**options)
             # Without this context the engine runs 128 sequences at a time, where the LLM class runs 1,024.
             config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.LLM_CLASS)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise ConfigError(f"vLLM refused the model or vllm_kwargs. {describe(error)}") from error
+        try:
+            check_sampling(setup.spec.sampling_params, config)
+        except RowError as error:
+            raise ConfigError(f"sampling_params: {error}") from None
         if setup.enable_dry:
             from airflow_provider_rayllm.job import dry
 
@@ -111,6 +122,7 @@ class VLLMEngine:
             output = await _last(self._llm.encode(rendered, params, request_id, lora_request=adapter))
             return Completion(len(output.prompt_token_ids), embedding=output.outputs.data.tolist())
 
+        check_sampling(request.sampling, self._llm.vllm_config)
         arguments = sampling_arguments(request.sampling, self._model_defaults)
         params = SamplingParams(**{**arguments, "seed": request.seed}, skip_clone=True)
         output = await _last(self._llm.generate(rendered, params, request_id, lora_request=adapter))

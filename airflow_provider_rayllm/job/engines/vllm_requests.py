@@ -5,11 +5,29 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.job.engines.protocol import Candidate, Choice, Completion, Logprobs
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 
 # Fields whose None stands for the model's own default, from its generation_config.json.
 _FROM_THE_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def check_sampling(sampling: SamplingParams, config: Any) -> None:
+    """Refuse what vLLM would accept, and then die of or ignore."""
+    vocabulary = config.model_config.get_vocab_size()
+    for name in ("stop_token_ids", "logprob_token_ids", "allowed_token_ids", "logit_bias"):
+        for token in getattr(sampling, name) or ():
+            if not 0 <= token < vocabulary:
+                raise RowError(f"{name} holds {token}, but the model's ids go from 0 to {vocabulary - 1}.")
+    if structured := sampling.structured_outputs:
+        if structured.whitespace_pattern is not None:
+            raise RowError("vLLM ignores whitespace_pattern. Use disable_any_whitespace.")
+        for name in ("disable_any_whitespace", "disable_additional_properties"):
+            if getattr(structured, name) and not getattr(config.structured_outputs_config, name):
+                raise RowError(
+                    f"vLLM takes {name} for the whole engine. Set it in the job's sampling_params."
+                )
 
 
 def sampling_arguments(sampling: SamplingParams, model_defaults: Mapping[str, Any]) -> dict[str, Any]:
