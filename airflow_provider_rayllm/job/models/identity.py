@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from airflow_provider_rayllm.errors import ConfigError, StorageError
 from airflow_provider_rayllm.job.models import hub
+from airflow_provider_rayllm.job.models.size import estimate_weight_bytes
 from airflow_provider_rayllm.job.models.sources import WEIGHT_SUFFIXES, kind_of, model_files, weight_bytes
 from airflow_provider_rayllm.job.models.tensors import read_tensors
 from airflow_provider_rayllm.spec.access import Access
@@ -43,7 +44,9 @@ def identify(source: str, access: Access, revision: str | None = None) -> ModelI
             "the config and the weights. A local folder must exist on every node of the cluster."
         )
     sizes = {name: file.size for name, file in files.items()}
-    return ModelIdentity(fingerprint_files(files, storage), None, weight_bytes(sizes))
+    return ModelIdentity(
+        fingerprint_files(files, storage), None, weight_bytes(sizes) or estimate_weight_bytes(source)
+    )
 
 
 def fingerprint_files(files: dict[str, FileInfo], storage: Storage) -> str:
