@@ -1,0 +1,161 @@
+"""The ends of the supported versions. `make test-compat` builds the two environments.
+
+oldest: from a wheel; Airflow 3.1.0, the lower bound of each dependency, and no Ray.
+newest: from a git URL; the newest Airflow and Ray, and the newest vLLM with a CPU build.
+The oldest Ray and vLLM are those of .venv, in which all other tests run.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import httpx
+import pyarrow.parquet as pq
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from tests.support.airflow_services import REPOSITORY, AirflowServices, connection_to
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+class Environment:
+    def __init__(self, name):
+        self.bin = REPOSITORY / ".compat" / name / "bin"
+        if not (self.bin / "rayllm").exists():
+            pytest.skip("make test-compat builds this environment")
+        # Nothing of the checkout may be importable, or a file that the install lacks would go unnoticed.
+        self.variables = {
+            **{name: value for name, value in os.environ.items() if name != "_RAYLLM_ENGINE_FACTORY"},
+            "PYTHONPATH": "",
+            "PATH": f"{self.bin}{os.pathsep}{os.environ['PATH']}",
+        }
+
+    def run(self, program, *arguments, cwd, **variables):
+        command = [self.bin / program, *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=cwd, env=self.variables | variables, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+        return done.stdout
+
+    def versions(self):
+        script = "import importlib.metadata as m; [print(d.name, d.version) for d in m.distributions()]"
+        lines = self.run("python", "-c", script, cwd=self.bin).splitlines()
+        return {canonicalize_name(name): Version(version) for name, version in map(str.split, lines)}
+
+
+@pytest.fixture
+def oldest():
+    return Environment("oldest")
+
+
+@pytest.fixture
+def newest():
+    return Environment("newest")
+
+
+@pytest.fixture
+def dags(tmp_path):
+    return shutil.copytree(REPOSITORY / "dags", tmp_path / "dags")
+
+
+def assert_answered(folder, rows):
+    replies = pq.read_table(sorted(folder.rglob("*.parquet")), partitioning=None)["reply"].to_pylist()
+    assert len(replies) == rows
+    assert all(len(reply.split()) > 3 for reply in replies)
+
+
+def test_the_airflow_side_pulls_no_ray_torch_or_cuda(oldest):
+    heavy = ("ray", "torch", "vllm", "transformers", "nvidia", "cuda", "triton")
+    assert [name for name in oldest.versions() if name.startswith(heavy)] == []
+
+
+def test_the_oldest_environment_sits_on_every_lower_bound(oldest):
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    installed = oldest.versions()
+    for needed in map(Requirement, project["dependencies"] + project["optional-dependencies"]["airflow"]):
+        (bound,) = (Version(clause.version).release for clause in needed.specifier)
+        assert installed[needed.name].release[: len(bound)] == bound, needed
+
+
+def test_quick_tests_pass_on_the_lower_bounds(oldest):
+    areas = ("checkpoint", "cluster", "inputs", "job", "operators", "outputs", "sensors", "spec", "storage")
+    folders = [f"tests/{area}" for area in areas if (REPOSITORY / "tests" / area).is_dir()]
+    need_pandas = ["--ignore=tests/inputs/test_whole_jobs.py", "-k", "not nested_decimal_timestamp"]
+    options = ["-q", "-m", "not slow", "-p", "tests.compat.absent_supervisor", *need_pandas]
+    assert " passed" in oldest.run("python", "-m", "pytest", *options, *folders, cwd=REPOSITORY)
+
+
+def test_the_oldest_airflow_backfills_on_a_cluster_from_the_wheel(
+    oldest, ray_cluster, dags, tmp_path, monkeypatch
+):
+    settings = {
+        "PATH": oldest.variables["PATH"],
+        "PYTHONPATH": "",
+        "AIRFLOW_CONN_RAY": json.dumps(
+            connection_to(ray_cluster) | {"extra": {"python": ray_cluster.python}}
+        ),
+        "RAYLLM_RAY_CONN_ID": "ray",
+        "RAYLLM_DAILY_SCHEDULE": "",
+    }
+    monkeypatch.setattr(sys, "executable", str(oldest.bin / "python"))
+    with AirflowServices(tmp_path / "airflow", settings, [dags]) as airflow:
+        airflow.start()
+        assert airflow.api("GET", "/version")["version"] == "3.1.0"
+        run = airflow.trigger("rayllm_backfill", end="2026-12-01", replies=tmp_path / "replies")
+        run.task("answer").wait_for_state("deferred")
+        run.wait_for_success(timeout=400)
+
+        assert run.task("answer").xcom()["rows_generated"] == 6
+        page = f"{airflow.url}/rayllm/report/rayllm_backfill/{run.run_id}/answer"
+        login = {"Authorization": f"Bearer {airflow.login('viewer')}"}
+        assert "dt=2026-12-01" in httpx.get(page, headers=login, trust_env=False, timeout=60).text
+        assert not httpx.get(page, trust_env=False, timeout=60).is_success
+    assert_answered(tmp_path / "replies", 6)
+
+
+def test_the_newest_versions_run_the_demo_dag_from_the_git_url(newest, dags, tmp_path):
+    settings = {
+        "AIRFLOW_HOME": str(tmp_path),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+        "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "60",
+    }
+    newest.run("airflow", "db", "migrate", cwd=tmp_path, **settings)
+    newest.run("airflow", "dags", "test", "rayllm_demo", cwd=tmp_path, **settings)
+    assert_answered(tmp_path / "replies", 18)
+
+
+def test_the_newest_vllm_takes_dry_logprobs_and_a_json_schema(newest, tmp_path):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    overrides = [
+        {},
+        {"dry_multiplier": 5.0},
+        {"structured_outputs": {"json": schema}},
+    ]
+    rows = [{"text": "red green blue " * 8 + "red", "sampling": json.dumps(one)} for one in overrides]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    job = {
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "input_path": "in.jsonl",
+        "input_column": "text",
+        "output_path": "out",
+        "prompt_config": {"type": "raw"},
+        "sampling_params": {"temperature": 0, "max_tokens": 24, "logprobs": 1},
+        "sampling_column": "sampling",
+        "max_failed_rows": 0,
+    }
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+
+    newest.run("rayllm", "run", "--config", "job.yaml", cwd=tmp_path)
+
+    plain, dry, structured = pq.read_table(tmp_path / "out").to_pylist()
+    assert plain["response"].startswith(" green blue red green blue")
+    assert not dry["response"].startswith(" green blue red")
+    assert isinstance(json.loads(structured["response"])["ok"], bool)
+    assert len(plain["response_logprobs"]) == plain["response_generated_tokens"]
