@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,53 +18,47 @@ TOOLS = Path(__file__).resolve().parents[1] / ".tools"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHER_MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolVLM-256M-Instruct")
 
+APT_INSTALL = ("apt-get", "install", "--yes", "--no-install-recommends")
+
+# The packages that we lack the rights or the tools to install, by the command that would do it.
+left_to_the_user: defaultdict[str, list[str]] = defaultdict(list)
+
 
 def libnuma() -> None:
-    if sys.platform != "linux":
-        return
     try:
-        ctypes.CDLL("libnuma.so.1")
+        if sys.platform == "linux":
+            ctypes.CDLL("libnuma.so.1")
     except OSError:
-        if command := install_from_debian("libnuma1"):
-            sys.exit(f"vLLM needs libnuma on a CPU. Install it, then run make again:\n\n    {command}\n")
+        install_from_debian("libnuma1")
 
 
 def chromium() -> None:
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        explain_skipped_tests("Chromium", install_from_debian("chromium", "chromium-driver"))
+    if not (os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")):
+        install_from_debian("chromium")
 
 
-def from_conda_forge(package: str, program: str) -> None:
-    if not (shutil.which(program) or (TOOLS / "bin" / program).exists()):
-        explain_skipped_tests(package, install_from_conda_forge(package))
+def program(name: str, conda_package: str) -> None:
+    if not (shutil.which(name) or (TOOLS / "bin" / name).exists()):
+        install_from_conda_forge(conda_package)
 
 
-def explain_skipped_tests(missing: str, command: str | None) -> None:
-    if command:
-        print(f"The tests that need {missing} will be skipped. To get it:\n\n    {command}\n", flush=True)
-
-
-def install_from_debian(*packages: str) -> str | None:
-    """Install the packages, or return the command for someone with the rights."""
-    install = ["apt-get", "install", "--yes", "--no-install-recommends", *packages]
+def install_from_debian(package: str) -> None:
     as_root = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
     has_rights = not as_root or (shutil.which("sudo") and succeeds([*as_root, "true"]))
-    if not (has_rights and shutil.which("apt-get")):
-        return shlex.join(["sudo", *install])
-    run([*as_root, "apt-get", "update", "-qq"])
-    run([*as_root, "env", "DEBIAN_FRONTEND=noninteractive", *install, "-qq"])
-    return None
+    if has_rights and shutil.which("apt-get"):
+        run([*as_root, "apt-get", "update", "-qq"])
+        run([*as_root, "env", "DEBIAN_FRONTEND=noninteractive", *APT_INSTALL, "-qq", package])
+    else:
+        left_to_the_user[shlex.join(["sudo", *APT_INSTALL])].append(package)
 
 
-def install_from_conda_forge(package: str) -> str | None:
-    """Install the package in .tools, or return the command for when there is a conda client."""
+def install_from_conda_forge(package: str) -> None:
     action = "install" if (TOOLS / "conda-meta").exists() else "create"
-    arguments = [action, "--yes", "--quiet", "--prefix", str(TOOLS), "--channel", "conda-forge", package]
-    for client in ("micromamba", "mamba", "conda"):
-        if shutil.which(client):
-            run([client, *arguments])
-            return None
-    return shlex.join(["micromamba", *arguments])
+    arguments = [action, "--yes", "--quiet", "--prefix", str(TOOLS), "--channel", "conda-forge"]
+    if client := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None):
+        run([client, *arguments, package])
+    else:
+        left_to_the_user[shlex.join(["micromamba", *arguments])].append(package)
 
 
 def models(*names: str) -> None:
@@ -93,9 +88,9 @@ def run(command: list[str]) -> None:
 NEEDS: dict[str, Callable[[], None]] = {
     "libnuma": libnuma,
     "chromium": chromium,
-    "seaweedfs": lambda: from_conda_forge("seaweedfs", "weed"),
-    "postgresql": lambda: from_conda_forge("postgresql", "initdb"),
-    "docker-compose": lambda: from_conda_forge("docker-compose", "docker-compose"),
+    "seaweedfs": lambda: program("weed", "seaweedfs"),
+    "postgresql": lambda: program("initdb", "postgresql"),
+    "docker-compose": lambda: program("docker-compose", "docker-compose"),
     "text-model": lambda: models(TEXT_MODEL),
     "other-models": lambda: models(*OTHER_MODELS),
 }
@@ -105,3 +100,7 @@ if __name__ == "__main__":
     parser.add_argument("needs", nargs="+", choices=NEEDS)
     for need in parser.parse_args().needs:
         NEEDS[need]()
+    if left_to_the_user:
+        line = " && ".join(" ".join([command, *packages]) for command, packages in left_to_the_user.items())
+        hint = "\nmicromamba is a single file: https://mamba.readthedocs.io" if "micromamba" in line else ""
+        sys.exit(f"Some programs are missing. Run this, then make again:\n\n    {line}\n{hint}")

@@ -19,6 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from tests.support.airflow_database import postgresql
 from tests.support.airflow_services import REPOSITORY, AirflowServices, connection_to
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -65,6 +66,12 @@ def dags(tmp_path):
     return shutil.copytree(REPOSITORY / "dags", tmp_path / "dags")
 
 
+@pytest.fixture
+def database():
+    with postgresql() as url:
+        yield url
+
+
 def assert_answered(folder, rows):
     replies = pq.read_table(sorted(folder.rglob("*.parquet")), partitioning=None)["reply"].to_pylist()
     assert len(replies) == rows
@@ -93,7 +100,7 @@ def test_quick_tests_pass_on_the_lower_bounds(oldest):
 
 
 def test_the_oldest_airflow_backfills_on_a_cluster_from_the_wheel(
-    oldest, ray_cluster, dags, tmp_path, monkeypatch
+    oldest, ray_cluster, database, dags, tmp_path, monkeypatch
 ):
     settings = {
         "PATH": oldest.variables["PATH"],
@@ -101,6 +108,7 @@ def test_the_oldest_airflow_backfills_on_a_cluster_from_the_wheel(
         "AIRFLOW_CONN_RAY": json.dumps(
             connection_to(ray_cluster) | {"extra": {"python": ray_cluster.python}}
         ),
+        "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database,
         "RAYLLM_RAY_CONN_ID": "ray",
         "RAYLLM_DAILY_SCHEDULE": "",
     }
