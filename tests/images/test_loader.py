@@ -230,3 +230,19 @@ def test_downloads_overlap_up_to_a_bound(web, monkeypatch):
     monkeypatch.setattr(images, "_FILES_AT_ONCE", 3)
     web.load(*[f"{web.url}/slow"] * 8)
     assert 2 <= web.at_once[1] <= 3
+
+
+def test_loading_pauses_while_too_many_pixels_wait_for_the_engine(monkeypatch):
+    monkeypatch.setattr(images, "_WAITING_PIXELS", 100)
+
+    async def run():
+        loader = images.ImageLoader(MultimodalConfig(), Storage(), [])
+        first = await loader.load([RED])
+        second = asyncio.ensure_future(loader.load([RED]))
+        await asyncio.sleep(0.05)
+        assert not second.done()
+        first.clear()
+        assert len(await asyncio.wait_for(second, 5)) == 1
+        await loader.close()
+
+    asyncio.run(run())

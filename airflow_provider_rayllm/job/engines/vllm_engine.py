@@ -114,7 +114,10 @@ class VLLMEngine:
         if request.images:
             prompt["multi_modal_data"] = {"image": request.images}
         # The renderer prepares images on a thread. Given a plain prompt, the engine would do it on the loop.
-        rendered = await self._llm.renderer.process_for_engine_async(prompt, time.time())
+        try:
+            rendered = await self._llm.renderer.process_for_engine_async(prompt, time.time())
+        finally:
+            request.images.clear()  # makes room for those of later rows
         adapter = request.adapter and await self._lora_request(request.adapter)
         request_id = str(next(self._request_ids))
         if self._setup.spec.task == "embed":

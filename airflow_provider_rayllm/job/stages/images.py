@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import io
+import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -21,8 +22,14 @@ from airflow_provider_rayllm.storage.router import Storage
 # Memory holds at most this many files, and this many images at their full size.
 _FILES_AT_ONCE = 32
 _DECODERS = 4
+# No row starts to load while the images that wait for the engine have this many pixels, 2 GB's worth.
+_WAITING_PIXELS = 500_000_000
 # Pillow knows many more. Some of those start other programs, and few are well tested against bad input.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+
+class _Loaded(list[Image.Image]):
+    """Unlike a plain list, it can be referred to weakly."""
 
 
 class ImageLoader:
@@ -32,15 +39,28 @@ class ImageLoader:
         self._files = FolderReader(folders, storage, config.max_image_bytes)
         self._web: Downloader | None = None
         self._room = asyncio.Semaphore(_FILES_AT_ONCE)
+        self._rows = asyncio.Semaphore(_FILES_AT_ONCE)
+        self._handed_out = weakref.WeakValueDictionary[int, _Loaded]()
         self._readers = ThreadPoolExecutor(_FILES_AT_ONCE, "image-reader")
         self._decoders = ThreadPoolExecutor(_DECODERS, "image-decoder")
         Image.init()
         self._formats = [name for name in _FORMATS if name in Image.OPEN]
 
     async def load(self, sources: list[Any]) -> list[Image.Image]:
-        """RGB images, upright and no larger than ``image_size``."""
+        """RGB images, upright and no larger than ``image_size``. Clear or drop the list to make room."""
         if len(sources) > (limit := self._config.max_images_per_row):
             raise RowError(f"The row has {len(sources)} images, and max_images_per_row is {limit}.")
+        async with self._rows:
+            while self._waiting_pixels() > _WAITING_PIXELS:
+                await asyncio.sleep(0.02)
+            loaded = _Loaded(await self._load_all(sources))
+        self._handed_out[id(loaded)] = loaded
+        return loaded
+
+    def _waiting_pixels(self) -> int:
+        return sum(image.width * image.height for row in self._handed_out.values() for image in row)
+
+    async def _load_all(self, sources: list[Any]) -> list[Image.Image]:
         loads = [asyncio.ensure_future(self._load_one(source)) for source in sources]
         try:
             return [await load for load in loads]
