@@ -1,0 +1,104 @@
+"""Real vLLM for many jobs: each model starts once, and every job in the test borrows its engine."""
+
+import asyncio
+import re
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from airflow_provider_rayllm.cli.options import read_yaml
+from airflow_provider_rayllm.job import pipeline
+from airflow_provider_rayllm.job.engines.vllm_engine import VLLMEngine
+from airflow_provider_rayllm.job.engines.vllm_install import is_cpu_build
+from airflow_provider_rayllm.job.placement import plan_placement
+from airflow_provider_rayllm.job.setup import resolve_model
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.inference import InferenceSpec
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.request import JobRequest
+from tests.support.jobs import attempt_for, read_output, write_jsonl
+
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+WORKLOAD_DOCS = Path(__file__).parents[2] / "docs" / "workloads"
+
+needs_vllm = pytest.mark.skipif(not is_cpu_build(), reason="needs vLLM's CPU build")
+
+
+def code_blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (WORKLOAD_DOCS / f"{page}.md").read_text(), re.M | re.S)
+
+
+def example_settings(page):
+    """Writes the page's files into the current folder, and reads the job as `rayllm run --config` does."""
+    Path("rows.jsonl").write_text(code_blocks(page, "jsonl")[0])
+    Path("job.yaml").write_text(code_blocks(page, "yaml")[0])
+    return read_yaml("job.yaml")
+
+
+class SharedEngine:
+    def __init__(self, runner, engine, model, folders):
+        self._runner, self._engine, self._model, self._folders = runner, engine, model, folders
+        self.token_ids = []
+        """What the latest job sent to the engine, in the order sent."""
+        self.stop_after = None
+
+    def run(self, **settings):
+        """The summary of a whole job. With ``stop_after``, it is stopped as by SIGTERM after that many rows."""
+        attempt = attempt_for(JobRequest(run=JobSpec.parse({"model": self._model, **settings})))
+        self.token_ids, limit, self.stop_after = [], self.stop_after, None
+
+        async def answer(request):
+            self.token_ids.append(request.token_ids)
+            if limit is not None and len(self.token_ids) > limit:
+                await asyncio.Event().wait()
+            completion = await self._engine.answer(request)
+            answered.append(completion)
+            if len(answered) == limit:
+                asyncio.get_running_loop().call_soon(attempt.stop)
+            return completion
+
+        answered = []
+        borrowed = mock.AsyncMock(limits=self._engine.limits, load=self._engine.load, answer=answer)
+        with mock.patch.object(pipeline, "create_engine", lambda setup: borrowed):
+            return self._runner.run(attempt.run()).summary
+
+    def files(self, rows):
+        folder = self._folders.mktemp("job")
+        source = write_jsonl(
+            folder / "in" / "rows.jsonl", [{"q": row} if isinstance(row, str) else row for row in rows]
+        )
+        return {"input_path": source, "output_path": str(folder / "out"), "input_column": "q"}
+
+    def answer(self, rows, **settings):
+        """The output rows. A row that is text goes into the input column, ``q``."""
+        return self.output({**self.files(rows), "max_failed_rows": 1.0, **settings})
+
+    def output(self, settings):
+        self.summary = self.run(**settings)
+        assert self.summary.state == "succeeded", self.summary.error
+        return read_output(settings["output_path"])
+
+    def chat_token_ids(self, messages, **options):
+        """From the code behind ``LLM.chat``, on this engine's renderer."""
+        from vllm import LLM
+
+        (prompt,) = LLM._preprocess_chat(self._engine._llm, [messages], **options)
+        return list(prompt["prompt_token_ids"])
+
+
+@contextmanager
+def shared_engine(folders, enable_dry=False, **settings):
+    spec = InferenceSpec.parse({"input_column": "q", **settings})
+    setup = resolve_model(spec, Access()).engine_setup(plan_placement(spec, [], cpu_build=True))
+    with asyncio.Runner() as runner, mock.patch.dict("os.environ"):
+        engine = VLLMEngine(replace(setup, enable_dry=enable_dry))
+        runner.run(engine.start())
+        try:
+            yield SharedEngine(runner, engine, spec.model, folders)
+        finally:
+            runner.run(engine.close())
