@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib.util
 import os
 import secrets
@@ -14,7 +15,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -41,6 +41,10 @@ _DEFAULTS = {
     "DASHBOARD_METRIC_PORT": "0",
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "120",
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "120",
+    # With one node there is nowhere to fail over to, so a busy machine must not pass for a dead one.
+    "RAY_health_check_timeout_ms": "120000",
+    "RAY_agent_register_timeout_ms": "180000",
+    "RAY_worker_register_timeout_seconds": "300",
     # A job has its own runtime environment, so it could not use workers that were started ahead.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -50,12 +54,27 @@ _DEFAULTS = {
 _NOT_INHERITED = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN_PATH")
 
 
-@dataclass(frozen=True)
 class EmbeddedRay:
-    cluster: Cluster
-    folder: Path
-    keeper_pid: int
-    """Every process of this Ray descends from it."""
+    def __init__(
+        self, cluster: Cluster, folder: Path, keeper: subprocess.Popen[bytes], output: IO[bytes]
+    ) -> None:
+        self.cluster = cluster
+        self.folder = folder
+        self.keeper_pid = keeper.pid
+        """Every process of this Ray descends from it."""
+        self._keeper = keeper
+        self._output = output
+
+    def cause_of_death(self) -> str | None:
+        """``None`` while it lives."""
+        if self._keeper.poll() is None:
+            return None
+        self._output.seek(0)
+        said = self._output.read().decode(errors="replace")
+        # `ray start` names the processes that died and quotes their logs. Its banner comes before.
+        _, has_deaths, deaths = said.partition("exited unexpectedly:")
+        lines = [line for line in (deaths or said).splitlines() if line.strip()]
+        return "\n".join(["The private Ray has ended. It said:", *(lines[:30] if has_deaths else lines[-8:])])
 
 
 @contextmanager
@@ -95,9 +114,12 @@ def embedded_ray(
             stderr=output,
             start_new_session=True,  # Ctrl-C is for the owner, which first lets the job save its rows
         )
+        ray = EmbeddedRay(cluster, folder, keeper, output)
         try:
-            _wait_until_ready(cluster, folder, keeper, output)
-            yield EmbeddedRay(cluster, folder, keeper.pid)
+            _wait_until_ready(ray)
+            yield ray
+        except ClusterError as error:
+            raise ClusterError(ray.cause_of_death() or str(error)) from None
         finally:
             keeper.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -138,24 +160,28 @@ def _environment(inherited: dict[str, str], cluster: Cluster, folder: Path) -> d
     return variables
 
 
-def _wait_until_ready(
-    cluster: Cluster, folder: Path, keeper: subprocess.Popen[bytes], output: IO[bytes]
-) -> None:
+def _wait_until_ready(ray: EmbeddedRay) -> None:
     give_up_at = time.monotonic() + _START_SECONDS
-    with JobsApi(cluster) as api:
-        while keeper.poll() is None and time.monotonic() < give_up_at:
+    with JobsApi(ray.cluster) as api:
+        while not ray.cause_of_death() and time.monotonic() < give_up_at:
             # `ray start` writes this file last. A job that starts before could join another Ray here.
-            if (folder / "ray_current_cluster").exists():
+            if (ray.folder / "ray_current_cluster").exists():
                 with suppress(ClusterError):
                     api.ray_version()
                     return
             time.sleep(0.05)
-    output.seek(0)
-    last_words = "\n".join(output.read().decode(errors="replace").strip().splitlines()[-8:])
-    raise ClusterError(f"The private Ray did not start. It said:\n{last_words}")
+    raise ClusterError(f"The private Ray did not start in {_START_SECONDS} s. Is this machine overloaded?")
 
 
 def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Below the range that the system hands out, so that it is still free when Ray gets to it."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            else:
+                return port

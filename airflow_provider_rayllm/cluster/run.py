@@ -42,6 +42,7 @@ def run_job(
     """
     secrets = secrets or Secrets()
     request = with_absolute_paths(request)
+    ray = None
 
     def log(line: str) -> None:
         on_line(secrets.redact(line))
@@ -56,6 +57,9 @@ def run_job(
         """False if the job is to be submitted again."""
         while not is_cancelled():
             poll = watch.poll(api)
+            if poll.verdict == "wait" and ray and (cause := ray.cause_of_death()):
+                watch.end("failed", cause)
+                poll.verdict = "done"
             report(watch, poll.lines)
             if poll.verdict != "wait" and not is_cancelled():
                 return poll.verdict == "done"
@@ -67,7 +71,8 @@ def run_job(
         if cluster is None:
             request = for_embedded_ray(request, secrets)
             log("Starting a private Ray on this machine.")
-            cluster = stack.enter_context(embedded_ray()).cluster
+            ray = stack.enter_context(embedded_ray())
+            cluster = ray.cluster
         api = stack.enter_context(JobsApi(cluster))
         submission = Submission(request, secrets, owner or _this_command(request))
         watch = None

@@ -46,7 +46,6 @@ class JobWatch(BaseModel):
     attempt: str
     since: float
     deadline: float | None = None
-    outage_seconds: float = OUTAGE_SECONDS
     resubmissions: int = 0
     unreachable_since: float | None = None
     cursor: LogCursor = Field(default_factory=LogCursor)
@@ -70,8 +69,6 @@ class JobWatch(BaseModel):
             attempt=attempt,
             since=time.time(),
             deadline=request.deadline,
-            # The embedded Ray does not come back.
-            outage_seconds=60.0 if request.fixed_cluster else OUTAGE_SECONDS,
             resubmissions=previous.resubmissions + 1 if previous else 0,
             status=JobStatus(summary=Summary(output_path=request.output_path), phase="starting the job"),
         )
@@ -109,7 +106,7 @@ class JobWatch(BaseModel):
                 outcome = f"{name} was told to stop"
         except ClusterError as error:
             outcome = f"{name} may still be running: {str(error).rstrip('.')}"
-        self._end("stopped", f"{reason}, and {outcome}. Finished rows are kept for the next try.")
+        self.end("stopped", f"{reason}, and {outcome}. Finished rows are kept for the next try.")
         return [*poll.lines, str(self.status.summary.error)]
 
     def redact(self, secrets: Secrets) -> None:
@@ -163,13 +160,13 @@ class JobWatch(BaseModel):
             self._resubmit(poll, reason)
             return
         elif job.state == "STOPPED":
-            self._end(
+            self.end(
                 "stopped",
                 f"Ray job {self.submission_id} is STOPPED: it was stopped from outside. "
                 "Finished rows are kept for the next try.",
             )
         elif summary.state not in ("failed", "stopped") or not summary.error:
-            self._end("failed", f"Ray job {self.submission_id} FAILED: {_root_cause(job)}")
+            self.end("failed", f"Ray job {self.submission_id} FAILED: {_root_cause(job)}")
         poll.verdict = "done"
 
     def _why_it_was_taken_from_us(self, job: RayJob) -> str | None:
@@ -193,7 +190,7 @@ class JobWatch(BaseModel):
             poll.lines.append(f"{what_happened} Submitting it again; it resumes from its checkpoints.")
             poll.verdict = "resubmit"
         else:
-            self._end(
+            self.end(
                 "failed",
                 f"{what_happened} It was already submitted again {self.resubmissions} times. "
                 "Check the health of the head node.",
@@ -203,16 +200,16 @@ class JobWatch(BaseModel):
     def _endure(self, error: ClusterError, poll: Poll) -> None:
         if self.unreachable_since is None:
             self.unreachable_since = time.time()
-            poll.lines.append(f"{error} Waiting up to {self.outage_seconds:.0f} s for it.")
-        elif time.time() - self.unreachable_since >= self.outage_seconds:
-            self._end(
+            poll.lines.append(f"{error} Waiting up to {OUTAGE_SECONDS:.0f} s for it.")
+        elif time.time() - self.unreachable_since >= OUTAGE_SECONDS:
+            self.end(
                 "failed",
-                f"{error} This has lasted {self.outage_seconds:.0f} s. If Ray job {self.submission_id} "
+                f"{error} This has lasted {OUTAGE_SECONDS:.0f} s. If Ray job {self.submission_id} "
                 "is still running, the next try attaches to it.",
             )
             poll.verdict = "done"
 
-    def _end(self, state: Literal["failed", "stopped"], error: str) -> None:
+    def end(self, state: Literal["failed", "stopped"], error: str) -> None:
         self.status.summary.state = state
         self.status.summary.error = error
         self.status.retryable = True

@@ -13,6 +13,9 @@ import pytest
 from airflow_provider_rayllm.cluster import keeper
 from airflow_provider_rayllm.cluster.api import ClusterError, JobsApi
 from airflow_provider_rayllm.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.cluster.run import run_job
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.request import JobRequest
 from tests.support.airflow_jobs import SlowJob
 from tests.support.airflow_services import wait_for
 
@@ -77,6 +80,23 @@ def test_rayllm_run_stays_on_loopback_saves_its_rows_on_sigterm_and_leaves_nothi
     assert summary["rows_done"] >= 10
     assert not any(process.is_running() for process in processes)
     assert not os.path.exists(folder)
+
+
+def test_a_private_ray_that_dies_fails_the_run_at_once_and_says_which_part_did(tmp_path):
+    job = SlowJob(tmp_path, cluster=None)
+    spec = JobSpec(
+        model=job.model.path, input_path=job.input, output_path=job.output, input_column="question"
+    )
+    others = set(psutil.Process().children())
+
+    def kill_the_raylet(*_):
+        [keeper_process] = set(psutil.Process().children()) - others
+        [raylet] = [p for p in keeper_process.children()[0].children() if p.name() == "raylet"]
+        raylet.kill()
+
+    status = run_job(JobRequest(run=spec), on_submit=kill_the_raylet)
+    assert (status.summary.state, status.retryable) == ("failed", True)
+    assert "raylet" in status.summary.error
 
 
 def test_the_keeper_ends_a_process_that_left_its_parent_and_its_session(tmp_path):

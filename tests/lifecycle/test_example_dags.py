@@ -8,9 +8,9 @@ from collections import Counter
 
 import pytest
 
-from tests.support.airflow_jobs import read_output
 from tests.support.airflow_services import REPOSITORY
 from tests.support.fake_engine import FakeModel
+from tests.support.jobs import read_output
 
 pytestmark = pytest.mark.slow
 

@@ -18,8 +18,9 @@ import pytest
 
 from airflow_provider_rayllm.cluster.api import JobsApi
 from airflow_provider_rayllm.cluster.embedded import embedded_ray
-from tests.support.airflow_jobs import Relay, SlowJob, read_output, write_questions
+from tests.support.airflow_jobs import Relay, SlowJob, write_questions
 from tests.support.airflow_services import connection_to, wait_for
+from tests.support.jobs import read_output
 from tests.support.s3 import Bucket
 
 pytestmark = pytest.mark.slow
@@ -167,7 +168,7 @@ def mapped_tasks_each_run_a_job_and_their_asset_events_start_a_dag(airflow, job,
         write_questions(job.input / day, [day])
     job.start(airflow, "lifecycle_mapped").run.wait_for_success()
     assert sorted(row["response"] for row in read_output(job.output)) == [
-        f"echo: {{ literally }} {d}" for d in days
+        f"echo: {{{{ literally }}}} {d}" for d in days
     ]
 
     def partitions_consumed():

@@ -1,26 +1,18 @@
 """A job for a DAG run to do: some questions, a fake model that is slow until released, and its Ray jobs."""
 
-import json
 import socket
 import threading
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-import pyarrow.dataset as ds
-
 from airflow_provider_rayllm.cluster.api import JobsApi
 from tests.support.airflow_services import wait_for
 from tests.support.fake_engine import FakeModel
+from tests.support.jobs import read_output, write_jsonl
 
 
 def write_questions(folder, questions, column="question"):
-    folder.mkdir(parents=True, exist_ok=True)
-    rows = [json.dumps({"id": number, column: question}) for number, question in enumerate(questions)]
-    (folder / "questions.jsonl").write_text("\n".join(rows))
-
-
-def read_output(folder):
-    return ds.dataset(folder, partitioning="hive").to_table().to_pylist()
+    write_jsonl(folder / "questions.jsonl", [{"id": n, column: text} for n, text in enumerate(questions)])
 
 
 class SlowJob:
