@@ -43,8 +43,8 @@ def backfill(airflow, moto_endpoint, tmp_path_factory):
         password=keys.aws_secret_access_key,
         extra=bucket.access.s3.model_dump_json(include={"endpoint_url", "region_name"}),
     )
-    write_questions(folder / "in", ["day=1"], [MARKUP, "hello", None])
-    write_questions(folder / "in", ["day=2"], ["hello again", "never answered"])
+    write_questions(folder / "in", ["day=1"], ["hello", "hello again", None])
+    write_questions(folder / "in", ["day=2"], [MARKUP, "never answered"])
     model = FakeModel(folder / "model", stall_on="never", start_delay=5)
     output = f"{bucket.url}/the replies"
     run = airflow.trigger("sensed_backfill", model=model.path, input=folder / "in", output=output)
