@@ -1,4 +1,3 @@
-import ipaddress
 import json
 import os
 import signal
@@ -16,20 +15,10 @@ from airflow_provider_rayllm.cluster.embedded import embedded_ray
 from airflow_provider_rayllm.cluster.run import run_job
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
-from tests.support.airflow_jobs import SlowJob
+from tests.support.airflow_jobs import SlowJob, listening_addresses
 from tests.support.airflow_services import wait_for
 
 pytestmark = pytest.mark.slow
-
-
-def listening_addresses(root_pid):
-    addresses = set()
-    for process in psutil.Process(root_pid).children(recursive=True):
-        try:
-            addresses |= {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
-        except psutil.NoSuchProcess:
-            continue
-    return {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in addresses}
 
 
 def test_it_needs_its_token(ray_cluster):

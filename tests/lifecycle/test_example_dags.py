@@ -4,10 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
+from tests.support.airflow_jobs import listening_addresses
 from tests.support.airflow_services import REPOSITORY
 from tests.support.fake_engine import FakeModel
 from tests.support.jobs import read_output
@@ -41,12 +44,30 @@ def test_a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_faile
     assert set(Counter(model.answered()).values()) == {1}
 
 
-def test_the_demo_prints_real_answers_and_the_summary(tmp_path):
-    environment = {**os.environ, "RAYLLM_DEMO_HOME": str(tmp_path)}
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """What the demo printed, and every address that it listened on."""
+    home, addresses = tmp_path_factory.mktemp("demo"), set()
+    environment = {**os.environ, "RAYLLM_DEMO_HOME": str(home)}
     command = [sys.executable, REPOSITORY / "scripts" / "demo.py"]
-    demo = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert demo.returncode == 0, demo.stdout[-4000:] + demo.stderr[-4000:]
-    summary, _ = json.JSONDecoder().raw_decode(demo.stdout.partition("The task's XCom:\n")[2])
+    with (
+        (home / "printed.txt").open("w") as printed,
+        subprocess.Popen(command, env=environment, stdout=printed, stderr=printed) as process,
+    ):
+        while process.poll() is None:
+            addresses |= listening_addresses(process.pid)
+            time.sleep(1)
+    text = (home / "printed.txt").read_text()
+    assert process.returncode == 0, text[-6000:]
+    return SimpleNamespace(home=home, printed=text, addresses=addresses)
+
+
+def test_the_demo_prints_real_answers_and_the_summary(demo):
+    summary, _ = json.JSONDecoder().raw_decode(demo.printed.partition("The task's XCom:\n")[2])
     assert (summary["rows_generated"], summary["rows_failed"], summary["partitions_done"]) == (18, 0, 3)
-    assert demo.stdout.count("  A: ") == 6
-    assert "password" in read_output(tmp_path / "replies")[0]["reply"]
+    assert demo.printed.count("  A: ") == 6
+    assert "password" in read_output(demo.home / "replies")[0]["reply"]
+
+
+def test_the_demo_listens_on_loopback_only_with_vllm_too(demo):
+    assert {address.is_loopback for address in demo.addresses} == {True}, demo.addresses

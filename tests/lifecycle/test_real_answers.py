@@ -27,13 +27,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 name, questions = sys.argv[1], json.load(sys.stdin)
 tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-chats = [[{"role": "user", "content": question}] for question in questions]
-batch = tokenizer.apply_chat_template(
-    chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
-)
-tokens = model.generate(**batch, do_sample=False, max_new_tokens=24)[:, batch["input_ids"].shape[1] :]
-texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
-print(json.dumps([texts, batch["attention_mask"].sum(dim=1).tolist()]))
+torch.set_num_threads(2)
+answers, by_length = {}, sorted(questions, key=len)  # so that a batch has little padding
+for first in range(0, len(questions), 16):
+    asked = by_length[first : first + 16]
+    chats = [[{"role": "user", "content": question}] for question in asked]
+    batch = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+    )
+    tokens = model.generate(**batch, do_sample=False, max_new_tokens=24)[:, batch["input_ids"].shape[1] :]
+    texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    answers.update(zip(asked, zip(texts, batch["attention_mask"].sum(dim=1).tolist())))
+print(json.dumps(list(zip(*(answers[question] for question in questions)))))
 """
 
 

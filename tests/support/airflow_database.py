@@ -18,7 +18,9 @@ _TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 @contextmanager
 def postgresql():
     """Yields the URL of an empty database."""
-    initdb = shutil.which("initdb", path=_TOOLS) or shutil.which("initdb")
+    # Debian's comes first: the user nobody cannot reach a checkout that lies below /root.
+    debians = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    initdb = debians or shutil.which("initdb", path=_TOOLS) or shutil.which("initdb")
     assert initdb, "PostgreSQL is missing. `make test` installs it."
     programs, password = Path(initdb).parent, secrets.token_hex(16)
     with socket.create_server(("127.0.0.1", 0)) as probe:

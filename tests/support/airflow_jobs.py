@@ -1,9 +1,12 @@
 """A job for a DAG run to do: some questions, a fake model that is slow until released, and its Ray jobs."""
 
+import ipaddress
 import socket
 import threading
 from contextlib import suppress
 from urllib.parse import urlsplit
+
+import psutil
 
 from airflow_provider_rayllm.cluster.api import JobsApi
 from tests.support.airflow_services import wait_for
@@ -13,6 +16,16 @@ from tests.support.jobs import read_output, write_jsonl
 
 def write_questions(folder, questions, column="question"):
     write_jsonl(folder / "questions.jsonl", [{"id": n, column: text} for n, text in enumerate(questions)])
+
+
+def listening_addresses(root_pid):
+    addresses = set()
+    for process in psutil.Process(root_pid).children(recursive=True):
+        try:
+            addresses |= {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+        except psutil.NoSuchProcess:
+            continue
+    return {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in addresses}
 
 
 class SlowJob:
