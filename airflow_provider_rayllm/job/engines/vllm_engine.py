@@ -82,6 +82,8 @@ class VLLMEngine:
             check_sampling(setup.spec.sampling_params, config)
         except RowError as error:
             raise ConfigError(f"sampling_params: {error}") from None
+        if config.parallel_config.worker_cls == "vllm.v1.worker.cpu_worker.CPUWorker":
+            config.parallel_config.worker_cls = f"{__package__}.vllm_cpu_worker.SeededCPUWorker"
         if setup.enable_dry:
             from airflow_provider_rayllm.job import dry
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.errors import RowError, did_you_mean
 from airflow_provider_rayllm.job.engines.protocol import Candidate, Choice, Completion, Logprobs
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 
@@ -15,6 +16,12 @@ _FROM_THE_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty
 
 def check_sampling(sampling: SamplingParams, config: Any) -> None:
     """Refuse what vLLM would accept, and then die of or ignore."""
+    if detection := sampling.repetition_detection:
+        from vllm.sampling_params import RepetitionDetectionParams
+
+        known = [field.name for field in dataclasses.fields(RepetitionDetectionParams)]
+        for name in detection.keys() - known:
+            raise RowError(f"repetition_detection has no {name!r}. {did_you_mean(name, known)}")
     vocabulary = config.model_config.get_vocab_size()
     for name in ("stop_token_ids", "logprob_token_ids", "allowed_token_ids", "logit_bias"):
         for token in getattr(sampling, name) or ():
