@@ -8,9 +8,10 @@ from airflow_provider_rayllm.job.engines.gpu_memory import GIB, cache_bytes
 from airflow_provider_rayllm.job.placement import Placement
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 
-# With a small model, an engine's Python scheduler is slower than the card. The limit is the largest share
-# of the card that the weights may take for that many engines.
-_ENGINES_BY_WEIGHT_SHARE = ((3, 0.04), (2, 0.09))
+# With a small model, an engine's Python scheduler is slower than the card. Two engines fill the card,
+# and a third would only take cache from them.
+_ENGINES = 2
+_LARGEST_WEIGHT_SHARE = 0.09
 _CORES_PER_ENGINE = 3
 _ROWS_PER_ENGINE = 2000
 
@@ -36,19 +37,10 @@ def engines_per_card(card: Card, weight_bytes: int | None, rows: int) -> tuple[i
         return 1, "the size of the card or of the model is not known"
     share = weight_bytes / card.memory
     sizes = f"the weights take {share:.0%} of the card's {card.memory / GIB:.0f} GiB"
-    limits = {
-        f"{sizes}, so more would not be faster": next(
-            (
-                engines
-                for engines, most in _ENGINES_BY_WEIGHT_SHARE
-                if share <= most and cache_bytes(0.9 * card.memory / engines, weight_bytes)
-            ),
-            1,
-        ),
-        f"the card has only {card.cores:g} cores": int(card.cores // _CORES_PER_ENGINE),
-        f"about {rows} rows are too few for more": rows // _ROWS_PER_ENGINE,
-    }
-    reason = min(limits, key=limits.__getitem__)
-    if limits[reason] <= 1:
-        return 1, reason
-    return limits[reason], f"{sizes}, and one engine cannot keep a card busy with so small a model"
+    if share > _LARGEST_WEIGHT_SHARE or not cache_bytes(0.9 * card.memory / _ENGINES, weight_bytes):
+        return 1, f"{sizes}, so more would not be faster"
+    if card.cores < _ENGINES * _CORES_PER_ENGINE:
+        return 1, f"the card has only {card.cores:g} cores"
+    if rows < _ENGINES * _ROWS_PER_ENGINE:
+        return 1, f"about {rows} rows are too few for more"
+    return _ENGINES, f"{sizes}, and one engine cannot keep a card busy with so small a model"

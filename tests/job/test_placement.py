@@ -60,7 +60,7 @@ def test_a_cpu_build_needs_no_flag_and_one_core():
 @pytest.mark.parametrize(
     ("weights", "cores", "rows", "engines", "reason"),
     [
-        (2.6, 16, 10_000, 3, "cannot keep a card busy"),
+        (2.6, 16, 10_000, 2, "cannot keep a card busy"),
         (6, 16, 10_000, 2, "cannot keep a card busy"),
         (16, 16, 10_000, 1, "20% of the card"),
         (2.6, 4, 10_000, 1, "only 4 cores"),
@@ -92,6 +92,7 @@ def test_an_engines_memory_follows_its_fraction(weights, cache_is_given):
     )
     arguments = engine_arguments(setup, "m", 80 * GIB)
     assert arguments["gpu_memory_utilization"] == 0.4
+    assert arguments["max_num_seqs"] == 512
     assert arguments.get("kv_cache_memory_bytes") == (26 * GIB if cache_is_given else None)
 
 

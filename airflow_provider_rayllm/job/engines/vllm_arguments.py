@@ -89,6 +89,9 @@ def _share_of_the_card(
     """``gpu_memory_utilization`` counts within the engine's fraction, so fractions can never overbook."""
     share = setup.gpus * float(arguments.get("gpu_memory_utilization", _MEMORY_SHARE))
     sized: dict[str, Any] = {"gpu_memory_utilization": share}
+    if card_bytes and card_bytes >= 70 * GIB and "max_num_seqs" not in arguments:
+        # vLLM gives such a card 1,024 sequences. In a fraction of its memory they would evict each other.
+        sized["max_num_seqs"] = max(64, int(1024 * setup.gpus))
     # An image encoder, adapters and wider weights need memory that only measuring can tell.
     is_plain = not {"limit_mm_per_prompt", "enable_lora", "dtype", "speculative_config"} & arguments.keys()
     is_plain &= setup.spec.sampling_params.prompt_logprobs is None
