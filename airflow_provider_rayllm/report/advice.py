@@ -16,6 +16,7 @@ from airflow_provider_rayllm.storage.paths import is_s3
 from airflow_provider_rayllm.storage.store import Store
 
 _PLANS_READ = 20
+_STUCK_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ def advise(storage: Store, overview: Overview, s3_endpoint: str | None = None) -
     states = Counter(state_of(one, overview.read_at) for one in overview.partitions)
     state = "silent" if summary.state == "incomplete" and states["silent"] else summary.state
     headline = _headline(overview, state, states["failed"])
+    if states["silent"] and state != "silent":
+        headline += f"; the job of {counted(states['silent'], 'partition')} has gone silent"
     is_unfinished = summary.shards_failed or states["failed"] or states["stopped"] or states["silent"]
     if states["missing"] and not is_unfinished and state != "running":
         return Advice(state, headline, "Run the original job again. It keeps every shard that is whole.")
@@ -91,6 +94,11 @@ def _outlook(overview: Overview) -> str:
     if not summary.rows_per_second:
         phase = next(reversed(summary.seconds_by_phase), None)
         return f", {phase}" if phase else ""
+    # The rate ends at the last result, so it would promise an early end for a job that is stuck.
+    timeline = overview.latest_run.timeline if overview.latest_run else []
+    times = [seconds for seconds, rows, _ in timeline if rows == timeline[-1][1]]
+    if times and times[-1] - times[0] >= _STUCK_SECONDS:
+        return f", but no row has finished for {duration(times[-1] - times[0])}"
     live = [one.progress for one in overview.partitions if one.has_a_live_job(overview.read_at)]
     seconds = sum(one.rows_total - one.totals.rows for one in live) / summary.rows_per_second
     return f", about {duration(round(seconds / 60) * 60)} left" if seconds >= 60 else ", under a minute left"

@@ -132,3 +132,18 @@ def test_the_storage_calls_do_not_grow_with_the_shards(tmp_path):
         return storage.calls
 
     assert calls(1) == calls(6)
+
+
+@pytest.mark.parametrize(
+    ("run", "outlook"),
+    [
+        ({"seconds_by_phase": {"planning": 1, "starting the engine": 9}}, "starting the engine"),
+        ({"rows_per_second": 0.01, "timeline": [(100, 0, 0), (200, 1, 5)]}, "about 12 min left"),
+        ({"rows_per_second": 9, "timeline": [(10, 1, 5), (310, 1, 5)]}, "no row has finished for 5 min"),
+    ],
+)
+def test_a_running_job_says_what_it_is_doing_and_promises_no_end_while_stuck(
+    questions, output, status, run, outlook
+):
+    Attempt(questions, output).answer(DAYS[0], [0]).record_run(**run)
+    assert outlook in status().splitlines()[-1]
