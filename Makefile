@@ -67,7 +67,9 @@ lock: $(INSTALLED) ## Pin requirements/ from pyproject.toml. To upgrade: make lo
 	echo torch==2.13.0 | $(COMPILE) pyproject.toml --extra airflow --extra ray --group newest-cpu --group test \
 		--override /dev/stdin -o requirements/newest.txt
 	$(COMPILE) pyproject.toml --extra airflow --group test --resolution lowest-direct --exclude-newer 2025-10-01 \
-		--exclude-newer-package apache-airflow-providers-common-compat=2026-03-01 -o requirements/oldest.txt
+		--exclude-newer-package apache-airflow-providers-common-compat=2026-03-01 \
+		--exclude-newer-package moto=false --exclude-newer-package py-partiql-parser=false \
+		-o requirements/oldest.txt
 
 .env: ## Make the secrets for docker-compose.yaml
 	umask 077 && $(PYTHON) scripts/compose_secrets.py > $@

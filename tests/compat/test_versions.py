@@ -94,8 +94,11 @@ def test_the_oldest_environment_sits_on_every_lower_bound(oldest):
 def test_quick_tests_pass_on_the_lower_bounds(oldest):
     areas = ("checkpoint", "cluster", "inputs", "job", "operators", "outputs", "sensors", "spec", "storage")
     folders = [f"tests/{area}" for area in areas if (REPOSITORY / "tests" / area).is_dir()]
-    need_pandas = ["--ignore=tests/inputs/test_whole_jobs.py", "-k", "not nested_decimal_timestamp"]
-    options = ["-q", "-m", "not slow", "-p", "tests.compat.absent_supervisor", *need_pandas]
+    need_pandas_or_vllm = [
+        "--ignore=tests/inputs/test_whole_jobs.py",
+        "-k=not nested_decimal_timestamp and not (slip and max_model_len)",
+    ]
+    options = ["-q", "-m", "not slow", "-p", "tests.compat.absent_supervisor", *need_pandas_or_vllm]
     assert " passed" in oldest.run("python", "-m", "pytest", *options, *folders, cwd=REPOSITORY)
 
 
