@@ -48,7 +48,7 @@ class SharedEngine:
         self.stop_after = None
 
     def run(self, **settings):
-        """The summary of a whole job. With ``stop_after``, it is stopped as by SIGTERM after that many rows."""
+        """The summary of a whole job. With ``stop_after``, it stops as on SIGTERM after that many rows."""
         attempt = attempt_for(JobRequest(run=JobSpec.parse({"model": self._model, **settings})))
         self.token_ids, limit, self.stop_after = [], self.stop_after, None
 
@@ -64,7 +64,7 @@ class SharedEngine:
 
         answered = []
         borrowed = mock.AsyncMock(limits=self._engine.limits, load=self._engine.load, answer=answer)
-        with mock.patch.object(pipeline, "create_engine", lambda setup: borrowed):
+        with mock.patch.object(pipeline, "create_engine", return_value=borrowed):
             return self._runner.run(attempt.run()).summary
 
     def files(self, rows):

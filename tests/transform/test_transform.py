@@ -30,6 +30,10 @@ def ray(cluster):
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         import ray
 
+        # Ray read those variables when it was first imported, which another test may have done.
+        patch.setattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False)
+        ray._raylet.Config.initialize("")
+        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
         ray.init(
             address=(cluster.folder / "ray_current_cluster").read_text().strip(), _node_ip_address="127.0.0.1"
         )

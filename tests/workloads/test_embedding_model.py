@@ -1,0 +1,52 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support.engines import EMBEDDING_MODEL, example_settings, needs_vllm, shared_engine
+
+pytestmark = [pytest.mark.slow, needs_vllm]
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    with shared_engine(
+        tmp_path_factory,
+        model=EMBEDDING_MODEL,
+        task="embed",
+        vllm_kwargs={"pooler_config": {"pooling_type": "MEAN"}},
+    ) as engine:
+        yield engine
+
+
+def test_the_embeddings_example_agrees_with_transformers(llm, tmp_path, monkeypatch):
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    monkeypatch.chdir(tmp_path)
+    rows = llm.output(example_settings("embeddings"))
+    kind = pq.read_table("out").schema.field("embedding").type
+    assert (kind.list_size, kind.value_type) == (384, pa.float32())
+    cat, kitten, rates = (np.array(row["embedding"]) for row in rows)
+    assert cat @ kitten > cat @ rates + 0.3
+    inputs = AutoTokenizer.from_pretrained(EMBEDDING_MODEL)(rows[0]["text"], return_tensors="pt")
+    with torch.no_grad():
+        mean = AutoModel.from_pretrained(EMBEDDING_MODEL)(**inputs).last_hidden_state[0].mean(0)
+    assert cat == pytest.approx((mean / mean.norm()).numpy(), abs=1e-4)
+
+
+def test_a_long_text_is_an_error_row_or_is_truncated_on_request(llm):
+    rows = ["short", "word " * 600]
+    short, long = llm.answer(rows, task="embed")
+    assert (len(short["response"]), long["response"]) == (384, None)
+    assert "too long" in long["response_error"]
+    _, cut = llm.answer(rows, task="embed", truncate_prompts="right")
+    assert (len(cut["response"]), cut["response_prompt_tokens"]) == (384, 256)
+
+
+def test_embeddings_resume(llm):
+    job = {**llm.files([f"text {number}" for number in range(6)]), "task": "embed"}
+    llm.stop_after = 2
+    assert llm.run(**job).state == "stopped"
+    assert [len(row["response"]) for row in llm.output(job)] == [384] * 6
+    assert len(llm.token_ids) == 4
