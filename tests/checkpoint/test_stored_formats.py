@@ -1,0 +1,47 @@
+"""What a release stored must open in every later one. Never regenerate these fixtures: add a new one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_rayllm.checkpoint.envelope import FORMAT_VERSION
+from airflow_provider_rayllm.checkpoint.status import read_failures, read_partitions, read_runs
+from airflow_provider_rayllm.storage.router import Storage
+
+# A backfill of six rows a day, in shards of three. The first day is complete. Of the second, one shard is
+# published, and the other failed with two of its rows in chunks.
+SETTINGS = {
+    "template": "Q: {input}",
+    "sampling_params": {"temperature": 0, "logprobs": 1},
+    "rows_per_shard": 3,
+}
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stored(request, job):
+    shutil.copytree(Path(__file__).with_name(f"format_{request.param}"), job.folder, dirs_exist_ok=True)
+    return job
+
+
+def test_its_status_is_read(stored):
+    first, second = read_partitions(Storage(), str(stored.output))
+    assert (first.status, second.status, second.progress.totals.rows) == ("complete", "failed", 5)
+    assert list(read_failures(Storage(), second)) == ["dt=2026-12-02/part-000001"]
+    assert [
+        run.summary.rows_generated for run in read_runs(Storage(), str(stored.output), [first, second])
+    ] == [11]
+
+
+def test_it_resumes_with_only_the_missing_row(stored):
+    assert stored.succeed(**SETTINGS).rows_resumed == 11
+    assert stored.model.answered() == ["Q: question 11"]
+    assert [
+        (row["id"], row["response"], row["response_logprobs"][0][0]["token"]) for row in stored.rows()
+    ] == [(number, f"echo: Q: question {number}", "echo:") for number in range(12)]
+
+
+def test_a_retry_reads_its_plan(stored, monkeypatch):
+    monkeypatch.chdir(stored.folder)  # the stored paths are relative to it
+    assert stored.retry().state == "succeeded"
+    assert stored.model.answered() == ["Q: question 11"]
