@@ -39,6 +39,19 @@ class PromptTokenizer:
         self._takes_text = self._renders(_PROBE)
         self._takes_parts = self._renders([{"type": "text", "text": _PROBE}])
         self._check_the_template()
+        self._without_offsets: Any = None
+        self._without_offsets = self._plain_backend()
+
+    def _plain_backend(self) -> Any:
+        """The Rust tokenizer, which is a third faster when it skips offsets, if the class adds nothing to it."""
+        expected = self._ids([_PROBE], is_chat=False)  # this also turns off its truncation and padding
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        is_overridden = {"__call__", "_encode_plus", "_batch_encode_plus"} & set(vars(type(self._tokenizer)))
+        if backend is None or not hasattr(backend, "encode_batch_fast"):
+            return None
+        is_generic = type(self._tokenizer).__module__.startswith("transformers.tokenization_utils")
+        same = [one.ids for one in backend.encode_batch_fast([_PROBE])] == expected
+        return backend if same and (is_generic or not is_overridden) else None
 
     def _renders(self, content: Any) -> bool:
         try:
@@ -91,6 +104,11 @@ class PromptTokenizer:
         if not texts:
             return []
         # A chat template writes its own special tokens.
+        if self._without_offsets:
+            return [
+                one.ids
+                for one in self._without_offsets.encode_batch_fast(texts, add_special_tokens=not is_chat)
+            ]
         encoded = self._tokenizer(
             texts,
             add_special_tokens=not is_chat,

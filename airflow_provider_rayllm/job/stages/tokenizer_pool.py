@@ -29,7 +29,7 @@ def open_pool(setup: EngineSetup) -> TokenizerPool:
     """Blocks until one tokenizer has loaded, so that a wrong chat template shows before the engine starts."""
     config = setup.spec.tokenizer_config
     # The engine needs about three cores of its own. Past four threads, Python's lock is the limit.
-    size = config.size or max(1, min(4, (os.cpu_count() or 1) // 4))
+    size = config.size or max(2, min(4, (os.cpu_count() or 1) // 4))
     first = _load(setup)
     return _ActorPool(setup, size) if config.pool == "actors" else _ThreadPool(first, size)
 

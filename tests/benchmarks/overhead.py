@@ -1,0 +1,138 @@
+"""What the product costs around an engine that answers at once. These are figures, not tests.
+
+python -m tests.benchmarks.overhead rate scale files lag
+"""
+
+import asyncio
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from random import Random
+
+import psutil
+
+from airflow_provider_rayllm.bench.models import BenchTokenizer
+from airflow_provider_rayllm.bench.workloads import WORKLOADS
+from airflow_provider_rayllm.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.cluster.run import run_job
+from airflow_provider_rayllm.job.engines.protocol import EngineSetup, Request
+from airflow_provider_rayllm.job.pipeline import Pipeline
+from airflow_provider_rayllm.job.stages.tokenize import PromptTokenizer
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.request import JobRequest
+from tests.support import jobs
+from tests.support.fake_engine import FACTORY, FakeModel
+
+TOKENIZER = BenchTokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+WORDS = TOKENIZER.one_token_words()
+
+
+def spec_for(folder, tokenize=True):
+    model = FakeModel(
+        folder / "model", tokenizes_itself=not tokenize, log=False, max_sequences=1024, answer="a b c"
+    )
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(TOKENIZER.folder / name, model.folder / name)
+    paths = {"input_path": str(folder / "in"), "output_path": str(folder / "out")}
+    return JobSpec(model=model.path, input_column="question", **paths)
+
+
+def run_on_ray(ray, folder, prompts):
+    """The summary, and the peak memory of the driver plus that of the worker, in MiB."""
+    (folder / "in").mkdir(parents=True)
+    with open(folder / "in" / "a.jsonl", "w") as file:
+        file.writelines(json.dumps({"id": row, "question": text}) + "\n" for row, text in enumerate(prompts))
+    peaks, done = {}, threading.Event()
+
+    def watch():
+        while not done.wait(1):
+            for process in psutil.Process(ray.keeper_pid).children(recursive=True):
+                with suppress(psutil.Error, OSError, IndexError):
+                    if any(name in " ".join(process.cmdline()) for name in ("job.driver", "EngineWorker")):
+                        status = Path(f"/proc/{process.pid}/status").read_text()
+                        peaks[process.pid] = int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+    threading.Thread(target=watch, daemon=True).start()
+    summary = run_job(JobRequest(run=spec_for(folder)), cluster=ray.cluster, poll_interval=2).summary
+    done.set()
+    assert summary.state == "succeeded", summary.error
+    return summary, sum(peaks.values())
+
+
+def rate(folder):
+    prompts = WORKLOADS["chat"].make_prompts(Random(0), WORDS, 40_000)
+    with embedded_ray() as ray:
+        summary, _ = run_on_ray(ray, folder, (prompt.content for prompt in prompts))
+    tokens = summary.prompt_tokens / summary.rows_total
+    print(f"rate: {summary.rows_per_second:.0f} rows/s on 40,000 prompts of {tokens:.0f} tokens")
+
+
+def scale(folder):
+    random = Random(0)
+    with embedded_ray() as ray:
+        for rows in (100_000, 1_000_000):
+            prompts = (" ".join(random.choices(WORDS, k=20)) for _ in range(rows))
+            summary, memory = run_on_ray(ray, folder / str(rows), prompts)
+            seconds, speed = summary.total_seconds, summary.rows_per_second
+            print(f"scale: {rows:,} rows in one file: {seconds} s, {speed:.0f} rows/s, peak {memory:.0f} MiB")
+
+
+def files(folder):
+    for number in range(10_000):
+        jobs.write_jsonl(folder / "in" / f"{number:05d}.jsonl", jobs.questions(2, 2 * number))
+    summary = jobs.run_job(**spec_for(folder, tokenize=False).model_dump())
+    assert summary.shards_done == 10_000, summary.error
+    print(
+        f"files: 10,000 planned in {summary.seconds_by_phase['planning']} s, done in {summary.total_seconds} s"
+    )
+    began = time.monotonic()
+    command = [sys.executable, "-m", "airflow_provider_rayllm.cli", "status", str(folder / "out")]
+    subprocess.run(command, check=True, capture_output=True)
+    print(f"files: `rayllm status` of 10,000 shards in {time.monotonic() - began:.1f} s")
+
+
+def lag(folder):
+    spec, random = spec_for(folder), Random(0)
+    texts = [" ".join(random.choices(WORDS, k=6000)) for _ in range(256)]
+    tokenizer = PromptTokenizer(spec, spec.model)
+
+    async def measure(name, work):
+        lags, task = [], asyncio.create_task(work)
+        while not task.done():
+            began = time.perf_counter()
+            await asyncio.sleep(0.001)
+            lags.append(1000 * (time.perf_counter() - began) - 1)
+        await task
+        print(f"lag: {name}: median {statistics.median(lags):.1f} ms, worst {max(lags):.1f} ms")
+
+    async def on_the_loop(requests):
+        for start in range(0, len(requests), 16):
+            tokenizer.encode(requests[start : start + 16])
+            await asyncio.sleep(0.001)
+
+    async def both():
+        requests = [Request(spec.sampling_params, text=text, chat_if_possible=True) for text in texts]
+        pipeline = Pipeline(EngineSetup(spec, Access()))
+        await pipeline.start()
+        await pipeline.answer(requests[:1])
+        await measure("tokenizing on the event loop", on_the_loop(requests))
+        await measure("tokenizing in the pool", pipeline.answer(requests))
+        await pipeline.close()
+
+    asyncio.run(both())
+
+
+if __name__ == "__main__":
+    os.environ.update(_RAYLLM_ENGINE_FACTORY=FACTORY, PYTHONPATH=os.getcwd(), TOKENIZERS_PARALLELISM="false")
+    for name in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as scratch:
+            {"rate": rate, "scale": scale, "files": files, "lag": lag}[name](Path(scratch))
