@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from airflow_provider_rayllm.checkpoint.envelope import Document
 from airflow_provider_rayllm.checkpoint.summary import Summary
@@ -24,8 +24,6 @@ def cause_of(error: str) -> str:
 
 class Totals(BaseModel):
     """Sums over finished rows, answered or failed."""
-
-    model_config = ConfigDict(defer_build=True)
 
     rows: int = 0
     failed: int = 0
@@ -65,8 +63,6 @@ def most_frequent(causes: Counter[str]) -> dict[str, int]:
 
 
 class Progress(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
     rows_total: int = 0
     rows_published: int = 0
     shards_total: int = 0

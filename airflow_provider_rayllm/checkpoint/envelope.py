@@ -6,7 +6,7 @@ import hashlib
 import json
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.storage.store import Store
@@ -51,8 +51,6 @@ def digest(*parts: Any) -> str:
 
 class Document(BaseModel):
     """A checkpoint file whose body is JSON."""
-
-    model_config = ConfigDict(defer_build=True)
 
     def sealed(self) -> bytes:
         return seal(self.model_dump_json().encode())

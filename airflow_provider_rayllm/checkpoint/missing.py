@@ -15,8 +15,6 @@ from airflow_provider_rayllm.storage.paths import is_within, name_of, normalize
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
 
-Plan.model_rebuild()  # before threads use it, as in status.py
-
 _DATE_FOLDER = re.compile(r"([^=]+)=\d{4}-\d\d-\d\d")
 
 

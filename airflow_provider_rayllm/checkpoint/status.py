@@ -18,10 +18,6 @@ from airflow_provider_rayllm.storage.store import Store
 
 SILENCE_SECONDS = 120
 
-# Older pydantic fails if several threads are the first to use a model whose build is deferred.
-for _model in (Totals, Progress, State, Failure, Run):
-    _model.model_rebuild()
-
 
 @dataclass(frozen=True)
 class PartitionStatus:

@@ -25,8 +25,6 @@ from airflow_provider_rayllm.storage.store import Store
 
 log = logging.getLogger(__name__)
 
-for _model in (Marker, Plan):  # before threads use them, as in status.py
-    _model.model_rebuild()
 
 _SAMPLES = 4
 _MARKERS_READ = 32

@@ -91,9 +91,7 @@ def files(folder):
         jobs.write_jsonl(folder / "in" / f"{number:05d}.jsonl", jobs.questions(2, 2 * number))
     summary = jobs.run_job(**spec_for(folder, tokenize=False).model_dump())
     assert summary.shards_done == 10_000, summary.error
-    print(
-        f"files: 10,000 planned in {summary.seconds_by_phase['planning']} s, done in {summary.total_seconds} s"
-    )
+    print(f"files: 10,000 planned in {summary.seconds_by_phase['planning']} s of {summary.total_seconds} s")
     began = time.monotonic()
     command = [sys.executable, "-m", "airflow_provider_rayllm.cli", "status", str(folder / "out")]
     subprocess.run(command, check=True, capture_output=True)

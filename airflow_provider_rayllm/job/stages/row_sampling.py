@@ -12,6 +12,9 @@ from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 
+# Rows are read on threads, and older pydantic fails if several are the first to use a deferred model.
+SamplingParams.model_rebuild()
+
 
 def overrides_in(cell: Any) -> dict[str, Any]:
     """A struct, a map or JSON text. A null field keeps the job's value."""

@@ -43,7 +43,7 @@ class PromptTokenizer:
         self._without_offsets = self._plain_backend()
 
     def _plain_backend(self) -> Any:
-        """The Rust tokenizer, which is a third faster when it skips offsets, if the class adds nothing to it."""
+        """The Rust tokenizer, which is faster without offsets, if the class adds nothing to it."""
         expected = self._ids([_PROBE], is_chat=False)  # this also turns off its truncation and padding
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         is_overridden = {"__call__", "_encode_plus", "_batch_encode_plus"} & set(vars(type(self._tokenizer)))
