@@ -50,7 +50,7 @@ class Claim:
                 fingerprint=self.plan.fingerprint,
                 progress=progress,
                 updated_at=time.time(),
-                stale_files=replaces or (before.stale_files if before else found.has_parts),
+                stale_files=replaces or (before.stale_files if before and found.plan else found.has_parts),
                 interrupted=bool(before and (before.interrupted or before.status == "running")),
             )
             with suppress(WriteConflictError):
@@ -112,6 +112,9 @@ class Claim:
     def record_failure(self, shard: Shard, cause: str) -> None:
         failure = Failure(key=shard.key, cause=cause, failed_at=time.time())
         self.fence.write(self.layout.failure(shard.number), failure.sealed())
+
+    def release(self) -> None:
+        self.update(status="stopped")
 
     def give_up(self, status: Literal["failed", "stopped"], progress: Progress, error: str | None) -> None:
         # Workers may have been cut off in the middle of a write.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,10 @@ from pydantic import BaseModel, Field
 
 from airflow_provider_rayllm.checkpoint.envelope import Document, digest
 from airflow_provider_rayllm.checkpoint.layout import part_name
+from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.storage.inputs import Dialect, Slice
 from airflow_provider_rayllm.storage.outputs import EXTENSIONS
+from airflow_provider_rayllm.storage.store import FileInfo, Store
 
 
 class Shard(BaseModel):
@@ -30,6 +33,20 @@ class PlannedFile(BaseModel):
     size: int
     dialect: Dialect
     shards: list[Shard]
+
+    def require_unchanged(self, storage: Store) -> None:
+        info = storage.stat(self.path)
+        if info is None or (info.version != self.version and _content(storage, info) != self.fingerprint):
+            raise InputError(
+                f"{self.path} {'changed' if info else 'went missing'} after the job was planned. "
+                "Put it back, or run the job again with overwrite=True."
+            )
+
+
+@functools.lru_cache(maxsize=64)
+def _content(storage: Store, info: FileInfo) -> str:
+    """Remembered, since each shard of a file that was only touched would read all of it."""
+    return storage.fingerprint(info)
 
 
 class Plan(Document):

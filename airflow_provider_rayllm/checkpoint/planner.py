@@ -14,8 +14,14 @@ from airflow_provider_rayllm.checkpoint.documents import State
 from airflow_provider_rayllm.checkpoint.drafts import Draft, draft_partition
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.overlaps import refuse_repartitioned_input, without_own_output
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema, encode_schema
-from airflow_provider_rayllm.checkpoint.work import PartitionWork, already_complete, claim_work
+from airflow_provider_rayllm.checkpoint.work import (
+    PartitionWork,
+    already_complete,
+    claim_work,
+    released_on_error,
+)
 from airflow_provider_rayllm.errors import ConfigError, InputError, StorageError
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.storage.inputs import (
@@ -42,7 +48,7 @@ def find_input(storage: Store, spec: JobSpec) -> list[InputPartition]:
     if storage.stat(output):
         raise ConfigError(f"output_path must be a folder, but {output} is a file. Choose another.")
     ours = [normalize(path) for path in (spec.output_path, spec.checkpoint_config.path) if path]
-    return discover(
+    partitions = discover(
         spec.input_paths,
         storage,
         options=spec.input_options,
@@ -50,6 +56,7 @@ def find_input(storage: Store, spec: JobSpec) -> list[InputPartition]:
         descending=spec.partition_order == "descending",
         exclude=[folder for folder in ours if not any(is_within(path, folder) for path in inputs)],
     )
+    return without_own_output(partitions, output)
 
 
 def check_columns(spec: JobSpec, columns: list[str], partition: InputPartition) -> None:
@@ -71,7 +78,8 @@ class Planner:
         origin: dict[str, str],
     ) -> None:
         """``adapters`` are the fingerprints of what ``lora_config.root`` holds."""
-        self._adapters = adapters
+        self._adapters, self._stored_spec = adapters, spec.model_dump(mode="json")
+        self._listed_inputs = {normalize(path): path for path in spec.input_paths}
         self._storage, self._spec, self._settings, self._origin = storage, spec, settings, origin
         self._scans: dict[str, tuple[FileScan, str]] = {}
 
@@ -86,13 +94,20 @@ class Planner:
             partitions,
             output,
         )
+        refuse_repartitioned_input(storage, output, [draft.found for draft in drafts])
         on_new_input(sum(file.info.size for draft in drafts for file in draft.new))
         for draft in drafts:
             self._scan(draft.new)
             self._check_late_files(draft)
         common_schema = self._common_schema(drafts)
         plans = [self._plan_of(draft, common_schema) for draft in drafts]
-        return map_calls(lambda pair: self._claim(*pair), zip(drafts, plans, strict=True), output)
+        with released_on_error() as claimed:
+
+            def claim(pair: tuple[Draft, Plan]) -> PartitionWork:
+                claimed.append(work := self._claim(*pair))
+                return work
+
+            return map_calls(claim, zip(drafts, plans, strict=True), output)
 
     def _scan(self, files: list[InputFile]) -> None:
         def scan(file: InputFile) -> None:
@@ -173,7 +188,7 @@ class Planner:
         answers = answer_schema(self._spec, row_sampling_fields(self._spec, common_schema))
         plan = Plan(
             settings=self._settings,
-            spec=self._spec.model_dump(mode="json"),
+            spec={**self._stored_spec, "input_path": self._own_input_path(draft.partition)},
             origin=self._origin,
             adapters={**(old.adapters if old else {}), **self._adapters},
             partition_values=draft.partition.values,
@@ -185,6 +200,18 @@ class Planner:
         if plan.rows and not old:
             check_columns(self._spec, common_schema.names, draft.partition)
         return plan
+
+    def _own_input_path(self, partition: InputPartition) -> str | list[str]:
+        """Of a long list, each plan keeps only the entries that gave its files."""
+        if isinstance(self._spec.input_path, str):
+            return self._spec.input_path
+        steps = [file.info.path.split("/") for file in partition.files]
+        around = dict.fromkeys(
+            "/".join(parts[:depth]) for parts in steps for depth in range(1, len(parts) + 1)
+        )
+        return [
+            self._listed_inputs[path] for path in around if path in self._listed_inputs
+        ] or self._spec.input_path
 
     def _claim(self, draft: Draft, plan: Plan) -> PartitionWork:
         name, found = draft.partition.name, draft.found

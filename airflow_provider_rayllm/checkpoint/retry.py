@@ -17,7 +17,13 @@ from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.checkpoint.status import read_partitions
 from airflow_provider_rayllm.checkpoint.survey import Survey, survey, take_inventory
-from airflow_provider_rayllm.checkpoint.work import PartitionWork, already_complete, chunks_of, claim_work
+from airflow_provider_rayllm.checkpoint.work import (
+    PartitionWork,
+    already_complete,
+    chunks_of,
+    claim_work,
+    released_on_error,
+)
 from airflow_provider_rayllm.errors import (
     ConfigError,
     RayLLMError,
@@ -78,12 +84,17 @@ def plan_retry(storage: Store, retry: RetrySpec, resolve: Resolve, now: float) -
         if len(group.partitions) < len(partitions):
             _refuse_other_answers(newest.plan, *resolve(group.spec))
 
+    drafts = []
     for group, partition in unfinished:
         only = None if named is None else named[partition.name]
         plan = partition.plan.model_copy(deep=True)
         plan.spec = _with_overrides(plan, retry).model_dump(mode="json")
         reopened = retry.retry_failed_rows and _reopen_failed_rows(storage, partition.found, plan, only)
-        group.partitions.append(claim_work(storage, partition.name, partition.found, plan, reopened, only))
+        drafts.append((group, (partition.name, partition.found, plan, reopened, only)))
+    with released_on_error() as claimed:
+        for group, arguments in drafts:
+            claimed.append(claim_work(storage, *arguments))
+            group.partitions.append(claimed[-1])
     return groups
 
 
@@ -147,7 +158,7 @@ def _reopen_failed_rows(storage: Store, found: Survey, plan: Plan, only: Collect
     chunks, done = chunks_of(storage, found, plan), take_inventory(storage, found.layout, plan).done
     schema = decode_schema(plan.answer_schema)
     reopened = False
-    for _, shard in plan.shards():
+    for file, shard in plan.shards():
         marker = done.get(shard.number)
         if (only is not None and shard.number not in only) or (marker and not marker.totals.failed):
             continue
@@ -157,6 +168,7 @@ def _reopen_failed_rows(storage: Store, found: Survey, plan: Plan, only: Collect
             saved = chunks.read(shard.key, with_bookkeeping(schema))
         answered = saved.filter(pc.is_null(saved[f"{schema.names[0]}_error"]))
         if answered.num_rows < saved.num_rows:
+            file.require_unchanged(storage)  # without its input, the shard could never be published again
             shard.key, reopened = uuid.uuid4().hex, True
             chunks.write(shard.key, answered)
     return reopened

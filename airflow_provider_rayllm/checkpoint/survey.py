@@ -21,6 +21,7 @@ class Survey:
     plan: Plan | None
     success: Success | None
     has_parts: bool
+    has_partitions: bool
     fingerprint: str | None
     """Of the stored answers, from whichever file still tells."""
 
@@ -33,7 +34,9 @@ class Survey:
 def survey(storage: Store, layout: Layout) -> Survey:
     state = State.load(storage, layout.state)
     plan = Plan.load(storage, layout.plan(state.plan)) if state else _only_plan(storage, layout)
-    paths = [file.path for file in storage.list_folder(layout.folder).files]
+    listing = storage.list_folder(layout.folder)
+    paths = [file.path for file in listing.files]
+    has_partitions = any("=" in name_of(folder) for folder in listing.folders)
     success = Success.load(storage, layout.success) if layout.success in paths else None
     has_parts = any(map(is_part, paths))
     if layout.success in paths and not (success or state or plan or has_parts):
@@ -41,7 +44,9 @@ def survey(storage: Store, layout: Layout) -> Survey:
             f"{layout.folder} holds the finished output of another tool. Choose an empty output_path."
         )
     witness = plan or state or success or (_any_marker(storage, layout) if has_parts else None)
-    return Survey(layout, state, plan, success, has_parts, witness.fingerprint if witness else None)
+    return Survey(
+        layout, state, plan, success, has_parts, has_partitions, witness.fingerprint if witness else None
+    )
 
 
 def _only_plan(storage: Store, layout: Layout) -> Plan | None:

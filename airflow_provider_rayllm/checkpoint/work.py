@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from airflow_provider_rayllm.checkpoint.answers import totals_of, with_bookkeeping
@@ -12,6 +13,7 @@ from airflow_provider_rayllm.checkpoint.claim import Claim
 from airflow_provider_rayllm.checkpoint.documents import Failure, Marker, Totals
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.checkpoint.survey import Survey, take_inventory
+from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.storage.store import Store
 
 
@@ -50,6 +52,20 @@ def already_complete(
     if failed > allowed_failures(max_failed_rows, found.plan.rows):
         return None
     return PartitionWork(name, found.plan, done)
+
+
+@contextmanager
+def released_on_error() -> Iterator[list[PartitionWork]]:
+    """If one claim fails, the partitions claimed before it must not be left looking as if a job ran there."""
+    claimed: list[PartitionWork] = []
+    try:
+        yield claimed
+    except Exception:
+        for work in claimed:
+            if work.claim:
+                with suppress(RayLLMError):
+                    work.claim.release()
+        raise
 
 
 def chunks_of(storage: Store, found: Survey, plan: Plan) -> Chunks:

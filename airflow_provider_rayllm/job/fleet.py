@@ -179,9 +179,9 @@ class Fleet:
                 raise (RayLLMError if breakdown.retryable else ConfigError)(breakdown.cause)
             scheduler = await asyncio.shield(self.scheduler)
             # Deaths that led to a bad row, and deaths long ago, say nothing against the next engine.
-            found_a_row = scheduler.rows_given_up > given_up and self._meter.generated_tokens > answered
+            found_a_row = scheduler.rows_given_up > given_up and scheduler.rows_answered > answered
             if found_a_row or (not failed_starts and time.monotonic() - began > _FORGIVE_AFTER_SECONDS):
-                restarts, given_up, answered = 0, scheduler.rows_given_up, self._meter.generated_tokens
+                restarts, given_up, answered = 0, scheduler.rows_given_up, scheduler.rows_answered
             restarts += 1
             if self._gives_up(breakdown, restarts, failed_starts):
                 return

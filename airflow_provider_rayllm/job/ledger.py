@@ -139,8 +139,8 @@ class PartitionAccount:
             return TooManyFailedRowsError(
                 f"{self.totals.failed} of {self.rows} rows{where} failed, and max_failed_rows allows "
                 f"{allowed}: {causes_text}\nEvery row is in the output, a failed one with its cause. "
-                "Raise max_failed_rows to accept them, or mend the cause and run "
-                "`rayllm retry --failed-rows`."
+                "Raise max_failed_rows to accept them, or mend the input and run with overwrite=True. "
+                "`rayllm retry --failed-rows` tries them again as they are."
             )
         return None
 

@@ -14,9 +14,9 @@ from airflow_provider_rayllm.job.messages import Breakdown, Lease, Orders, Repor
 log = logging.getLogger(__name__)
 
 # To find a row that kills engines: after two deaths its lease runs alone in pieces of 16 rows, after
-# three in single rows, and a single row that kills a fourth engine is given up.
+# three in single rows, and a single row that kills two engines on its own is given up.
 _ROWS_AFTER_DEATHS = {2: 16, 3: 1}
-_SUSPECT_DEATHS, _GIVE_UP_DEATHS = 2, 4
+_SUSPECT_DEATHS, _GIVE_UP_DEATHS = 2, 5
 _SMALLEST_LEASE = 4
 
 
@@ -48,6 +48,9 @@ class Holder:
     leases: dict[int, Lease] = field(default_factory=dict)
     publishing: set[str] = field(default_factory=set)
     shard: _Shard | None = None
+    troubles: int = 0
+    paused_until: float = 0
+    """After a failed read. In an outage, each shard that it opened would use up its tries."""
 
     @property
     def is_idle(self) -> bool:
@@ -68,7 +71,7 @@ class Scheduler:
         self.unleased_rows = sum(shard.unleased for shard in shards)
         self.engines = 1
         """How many workers will share the rows."""
-        self.rows_given_up = 0
+        self.rows_given_up = self.rows_answered = 0
 
     @property
     def is_finished(self) -> bool:
@@ -86,7 +89,11 @@ class Scheduler:
         holder.publishing.update(job.key for job in orders.publish)
 
         self._returned = [item for item in self._returned if self._shards[item[1].job.key].is_pending]
-        while wanted_rows > 0 and not any(map(_is_suspect, holder.leases.values())):
+        while (
+            wanted_rows > 0
+            and now >= holder.paused_until
+            and not any(map(_is_suspect, holder.leases.values()))
+        ):
             lease = self._take_returned(holder, now) or self._take_fresh(holder)
             if lease is None:
                 break
@@ -147,6 +154,8 @@ class Scheduler:
 
     def record(self, holder: Holder, report: Report) -> None:
         for key, totals in report.saved.items():
+            self.rows_answered += totals.rows - totals.failed
+            holder.troubles = 0
             if (shard := self._shards[key]).is_pending:
                 shard.account.partition.add_saved(shard.account, totals)
         for lease_id in report.settled:
@@ -175,6 +184,9 @@ class Scheduler:
             return self._ledger.changed.set()
         if lease is None or lease.revision == shard.revision:  # the other leases of one failure count once
             self._count_failure(shard, trouble.cause, is_final=trouble.kind == "final")
+        if lease and trouble.kind == "retryable" and time.monotonic() >= holder.paused_until:
+            holder.troubles += 1
+            holder.paused_until = time.monotonic() + min(2**holder.troubles, 30)
         retry_at = time.monotonic() + min(0.5 * 2**shard.failures, 30)
         if lease is not None:
             self._returned.append((retry_at, lease))
@@ -208,7 +220,7 @@ class Scheduler:
             shard.revision += 1
             involved = breakdown and (breakdown.suspects is None or lease.id in breakdown.suspects)
             if breakdown and involved and breakdown.kind == "died":
-                self._returned += [(0, piece) for piece in self._after_a_death(shard, lease, breakdown.cause)]
+                self._hand_on_after_a_death(shard, lease, breakdown.cause)
                 continue
             self._returned.append((0, lease))
             if breakdown and involved and breakdown.kind == "stalled":
@@ -218,19 +230,26 @@ class Scheduler:
                 self._count_failure(shard, breakdown.cause)
         holder.leases, holder.publishing = {}, set()
 
-    def _after_a_death(self, shard: _Shard, lease: Lease, cause: str) -> list[Lease]:
+    def _hand_on_after_a_death(self, shard: _Shard, lease: Lease, cause: str) -> None:
         deaths = lease.deaths + 1
-        if deaths >= _GIVE_UP_DEATHS:
+        if deaths < _GIVE_UP_DEATHS:
+            size = _ROWS_AFTER_DEATHS.get(deaths, lease.rows)
+            pieces = [
+                replace(
+                    lease, id=next(self._ids), start=start, stop=min(start + size, lease.stop), deaths=deaths
+                )
+                for start in range(lease.start, lease.stop, size)
+            ]
+            shard.open_leases += len(pieces) - 1
+            # A single row goes first, to a fresh engine: if that dies too, nothing else can be to blame.
+            position = 0 if lease.rows == 1 else len(self._returned)
+            self._returned[position:position] = [(0, piece) for piece in pieces]
+        elif not self.rows_answered and any(other.deaths < lease.deaths for _, other in self._returned):
+            self._returned.append((0, lease))  # first see whether the engine can answer any row at all
+        else:
             log.warning("A row of %s keeps killing the engine, and becomes an error row.", shard.account.name)
             self.rows_given_up += 1
-            return [replace(lease, deaths=deaths, give_up=f"This row kept killing the engine. {cause}")]
-        size = _ROWS_AFTER_DEATHS.get(deaths, lease.rows)
-        pieces = [
-            replace(lease, id=next(self._ids), start=start, stop=min(start + size, lease.stop), deaths=deaths)
-            for start in range(lease.start, lease.stop, size)
-        ]
-        shard.open_leases += len(pieces) - 1
-        return pieces
+            self._returned.append((0, replace(lease, give_up=f"This row kept killing the engine. {cause}")))
 
 
 def _is_suspect(lease: Lease) -> bool:

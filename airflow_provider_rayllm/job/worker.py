@@ -28,6 +28,7 @@ from airflow_provider_rayllm.job.pipeline import Batch, Pipeline, StalledError
 from airflow_provider_rayllm.job.stages.answers import Outcome
 from airflow_provider_rayllm.job.stages.commit import RowsMissingError, Saver, publish_shard, saved_rows
 from airflow_provider_rayllm.job.stages.read import LoadedShard, load_shard, read_records
+from airflow_provider_rayllm.job.stages.threads import on_a_thread
 from airflow_provider_rayllm.job.stages.window import lease_rows
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.storage.router import Storage
@@ -76,7 +77,7 @@ class Worker:
             await self._pipeline.start()
         except Exception as error:
             is_final = isinstance(error, ConfigError)
-            return Breakdown("fatal" if is_final else "died", describe(error), retryable=not is_final)
+            return Breakdown("fatal" if is_final else "died", self._describe(error), retryable=not is_final)
         self._feeder = self._spawn(self._feed())
         self._spawn(self._saver.run())
         return self._pipeline.engine.limits
@@ -121,7 +122,9 @@ class Worker:
         shard = self._shards.pop(job.key, None)
         if shard is None or (shard.loading.done() and shard.loading.exception() and not shard.leases):
             shard = _OpenShard(
-                asyncio.ensure_future(asyncio.to_thread(load_shard, self._storage, self._spec, job))
+                asyncio.ensure_future(
+                    on_a_thread(self._spec.timeouts, load_shard, self._storage, self._spec, job)
+                )
             )
         self._shards[job.key] = shard
         return shard
@@ -139,7 +142,9 @@ class Worker:
             if lease.revision > shard.revision:
                 shard.revision, shard.saved = lease.revision, None
             if shard.revision and shard.saved is None:
-                shard.saved = asyncio.ensure_future(asyncio.to_thread(self._saved_row_numbers, lease.job))
+                shard.saved = asyncio.ensure_future(
+                    on_a_thread(self._spec.timeouts, self._saved_row_numbers, lease.job)
+                )
             saved = await shard.saved if shard.saved else set()
         except Exception as error:
             shard.leases, shard.saved = shard.leases - 1, None
@@ -206,7 +211,9 @@ class Worker:
 
         size = self._pipeline.engine.limits.embedding_size
         try:
-            marker = await asyncio.to_thread(publish_shard, self._storage, self._spec, job, inputs, size)
+            marker = await on_a_thread(
+                self._spec.timeouts, publish_shard, self._storage, self._spec, job, inputs, size
+            )
         except Exception as error:
             return self._report_trouble(job, None, error)
         self._report.published[job.key] = marker
@@ -215,7 +222,7 @@ class Worker:
     def _report_trouble(self, job: ShardJob, lease: int | None, error: Exception) -> None:
         kinds: dict[type, Any] = {SupersededError: "superseded", RowsMissingError: "rows_missing"}
         kind = kinds.get(type(error), "retryable" if getattr(error, "retryable", True) else "final")
-        self._report.troubles.append(ShardTrouble(job.key, lease, kind, describe(error)))
+        self._report.troubles.append(ShardTrouble(job.key, lease, kind, self._describe(error)))
         self._news.set()
 
     def _breakdown(self) -> Breakdown | None:
@@ -223,9 +230,14 @@ class Worker:
         if error is None:
             return None
         if isinstance(error, ConfigError):
-            return Breakdown("fatal", describe(error), retryable=False)
+            return Breakdown("fatal", self._describe(error), retryable=False)
         suspects = frozenset(id for id, running in self._running.items() if running.reached_the_engine)
-        return Breakdown("stalled" if isinstance(error, StalledError) else "died", describe(error), suspects)
+        return Breakdown(
+            "stalled" if isinstance(error, StalledError) else "died", self._describe(error), suspects
+        )
+
+    def _describe(self, error: BaseException) -> str:
+        return self._setup.access.secrets.redact(describe(error))  # causes are stored with the output
 
     def _wanted_rows(self) -> int:
         return max(0, 2 * lease_rows(self._pipeline.engine.limits) - self._backlog)
@@ -256,5 +268,5 @@ class Worker:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             # Going on without checkpoints would spend GPU time on answers that are then lost.
-            self._fatal = Breakdown("fatal", describe(error))
+            self._fatal = Breakdown("fatal", self._describe(error))
             self._news.set()

@@ -138,6 +138,27 @@ def test_failed_rows_are_redone_on_request_and_good_ones_are_kept(job, output_fo
     assert job.succeed(output_format=output_format).rows_resumed == 4
 
 
+def test_failed_rows_are_not_redone_without_their_input(job):
+    job.write([*questions(3), {"id": 3}])
+    job.succeed()
+    (job.input / "a.jsonl").unlink()
+    assert "went missing" in job.retry(retry_failed_rows=True).error
+    assert (len(job.rows()), statuses(job)) == (4, {"": "complete"})
+
+
+def test_a_claim_that_fails_leaves_no_partition_looking_busy(days):
+    (days.output / DAYS[2]).mkdir(parents=True)
+    (days.output / DAYS[2] / "_rayllm").touch()
+    assert "Cannot write" in days.fail().error
+    assert list(statuses(days).values()) == ["stopped", "stopped"]
+
+
+def test_a_plan_keeps_only_its_own_entries_of_a_list_of_inputs(days):
+    days.succeed(input_path=[str(days.input / day / "a.jsonl") for day in DAYS], output_path=days.output)
+    plans = [plan.read_text() for plan in days.output.rglob("*.plan")]
+    assert sum(text.count(f"{DAYS[0]}/a.jsonl") for text in plans) == 2  # as an entry, and as a planned file
+
+
 def test_the_summary_stays_small_at_5000_failed_shards():
     failures = {f"dt=2026-12-01/part-{number:06d}": "x" * 2000 for number in range(5000)}
     progress = Progress(shards_total=10_000, shards_failed=5000)

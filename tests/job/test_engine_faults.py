@@ -9,6 +9,8 @@ import pytest
 
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.job.engines.vllm_log import root_cause_in
+from airflow_provider_rayllm.job.stages import read as stages_read
+from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.storage.local import LocalStore
@@ -34,10 +36,49 @@ def test_restarts_are_bounded_and_the_error_is_the_engines(job):
     assert job.model.starts() == 6
 
 
-def test_rows_that_keep_killing_the_engine_become_error_rows(job):
-    job.write([{"id": n, "question": "poison" if n in (3, 77, 150) else f"q{n}"} for n in range(200)])
+@pytest.mark.parametrize("answers_per_engine", [0, 3])
+def test_no_row_is_blamed_for_an_engine_that_dies_on_its_own(job, answers_per_engine):
+    job.write(100)
+    job.model.configure(die_after=answers_per_engine, die_always=True)
+    assert job.fail().engine_restarts == 8
+    job.model.configure(die_after=None)
+    job.succeed(max_failed_rows=0)
+
+
+def test_a_secret_in_an_engines_last_words_is_not_stored(job, mocker):
+    mocker.patch("tests.support.fake_engine.EngineDiedError", return_value=RuntimeError("token hf_abc123"))
+    job.write(2)
+    job.model.configure(die_on="question 1")
+    job.succeed(access=Access(secrets={"hf_token": "hf_abc123"}))
+    assert job.rows()[1]["response_error"].endswith("token ***")
+
+
+def test_a_short_outage_of_the_input_fails_no_shard(job, mocker):
+    def read(*arguments):
+        if time.monotonic() < back_at:
+            raise StorageError("Cannot read: Input/output error.")
+        return real_read(*arguments)
+
+    real_read, back_at = stages_read.read_records, time.monotonic() + 1
+    mocker.patch.object(stages_read, "read_records", read)
+    job.write(200)
+    assert job.succeed(rows_per_shard=20).shards_done == 10
+
+
+def test_a_read_that_hangs_ends_by_a_deadline(job, mocker):
+    mocker.patch.object(stages_read, "read_records", side_effect=lambda *_: time.sleep(1.5))
+    job.write(2)
+    assert (
+        "did not answer in 0.4 s"
+        in job.fail(timeouts={"stall": 0.2, "storage": 0.2}, max_shard_retries=0).error
+    )
+
+
+@pytest.mark.parametrize("task", ["generate", "embed"])
+def test_rows_that_keep_killing_the_engine_become_error_rows(job, task):
+    job.write([{"id": n, "question": f"poison {n}" if n in (3, 77, 150) else f"q{n}"} for n in range(200)])
     job.model.configure(die_on="poison")
-    job.succeed(max_failed_rows=3)
+    job.succeed(max_failed_rows=3, task=task)
     failed = {row["id"]: row["response_error"] for row in job.rows() if row["response"] is None}
     assert list(failed) == [3, 77, 150]
     assert "kept killing the engine" in failed[3]

@@ -187,6 +187,37 @@ def test_a_damaged_or_missing_file_is_noticed_and_only_its_rows_are_redone(job, 
     job.assert_each_row_once(6)
 
 
+def test_a_lost_plan_leaves_no_surplus_file(job):
+    job.write(6)
+    job.succeed(rows_per_shard=2)
+    next(job.output.rglob("*.plan")).unlink()
+    job.succeed()
+    job.assert_each_row_once(6)
+
+
+def test_a_job_never_takes_its_own_output_for_input(job):
+    job.write(3)
+    for _ in range(2):
+        in_place = job.succeed(
+            input_path=f"{job.input}/*.jsonl", output_path=job.input, output_format="jsonl"
+        )
+        assert in_place.rows_total == 3
+    job.succeed(input_path=job.input / "a.jsonl")
+    error = job.fail(input_path=f"{job.output}/*.parquet", output_column="second", overwrite=True).error
+    assert "The input is the output" in error
+    job.assert_each_row_once(3)
+
+
+@pytest.mark.parametrize(("before", "after"), [("", "dt=1"), ("dt=1", ""), ("dt=1", "dt=1/hour=0")])
+def test_input_that_was_partitioned_anew_is_refused_and_not_doubled(job, before, after):
+    old = job.write(3, f"./{before}/a.jsonl")
+    job.succeed()
+    os.unlink(old)
+    job.write(3, f"./{after}/a.jsonl")
+    assert "partitioned anew" in job.fail(overwrite=True).error
+    job.assert_each_row_once(3)
+
+
 def test_a_damaged_chunk_is_redone(job):
     job.write(60)
     stopped = stop_after(job, 20, checkpoint_config={"checkpoint_frequency": 5})

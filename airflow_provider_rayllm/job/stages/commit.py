@@ -19,6 +19,7 @@ from airflow_provider_rayllm.checkpoint.plan import decode_schema
 from airflow_provider_rayllm.errors import RayLLMError, StorageError
 from airflow_provider_rayllm.job.messages import Lease, ShardJob
 from airflow_provider_rayllm.job.stages.answers import Outcome, answer_table
+from airflow_provider_rayllm.job.stages.threads import on_a_thread
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.storage.outputs import encode_output
 from airflow_provider_rayllm.storage.store import Store
@@ -94,7 +95,7 @@ class Saver:
         totals = Totals()
         while batch.outcomes:
             try:
-                totals = await asyncio.to_thread(self._write, batch)
+                totals = await on_a_thread(self._spec.timeouts, self._write, batch)
                 break
             except StorageError as error:
                 # The rows stay in memory meanwhile, and the engine is given no more.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from airflow_provider_rayllm.checkpoint.plan import PlannedFile, decode_schema
-from airflow_provider_rayllm.errors import InputError, RowError, describe
+from airflow_provider_rayllm.checkpoint.plan import decode_schema
+from airflow_provider_rayllm.errors import RowError, describe
 from airflow_provider_rayllm.job.engines.protocol import Request
 from airflow_provider_rayllm.job.messages import ShardJob
 from airflow_provider_rayllm.job.stages.ordering import ShardOrder
@@ -55,13 +55,4 @@ def read_records(storage: Store, job: ShardJob, columns: list[str]) -> Records:
             partition_values=job.partition_values,
         )
     finally:  # afterwards, so that a change during the read counts too, and explains a failed read
-        _require_unchanged(storage, job.file)
-
-
-def _require_unchanged(storage: Store, file: PlannedFile) -> None:
-    info = storage.stat(file.path)
-    if info is None or (info.version != file.version and storage.fingerprint(info) != file.fingerprint):
-        raise InputError(
-            f"{file.path} {'changed' if info else 'went missing'} after the job was planned. "
-            "Put it back, or run the job again with overwrite=True."
-        )
+        job.file.require_unchanged(storage)
