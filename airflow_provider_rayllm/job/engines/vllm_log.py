@@ -4,27 +4,41 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
 import os
 import re
 import tempfile
 from pathlib import Path
 
+from airflow_provider_rayllm.job.engines.vllm_process import scratch_folder
+
 _EXCEPTION = re.compile(r"^(?:[\w.]+\.)?(\w*(?:Error|Exception)): (.+)$", re.MULTILINE)
 _SAYS_NOTHING = ("root cause", "EngineCore encountered an issue", "initialization failed")
+# vLLM warns of these in every process, and they follow from settings that we chose.
+_EXPECTED = re.compile(
+    "Enforce eager set|TORCH_COMPILE_DISABLE is set|Inductor compilation was disabled|must use the `spawn`"
+    "|is not found in LD_PRELOAD|Model Runner V2 requires Triton|Disabling Triton"
+)
+
+
+class UnexpectedOnly(logging.Filter):
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.levelno != logging.WARNING or not _EXPECTED.search(str(record.msg))
 
 
 @functools.cache
 def _error_file() -> Path:
     """Has every process of the engine copy its errors to one file. It must precede the import of vLLM."""
-    folder = Path(tempfile.mkdtemp(prefix="rayllm-vllm-"))
+    folder = Path(tempfile.mkdtemp(prefix="rayllm-vllm-", dir=scratch_folder()))
     errors = folder / "errors.log"
     level = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING")
     config = {
         "version": 1,
         "disable_existing_loggers": False,
         "formatters": {"plain": {"format": "vLLM %(levelname)s %(message)s"}},
+        "filters": {"unexpected": {"()": f"{__name__}.UnexpectedOnly"}},
         "handlers": {
-            "console": {"class": "logging.StreamHandler", "formatter": "plain"},
+            "console": {"class": "logging.StreamHandler", "formatter": "plain", "filters": ["unexpected"]},
             "errors": {"class": "logging.FileHandler", "filename": str(errors), "level": "ERROR"},
         },
         "loggers": {"vllm": {"handlers": ["console", "errors"], "level": level, "propagate": False}},

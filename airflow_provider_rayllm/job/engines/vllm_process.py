@@ -21,6 +21,12 @@ from typing import Any
 _SINGLE_NODE_EXECUTORS = ("vllm.v1.executor.uniproc_executor", "vllm.v1.executor.multiproc_executor")
 
 
+def scratch_folder() -> str | None:
+    """Workers end by being killed, so their files go where the private Ray cleans up after them."""
+    folder = os.environ.get("RAY_TMPDIR")
+    return folder if folder and os.path.isdir(folder) else None
+
+
 def start_importing() -> None:
     forkserver.set_forkserver_preload(["vllm.v1.engine.core", *_SINGLE_NODE_EXECUTORS])
     forkserver.ensure_running()
@@ -49,7 +55,7 @@ class _CoreProcess(ForkServerProcess):
         os.environ.update(self._environment)
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # this process has threads
         threading.Thread(target=_die_with_the_worker, daemon=True).start()
-        with tempfile.TemporaryDirectory(prefix="rayllm-ranks-") as folder:
+        with tempfile.TemporaryDirectory(prefix="rayllm-ranks-", dir=scratch_folder()) as folder:
             _meet_in_a_file(folder)
             super().run()
 
