@@ -144,11 +144,8 @@ def test_the_newest_versions_run_the_demo_dag_from_the_git_url(newest, dags, tmp
 
 def test_the_newest_vllm_takes_dry_logprobs_and_a_json_schema(newest, tmp_path):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
-    overrides = [
-        {},
-        {"dry_multiplier": 5.0},
-        {"structured_outputs": {"json": schema}},
-    ]
+    no_dry = {"dry_multiplier": 0}
+    overrides = [no_dry, {}, {**no_dry, "structured_outputs": {"json": schema}}]
     rows = [{"text": "red green blue " * 8 + "red", "sampling": json.dumps(one)} for one in overrides]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     job = {
@@ -157,7 +154,7 @@ def test_the_newest_vllm_takes_dry_logprobs_and_a_json_schema(newest, tmp_path):
         "input_column": "text",
         "output_path": "out",
         "prompt_config": {"type": "raw"},
-        "sampling_params": {"temperature": 0, "max_tokens": 24, "logprobs": 1},
+        "sampling_params": {"temperature": 0, "max_tokens": 24, "logprobs": 1, "dry_multiplier": 5.0},
         "sampling_column": "sampling",
         "max_failed_rows": 0,
     }
