@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -36,7 +36,9 @@ class PlannedFile(BaseModel):
 
     def require_unchanged(self, storage: Store) -> None:
         info = storage.stat(self.path)
-        if info is None or (info.version != self.version and _content(storage, info) != self.fingerprint):
+        if info is None or (
+            info.version != self.version and _content(storage.fingerprint, info) != self.fingerprint
+        ):
             raise InputError(
                 f"{self.path} {'changed' if info else 'went missing'} after the job was planned. "
                 "Put it back, or run the job again with overwrite=True."
@@ -44,9 +46,9 @@ class PlannedFile(BaseModel):
 
 
 @functools.lru_cache(maxsize=64)
-def _content(storage: Store, info: FileInfo) -> str:
+def _content(fingerprint: Callable[[FileInfo], str], info: FileInfo) -> str:
     """Remembered, since each shard of a file that was only touched would read all of it."""
-    return storage.fingerprint(info)
+    return fingerprint(info)
 
 
 class Plan(Document):

@@ -54,9 +54,10 @@ class Placement:
     def explain_the_wait(self, nodes: list[Resources], free: Resources) -> str:
         wanted = total(self.bundles)
         shapes = Counter(_show(node, wanted) for node in nodes)
+        present = "; ".join(f"{count} node(s) with {shape}" for shape, count in shapes.items())
         return (
             f"One worker needs {_show(wanted, wanted)} in {len(self.bundles)} bundle(s), {self.strategy}. "
-            f"The cluster has {'; '.join(f'{count} node(s) with {shape}' for shape, count in shapes.items())}. "
+            f"The cluster has {present}. "
             f"Free now: {_show(free, wanted)}."
         )
 

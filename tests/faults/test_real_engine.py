@@ -1,0 +1,66 @@
+"""A kill and a resume on real vLLM."""
+
+import threading
+
+import psutil
+import pytest
+
+from airflow_provider_rayllm.checkpoint.status import read_partition
+from airflow_provider_rayllm.cluster.run import run_job
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.request import JobRequest
+from airflow_provider_rayllm.storage.router import Storage
+from tests.support.jobs import questions, read_output, write_jsonl
+from tests.support.ray_nodes import is_alive, wait_for
+
+pytestmark = pytest.mark.slow
+ROWS = 96
+
+
+def named(ray, title):
+    processes = psutil.Process(ray.keeper_pid).children(recursive=True)
+    return [one for one in processes if is_alive(one.pid) and title in " ".join(one.cmdline())]
+
+
+def test_a_killed_engine_is_replaced_and_a_killed_job_resumes(shared_ray, tmp_path):
+    output = str(tmp_path / "out")
+    spec = JobSpec(
+        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        input_path=write_jsonl(tmp_path / "in.jsonl", questions(ROWS)),
+        output_path=output,
+        input_column="question",
+        sampling_params={"temperature": 0, "max_tokens": 8, "ignore_eos": True},
+        vllm_kwargs={"max_num_seqs": 4},
+        checkpoint_config={"checkpoint_frequency": 4},
+    )
+    summaries = []
+
+    def run():
+        summaries.append(run_job(JobRequest(run=spec), cluster=shared_ray.cluster).summary)
+
+    def saved():
+        return read_partition(Storage(), output).progress.totals.rows
+
+    first_try = threading.Thread(target=run, daemon=True)
+    first_try.start()
+    before = wait_for(saved, 300, "the first rows")
+    [core] = named(shared_ray, "EngineCore")
+    listening = [one.laddr.ip for one in core.net_connections() if one.status == psutil.CONN_LISTEN]
+    assert set(listening) <= {"127.0.0.1"}
+    core.kill()
+
+    wait_for(lambda: named(shared_ray, "EngineCore") and saved() > before + 24, 300, "the next engine's rows")
+    [core] = named(shared_ray, "EngineCore")
+    for driver in named(shared_ray, "-m airflow_provider_rayllm.job.driver"):
+        driver.kill()
+    first_try.join(60)
+    wait_for(lambda: not is_alive(core.pid), 30, "the engine to end with its job")
+
+    run()
+    killed, resumed = summaries
+    assert (killed.state, resumed.state) == ("failed", "succeeded")
+    assert before + 24 < resumed.rows_resumed < ROWS
+    assert resumed.rows_generated == ROWS - resumed.rows_resumed
+    assert [(row["id"], row["response_generated_tokens"]) for row in read_output(output)] == [
+        (number, 8) for number in range(ROWS)
+    ]
