@@ -26,7 +26,7 @@ with DAG(
     RetryFailedShardsOperator(
         task_id="retry",
         output_path="{{ params.output_path }}",
-        shards="{{ params.shards }}",
+        shards="{{ params.shards or '' }}",
         retry_failed_rows="{{ params.retry_failed_rows }}",
         num_workers="{{ params.num_workers }}",
         gpus_per_worker="{{ params.gpus_per_worker }}",

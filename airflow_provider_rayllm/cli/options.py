@@ -44,6 +44,8 @@ def load_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The job settings in the file of ``--config``, with the flags that were given on top."""
     flags = {name: value for name, value in vars(args).items() if value is not None and value is not False}
     settings = read_yaml(flags["config"]) if "config" in flags else {}
+    if isinstance(flags.get("input"), list) and len(flags["input"]) == 1:
+        flags["input"] = flags["input"][0]
     if "model" in flags and isinstance(settings.get("model"), dict):
         flags["model"] = {**settings["model"], "model": flags["model"]}
     settings.update({setting: flags[flag] for flag, setting in _SETTING_OF_FLAG.items() if flag in flags})
@@ -60,12 +62,26 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     import yaml
 
     try:
-        settings = yaml.safe_load(Path(path).read_bytes())
+        text = Path(path).read_bytes()
+        settings = yaml.safe_load(text)
+        _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader), path)
     except (OSError, yaml.YAMLError) as error:
         raise ConfigError(f"Cannot read the settings in {path}: {error}") from None
     if not isinstance(settings, dict | None):
         raise ConfigError(f"{path} must hold settings by name, such as `model: ...`.")
     return settings or {}
+
+
+def _refuse_repeated_keys(node: Any, path: str | os.PathLike[str]) -> None:
+    """YAML would keep the last one without a word."""
+    seen = set()
+    for key, value in node.value if node is not None and node.id == "mapping" else ():
+        if key.value in seen:
+            raise ConfigError(
+                f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one."
+            )
+        seen.add(key.value)
+        _refuse_repeated_keys(value, path)
 
 
 def access_from_environment() -> Access:

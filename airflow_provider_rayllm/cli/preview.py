@@ -18,7 +18,12 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         help="show the rows and prompts of an input",
         description="Show how an input is read and which prompts it gives. Starts neither Ray nor an engine.",
     )
-    parser.add_argument("--input", metavar="PATH", help="a file, folder or glob, local or on S3")
+    parser.add_argument(
+        "--input",
+        action="append",
+        metavar="PATH",
+        help="a file, folder or glob, local or on S3; may be repeated",
+    )
     parser.add_argument("--input-column", metavar="NAME")
     parser.add_argument("--template", help="the prompt, with {input} and {any_column}")
     parser.add_argument("--model", help="also count tokens, with this model's tokenizer")

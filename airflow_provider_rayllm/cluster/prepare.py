@@ -6,19 +6,17 @@ import os
 
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.spec.access import Access, Secrets
-from airflow_provider_rayllm.spec.job import JobSpec
-from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.request import JobRequest
+from airflow_provider_rayllm.storage.absolute import make_paths_absolute
 from airflow_provider_rayllm.storage.paths import normalize
 
 
 def with_absolute_paths(request: JobRequest) -> JobRequest:
-    """The driver runs in a folder of Ray's, where a relative path would mean something else."""
     request = request.model_copy(deep=True)
     if request.retry:
         request.retry.output_path = normalize(request.retry.output_path)
     if request.run:
-        _make_absolute(request.run)
+        make_paths_absolute(request.run)
     return request
 
 
@@ -50,24 +48,3 @@ def add_local_aws_keys(secrets: Secrets, profile: str | None = None) -> None:
     secrets.aws_access_key_id = keys.access_key
     secrets.aws_secret_access_key = keys.secret_key
     secrets.aws_session_token = keys.token
-
-
-def _make_absolute(spec: JobSpec) -> None:
-    inputs = [normalize(path) for path in spec.input_paths]
-    spec.input_path = inputs[0] if isinstance(spec.input_path, str) else inputs
-    spec.output_path = normalize(spec.output_path)
-    if spec.checkpoint_config.path:
-        spec.checkpoint_config.path = normalize(spec.checkpoint_config.path)
-    if not spec.endpoint:
-        spec.model = _name_or_path(spec.model)
-    if lora := spec.lora_config:
-        lora.path = lora.path and _name_or_path(lora.path)
-        lora.root = lora.root and normalize(lora.root)
-        lora.adapters = {name: _name_or_path(source) for name, source in lora.adapters.items()}
-    if isinstance(spec.prompt_config, MultimodalConfig) and spec.prompt_config.allowed_folders:
-        spec.prompt_config.allowed_folders = [normalize(path) for path in spec.prompt_config.allowed_folders]
-
-
-def _name_or_path(source: str) -> str:
-    """``org/model`` is a name on the hub unless a folder here is called so."""
-    return normalize(source) if source.startswith((".", "~")) or os.path.isdir(source) else source

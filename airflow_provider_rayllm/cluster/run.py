@@ -13,7 +13,7 @@ from airflow_provider_rayllm.checkpoint.summary import JobStatus
 from airflow_provider_rayllm.cluster.api import Cluster, JobsApi
 from airflow_provider_rayllm.cluster.embedded import embedded_ray
 from airflow_provider_rayllm.cluster.prepare import for_embedded_ray, with_absolute_paths
-from airflow_provider_rayllm.cluster.submit import Owner, Submission, submit_or_attach
+from airflow_provider_rayllm.cluster.submit import Owner, Submission, submit_or_attach, work_hash
 from airflow_provider_rayllm.cluster.watch import JobWatch
 from airflow_provider_rayllm.spec.access import Secrets
 from airflow_provider_rayllm.spec.request import JobRequest
@@ -97,5 +97,6 @@ def _sleep(seconds: float, is_cancelled: Callable[[], bool]) -> None:
 
 
 def _this_command(request: JobRequest) -> Owner:
-    task = f"user {os.getuid()} on {socket.gethostname()}, for {request.output_path}"
+    # Only the same command is another try. A retry or a run with other settings must not stop this one.
+    task = f"user {os.getuid()} on {socket.gethostname()}, command {work_hash(request)}"
     return Owner(task, attempt=uuid.uuid4().hex[:8])

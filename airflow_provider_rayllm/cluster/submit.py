@@ -43,8 +43,12 @@ class Submission:
     @property
     def id_prefix(self) -> str:
         """Derived from the work alone, so a try that crashed before it saved anything can be found."""
-        work = self.request.model_dump(mode="json", include={"run", "retry", "s3"}, exclude_defaults=True)
-        return f"rayllm-{hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()[:16]}-"
+        return f"rayllm-{work_hash(self.request)}-"
+
+
+def work_hash(request: JobRequest) -> str:
+    work = request.model_dump(mode="json", include={"run", "retry", "s3"})
+    return hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def submit_or_attach(

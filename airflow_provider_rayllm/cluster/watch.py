@@ -21,6 +21,7 @@ STOP_SECONDS = 28.0
 # After a clear, the new try can attach before the old one's stop has arrived or taken effect.
 _HANDOVER_SECONDS = 120.0
 _STOP_POLL_SECONDS = 0.5
+_LAST_READS = 6
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _EXCEPTION_LINE = re.compile(r"[\w.]*(Error|Exception)\b.*")
 
@@ -47,6 +48,7 @@ class JobWatch(BaseModel):
     since: float
     deadline: float | None = None
     resubmissions: int = 0
+    failed_last_reads: int = 0
     unreachable_since: float | None = None
     cursor: LogCursor = Field(default_factory=LogCursor)
     status: JobStatus
@@ -148,6 +150,9 @@ class JobWatch(BaseModel):
         try:
             whole = api.whole_log(job).split("\n")
         except ClusterError as error:
+            self.failed_last_reads += 1
+            if job.state == "SUCCEEDED" and self.failed_last_reads < _LAST_READS:
+                raise  # the summary is at the end of the log, so it is worth another poll
             api.job(self.submission_id)  # raises if this is an outage, and not the loss of the log's node
             return [f"(The end of the job's log cannot be read. {error})"]
         return self.cursor.advance(lambda lines: "\n".join(whole[-lines - 1 :]), has_ended=True)
@@ -155,6 +160,11 @@ class JobWatch(BaseModel):
     def _judge(self, job: RayJob, poll: Poll) -> None:
         summary = self.status.summary
         if job.state == "SUCCEEDED":
+            if summary.state != "succeeded":
+                summary.advice = (
+                    "The job's last report was lost, so these counts are low. See `rayllm status`."
+                )
+                poll.lines.append(summary.advice)
             summary.state = "succeeded"
         elif reason := self._why_it_was_taken_from_us(job):
             self._resubmit(poll, reason)

@@ -24,8 +24,8 @@ from airflow_provider_rayllm.job.stages.window import lease_rows, window_rows
 
 log = logging.getLogger(__name__)
 
-_FAILED_STARTS = 3
-_FORGIVE_AFTER_SECONDS = 1800
+FAILED_STARTS = 3
+FORGIVE_AFTER_SECONDS = 1800
 _RELEASE_IDLE_AFTER_SECONDS = 30
 _STOP_SECONDS = 8
 
@@ -180,7 +180,7 @@ class Fleet:
             scheduler = await asyncio.shield(self.scheduler)
             # Deaths that led to a bad row, and deaths long ago, say nothing against the next engine.
             found_a_row = scheduler.rows_given_up > given_up and scheduler.rows_answered > answered
-            if found_a_row or (not failed_starts and time.monotonic() - began > _FORGIVE_AFTER_SECONDS):
+            if found_a_row or (not failed_starts and time.monotonic() - began > FORGIVE_AFTER_SECONDS):
                 restarts, given_up, answered = 0, scheduler.rows_given_up, scheduler.rows_answered
             restarts += 1
             if self._gives_up(breakdown, restarts, failed_starts):
@@ -191,7 +191,7 @@ class Fleet:
     def _gives_up(self, breakdown: Breakdown, restarts: int, failed_starts: int) -> bool:
         allowed = self._spec.max_engine_restarts
         if failed_starts and (
-            breakdown.kind == "stalled" or failed_starts >= _FAILED_STARTS or restarts > allowed
+            breakdown.kind == "stalled" or failed_starts >= FAILED_STARTS or restarts > allowed
         ):
             self._gave_up = RayLLMError(f"The engine did not start. {breakdown.cause}")
         elif restarts > allowed:

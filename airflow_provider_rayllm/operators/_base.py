@@ -28,9 +28,10 @@ from airflow_provider_rayllm.cluster.watch import JobWatch
 from airflow_provider_rayllm.errors import RayLLMError, did_you_mean
 from airflow_provider_rayllm.hooks._access import get_connection
 from airflow_provider_rayllm.hooks._assets import emit_partition_events
+from airflow_provider_rayllm.hooks._connections import Connections
 from airflow_provider_rayllm.hooks._metrics import emit_progress, emit_totals
 from airflow_provider_rayllm.hooks.ray_job import cluster_of
-from airflow_provider_rayllm.operators._connections import Connections
+from airflow_provider_rayllm.operators._arguments import without_empty_values
 from airflow_provider_rayllm.operators._links import RayJobLink, ReportLink, announce_run
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
@@ -68,6 +69,10 @@ class JobOperator(BaseOperator):
 
     def _resolve(self) -> tuple[JobSpec | RetrySpec, Connections]:
         raise NotImplementedError
+
+    def _connections(self, fallback: dict[str, str] | None = None) -> Connections:
+        given = {name: getattr(self, name) for name in Connections.model_fields}
+        return Connections.of(without_empty_values(given), fallback)
 
     def execute(self, context: Context) -> dict[str, Any]:
         # Airflow does not enforce the timeout of a deferred task, nor on a job whose worker has died.
@@ -161,7 +166,7 @@ class JobOperator(BaseOperator):
                 raise RayLLMError(watch.stop(api, "The task was killed", wait=0)[-1])
         seconds_left = watch.deadline and max(0, watch.deadline - time.time()) + _DEFERRAL_GRACE_SECONDS
         self.defer(
-            trigger=RayJobTrigger(connections.ray_conn_id, watch.model_dump(mode="json"), self.poll_interval),
+            trigger=RayJobTrigger(connections.as_origin(), watch.model_dump(mode="json"), self.poll_interval),
             method_name="execute_complete",
             timeout=timedelta(seconds=seconds_left) if seconds_left else None,
         )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks._access import get_connection, url_of
+from airflow_provider_rayllm.hooks._connections import Connections
 from airflow_provider_rayllm.operators._arguments import (
     optional,
     structured,
@@ -14,7 +15,6 @@ from airflow_provider_rayllm.operators._arguments import (
     without_empty_values,
 )
 from airflow_provider_rayllm.operators._base import JobOperator
-from airflow_provider_rayllm.operators._connections import Connections
 from airflow_provider_rayllm.operators._lineage import lineage
 from airflow_provider_rayllm.spec.engine import vLLMEngineConfig
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -173,9 +173,16 @@ class VLLMBatchInferenceOperator(JobOperator):
         return lineage([inputs] if isinstance(inputs, str) else inputs, self.output_path)
 
     def _resolve(self) -> tuple[JobSpec, Connections]:
-        connections = Connections.of(self)
+        connections = self._connections()
         settings = {name: getattr(self, name) for name in JobSpec.model_fields}
-        for name in ("overwrite", "max_failed_rows", "gpus_per_worker", "accelerator_type"):
+        for name in (
+            "model",
+            "output_path",
+            "overwrite",
+            "max_failed_rows",
+            "gpus_per_worker",
+            "accelerator_type",
+        ):
             settings[name] = optional(settings[name])
         for name in ("input_path", "partitions", "num_workers", "lora_config", "checkpoint_config"):
             settings[name] = without_empty_values(structured(settings[name]))

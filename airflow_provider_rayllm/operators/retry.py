@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks._access import resolve_access
+from airflow_provider_rayllm.hooks._connections import Connections
 from airflow_provider_rayllm.operators._arguments import optional, structured, templatable
 from airflow_provider_rayllm.operators._base import JobOperator
-from airflow_provider_rayllm.operators._connections import Connections
 from airflow_provider_rayllm.operators._lineage import lineage
 from airflow_provider_rayllm.spec.request import RETRY_OVERRIDES, RetrySpec
 from airflow_provider_rayllm.storage.paths import normalize
@@ -101,6 +102,8 @@ class RetryFailedShardsOperator(JobOperator):
         from airflow_provider_rayllm.storage.router import Storage
 
         shards = structured(self.shards)
+        if shards == []:
+            raise ConfigError("shards is an empty list. Name some, or leave it out to retry all that failed.")
         if isinstance(shards, str):
             shards = [name.strip() for name in shards.split(",") if name.strip()]
         work = RetrySpec.parse(
@@ -112,6 +115,12 @@ class RetryFailedShardsOperator(JobOperator):
             }
         )
         storage = Storage(resolve_access(optional(self.aws_conn_id)))
-        connections = Connections.of(self, fallback=read_origin(storage, normalize(work.output_path)))
+        origin = read_origin(storage, normalize(work.output_path))
+        connections = self._connections(fallback=origin)
+        if "ray_address" in origin and not connections.ray_conn_id:
+            raise ConfigError(
+                f"This output was made by `rayllm run` on {origin['ray_address']}. "
+                "Give ray_conn_id, the connection to that cluster."
+            )
         self.log.info("Connections of this retry: %s", connections.as_origin() or "none")
         return work, connections

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -17,6 +18,16 @@ from airflow_provider_rayllm.spec.template import Template
 
 # People who come from Ray Data LLM or vLLM write these among the engine's arguments.
 _ALSO_IN_VLLM_KWARGS = ("num_workers", "distributed_executor_backend")
+_CREDENTIAL = re.compile("hf_token|session_token|secret|password|api_key|access_key", re.IGNORECASE)
+
+
+def _credential_in(arguments: dict[str, Any]) -> str | None:
+    for name, value in arguments.items():
+        if isinstance(value, dict) and (nested := _credential_in(value)):
+            return nested
+        if isinstance(value, str) and _CREDENTIAL.search(str(name)):
+            return name
+    return None
 
 
 class Timeouts(Settings):
@@ -88,8 +99,11 @@ class InferenceSpec(Settings):
     @field_validator("vllm_kwargs")
     @classmethod
     def _check_vllm_kwargs(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        if "hf_token" in arguments:
-            raise ValueError("these are stored with the output. Put the token in hf_conn_id or HF_TOKEN.")
+        if secret := _credential_in(arguments):
+            raise ValueError(
+                f"{secret} would be stored with the output. Use hf_conn_id or aws_conn_id, "
+                "or the cluster's own variables."
+            )
         if "model" in arguments:
             raise ValueError("give model as a setting of its own")
         for name in ("tensor_parallel_size", "pipeline_parallel_size"):

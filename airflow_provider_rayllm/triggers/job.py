@@ -13,8 +13,10 @@ from airflow_provider_rayllm.cluster.api import Cluster, JobsApi
 from airflow_provider_rayllm.cluster.progress import ProgressLines
 from airflow_provider_rayllm.cluster.watch import JobWatch
 from airflow_provider_rayllm.hooks._access import get_connection
+from airflow_provider_rayllm.hooks._connections import Connections
 from airflow_provider_rayllm.hooks._metrics import emit_progress
 from airflow_provider_rayllm.hooks.ray_job import cluster_of
+from airflow_provider_rayllm.spec.access import Secrets
 
 
 class RayJobTrigger(BaseTrigger):
@@ -23,15 +25,15 @@ class RayJobTrigger(BaseTrigger):
     It has no ``cleanup``, because the job must outlive a triggerer that restarts.
     """
 
-    def __init__(self, ray_conn_id: str, watch: dict[str, Any], poll_interval: float) -> None:
+    def __init__(self, connections: dict[str, str], watch: dict[str, Any], poll_interval: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ray_conn_id = ray_conn_id
+        self.connections = connections
         self.watch = watch
         self.poll_interval = poll_interval
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         arguments = {
-            "ray_conn_id": self.ray_conn_id,
+            "connections": self.connections,
             "watch": self.watch,
             "poll_interval": self.poll_interval,
         }
@@ -39,13 +41,14 @@ class RayJobTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         watch = JobWatch.model_validate(self.watch)
-        progress = ProgressLines()
+        progress, secrets = ProgressLines(), await self._secrets()
         self.log.info("Following Ray job %s. Its log is shown from the start.", watch.submission_id)
         with await asyncio.to_thread(JobsApi, await self._cluster()) as api:
             while True:
                 poll = await asyncio.to_thread(watch.poll, api)
+                watch.redact(secrets)
                 for line in poll.lines:
-                    self.log.info("%s", line)
+                    self.log.info("%s", secrets.redact(line))
                 if poll.verdict != "wait":
                     break
                 if progress_line := progress.line_for(watch.status):
@@ -73,7 +76,15 @@ class RayJobTrigger(BaseTrigger):
 
     async def _cluster(self) -> Cluster:
         # On Airflow 3.1, the async lookup skips the triggerer's own variables and secrets backends.
-        return await sync_to_async(lambda: cluster_of(get_connection(self.ray_conn_id)))()
+        return await sync_to_async(lambda: cluster_of(get_connection(self.connections["ray_conn_id"])))()
+
+    async def _secrets(self) -> Secrets:
+        """Only to keep them out of the log and XCom, should a library on the cluster print one."""
+        try:
+            return await sync_to_async(lambda: Connections.parse(self.connections).access().secrets)()
+        except Exception as error:  # no reason to lose sight of a running job
+            self.log.warning("Cannot read the job's connections, so only its driver masks secrets: %s", error)
+            return Secrets()
 
     async def _is_still_deferred(self) -> bool:
         """A triggerer that missed its heartbeats is told to kill the triggers that another took over."""

@@ -96,3 +96,30 @@ def test_retry_goes_to_the_cluster_of_the_last_run(rayllm, dashboard, monkeypatc
     monkeypatch.setattr("airflow_provider_rayllm.checkpoint.status.read_origin", lambda *_: origin)
     assert main(["retry", "/out"]) == 0
     assert dashboard.job.request["retry"]["output_path"] == "/out"
+
+
+def test_another_command_at_the_same_output_leaves_a_running_job_alone(rayllm, dashboard):
+    rayllm("run", *JOB)
+    running = dashboard.job
+    running.state = "RUNNING"
+    assert rayllm("retry", "/out")[0] == rayllm("run", *JOB, "--temperature", "0")[0] == 0
+    assert running.state == "RUNNING"
+
+
+def test_every_input_is_taken_and_a_tokenizers_path_is_made_absolute(
+    rayllm, dashboard, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.yaml").write_text("vllm_kwargs: {tokenizer: ./words}")
+    rayllm("run", *JOB, "--input", "/more", "--config", "job.yaml")
+    spec = dashboard.job.request["run"]
+    assert (spec["input_path"], spec["vllm_kwargs"]) == (["/in", "/more"], {"tokenizer": f"{tmp_path}/words"})
+
+
+def test_a_setting_that_the_file_gives_twice_is_refused(rayllm, tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "sampling_params: {temperature: 0}\nsampling_params: {max_tokens: 5}\n"
+    )
+    code, _, err = rayllm("run", *JOB, "--config", str(tmp_path / "job.yaml"))
+    assert code
+    assert "line 2: sampling_params is given twice" in err

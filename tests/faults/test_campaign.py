@@ -74,6 +74,4 @@ def test_no_fault_loses_or_doubles_a_row(storage, nodes, seaweed_s3, small_disk,
         for kind in sorted({fault.kind for fault in faults}):
             of_kind = [fault for fault in faults if fault.kind == kind]
             worst = max(of_kind, key=lambda fault: fault.redone)
-            print(
-                f"  {kind:10} {len(of_kind):3} x, at most {worst.redone} rows redone of {worst.allowed} allowed"
-            )
+            print(f"  {kind:10} {len(of_kind):3} x, most rows redone: {worst.redone} of {worst.allowed}")

@@ -27,6 +27,7 @@ def saved(delimiter=",", end="\n", quoting=csv.QUOTE_MINIMAL):
 
 FORMS = {
     "plain": saved(),
+    "a padded title that is the column's name": "Prompt,\n,\n" + saved(),
     "bom": saved().encode("utf-8-sig"),
     "utf-16": saved("\t", "\r\n").encode("utf-16"),
     "utf-16 without a mark": saved().encode("utf-16-be"),

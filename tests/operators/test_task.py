@@ -13,7 +13,7 @@ from airflow.sdk import DAG, Asset, AssetAlias
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
 from airflow_provider_rayllm.hooks import _metrics
-from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
+from airflow_provider_rayllm.operators import RetryFailedShardsOperator, VLLMBatchInferenceOperator
 from airflow_provider_rayllm.spec.request import SECRETS_FILE
 from tests.support.airflow_tasks import TaskRun, first_event
 from tests.support.mock_dashboard import TOKEN
@@ -226,3 +226,38 @@ def test_a_partition_with_any_name_can_be_an_asset(dashboard):
     [event] = run.context["outlet_events"][AssetAlias("cities")].asset_alias_events
     assert event.dest_asset_key.uri == "file:///out/city=S%C3%A3o%20Paulo%20%232"
     assert event.extra["partition"] == "city=São Paulo #2"
+
+
+def test_a_secret_that_a_library_prints_reaches_neither_the_log_nor_xcom(task, dashboard, set_connection):
+    def die(job):
+        job.say("token hf_hush")
+        job.state, job.details = "FAILED", {"driver_exit_code": 1, "message": "ValueError: bad token hf_hush"}
+
+    set_connection("hf", conn_type="generic", password="hf_hush")
+    dashboard.on_submit = die
+    run = task(hf_conn_id="hf")
+    with pytest.raises(AirflowException, match=r"bad token \*\*\*"):
+        run.finish()
+    assert "hf_hush" not in run.log.getvalue() + json.dumps(run.xcom)
+
+
+def test_an_output_path_that_renders_as_none_is_refused(task, dashboard):
+    with pytest.raises(AirflowFailException, match="output_path"):
+        task(output_path="{{ none }}").finish()
+    assert not dashboard.submitted
+
+
+def test_the_summary_survives_a_few_failed_reads_of_the_log(task, dashboard):
+    failures = iter([(500, "busy")] * 6)
+    dashboard.on_submit = lambda job: job.succeed()
+    dashboard.intercept = lambda method, path: next(failures, None) if "logs" in path else None
+    assert task().finish()["rows_total"] == 10
+
+
+def test_a_retry_does_not_guess(dashboard, mocker):
+    with pytest.raises(AirflowFailException, match="empty list"):
+        TaskRun(RetryFailedShardsOperator(task_id="retry", output_path="/out", shards=[])).finish()
+    origin = {"ray_address": dashboard.address}
+    mocker.patch("airflow_provider_rayllm.checkpoint.status.read_origin", return_value=origin)
+    with pytest.raises(AirflowFailException, match="Give ray_conn_id"):
+        TaskRun(RetryFailedShardsOperator(task_id="retry", output_path="/out")).finish()

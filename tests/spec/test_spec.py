@@ -26,6 +26,7 @@ def spec(**settings):
         ({"num_workers": (3, 1)}, "3 > 1"),
         ({"max_failed_rows": 1.5}, "a count such as 10"),
         ({"vllm_kwargs": {"hf_token": "hf_secret"}}, "hf_conn_id"),
+        ({"vllm_kwargs": {"loader": {"s3_secret_access_key": "hf_secret"}}}, "would be stored"),
         ({"num_workers": 1, "vllm_kwargs": {"num_workers": 2}}, "Keep one"),
         ({"gpus_per_worker": 0.5, "vllm_kwargs": {"tensor_parallel_size": 2}}, "needs a whole GPU"),
         ({"placement_group_config": {"bundles": [{}]}}, "empty"),

@@ -13,6 +13,7 @@ import ray
 
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.job.engines.protocol import EngineLimits
+from airflow_provider_rayllm.job.fleet import FAILED_STARTS, FORGIVE_AFTER_SECONDS
 from airflow_provider_rayllm.job.messages import Breakdown
 from airflow_provider_rayllm.job.transform.engine_actor import Reply
 from airflow_provider_rayllm.job.transform.plan import Plan
@@ -20,8 +21,6 @@ from airflow_provider_rayllm.job.transform.seat import Seat
 
 log = logging.getLogger(__name__)
 
-_FAILED_STARTS = 3
-_FORGIVE_AFTER_SECONDS = 1800
 _CLOSE_SECONDS = 8
 _LOST = Breakdown("died", "Its process or its node was lost. The node may have run out of memory.")
 
@@ -45,7 +44,7 @@ class EngineKeeper:
                     self._limits, self._started_at = result, time.monotonic()
                     break
                 failed_starts += 1
-                if result.kind == "stalled" or (result.kind == "died" and failed_starts == _FAILED_STARTS):
+                if result.kind == "stalled" or (result.kind == "died" and failed_starts == FAILED_STARTS):
                     self._failure = RayLLMError(f"The engine did not start. {result.cause}")
                 else:
                     self._replace(result)
@@ -63,7 +62,7 @@ class EngineKeeper:
             time.sleep(1)  # lets the other blocks collect the rows that were finished
             with self._lock:
                 if actor is self._actor and self._failure is None:
-                    if time.monotonic() - self._started_at > _FORGIVE_AFTER_SECONDS:
+                    if time.monotonic() - self._started_at > FORGIVE_AFTER_SECONDS:
                         self._restarts = 0
                     self._replace(breakdown)
         return result

@@ -6,10 +6,8 @@ from typing import Self
 
 from pydantic import model_validator
 
-from airflow_provider_rayllm.job.models.sources import kind_of
 from airflow_provider_rayllm.spec.inference import InferenceSpec
-from airflow_provider_rayllm.spec.prompts import MultimodalConfig
-from airflow_provider_rayllm.storage.paths import normalize
+from airflow_provider_rayllm.storage.absolute import make_paths_absolute
 
 
 class TransformSpec(InferenceSpec):
@@ -23,21 +21,6 @@ class TransformSpec(InferenceSpec):
         return self
 
     def with_absolute_paths(self) -> Self:
-        """Workers have another working folder."""
         spec = self.model_copy(deep=True)
-        if spec.endpoint is None:
-            spec.model = _absolute(spec.model)
-        if tokenizer := spec.vllm_kwargs.get("tokenizer"):
-            spec.vllm_kwargs["tokenizer"] = _absolute(tokenizer)
-        if lora := spec.lora_config:
-            lora.path, lora.root = lora.path and _absolute(lora.path), lora.root and normalize(lora.root)
-            lora.adapters = {name: _absolute(source) for name, source in lora.adapters.items()}
-        if isinstance(images := spec.prompt_config, MultimodalConfig) and images.allowed_folders:
-            images.allowed_folders = [normalize(folder) for folder in images.allowed_folders]
-        if spec.checkpoint_config.path:
-            spec.checkpoint_config.path = normalize(spec.checkpoint_config.path)
+        make_paths_absolute(spec)
         return spec
-
-
-def _absolute(source: str) -> str:
-    return source if kind_of(source) == "hub" else normalize(source)

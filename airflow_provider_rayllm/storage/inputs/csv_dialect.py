@@ -141,7 +141,7 @@ def _header_index(rows: list[_Row], name: str | None) -> int:
         if not row.names(name):
             continue
         below = top[min(index + 1, len(top) - 1)]
-        if len(row.cells) == 1 < len(below.cells) and below.names(name):
+        if row.filled == 1 < below.filled and below.names(name):
             continue
         # Below a row of the same kind, this one is data that happens to hold the name.
         is_first = all(_is_a_title(above, row, below) for above in top[:index])

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from airflow_provider_rayllm.cluster.prepare import add_local_aws_keys
 from airflow_provider_rayllm.hooks._access import resolve_access, token_of
-from airflow_provider_rayllm.operators._arguments import without_empty_values
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.base import Settings
 
@@ -21,8 +20,7 @@ class Connections(Settings):
     endpoint_conn_id: str | None = None
 
     @classmethod
-    def of(cls, operator: Any, fallback: dict[str, str] | None = None) -> Self:
-        given = without_empty_values({name: getattr(operator, name) for name in cls.model_fields})
+    def of(cls, given: dict[str, Any], fallback: dict[str, str] | None = None) -> Self:
         stored = {name: value for name, value in (fallback or {}).items() if name in cls.model_fields}
         return cls.parse({**stored, **given})
 
