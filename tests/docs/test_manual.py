@@ -1,0 +1,48 @@
+"""The manual names what exists, and the public surface is what the manual says."""
+
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from airflow_provider_rayllm.checkpoint.summary import Summary
+from airflow_provider_rayllm.spec.job import JobSpec
+
+ROOT = Path(__file__).parents[2]
+REFERENCE = (ROOT / "docs" / "reference.md").read_text()
+
+
+def first_cells(section):
+    text = REFERENCE.split(f"## {section}\n")[1].split("\n## ")[0]
+    return {name for cell in re.findall(r"^\| (.*?) \|", text, re.M) for name in re.findall(r"`(\w+)`", cell)}
+
+
+def test_the_reference_lists_exactly_the_settings_and_the_summarys_keys():
+    assert first_cells("Job settings") == set(JobSpec.model_fields)
+    assert first_cells("The summary") == set(Summary.model_fields)
+
+
+def test_the_references_yaml_is_a_job():
+    spec = JobSpec.parse(yaml.safe_load(REFERENCE.split("```yaml")[1].split("```")[0]))
+    assert spec.prompt_template == "Customer: {input}"
+
+
+@pytest.mark.parametrize("module", ["airflow_provider_rayllm", ".operators", ".sensors", ".hooks"])
+def test_the_public_names_are_those_of_the_reference(module):
+    [listed] = re.findall(rf"^\| `{re.escape(module)}` \| (.*) \|$", REFERENCE, re.M)
+    exported = importlib.import_module(module, "airflow_provider_rayllm").__all__
+    assert set(re.findall(r"`(\w+)`", listed)) == set(exported)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor and target.exists() else []
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
