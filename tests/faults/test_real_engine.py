@@ -1,6 +1,7 @@
 """A kill and a resume on real vLLM."""
 
 import threading
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -14,12 +15,21 @@ from tests.support.jobs import questions, read_output, write_jsonl
 from tests.support.ray_nodes import is_alive, wait_for
 
 pytestmark = pytest.mark.slow
-ROWS = 96
+ROWS = 128
 
 
 def named(ray, title):
-    processes = psutil.Process(ray.keeper_pid).children(recursive=True)
-    return [one for one in processes if is_alive(one.pid) and title in " ".join(one.cmdline())]
+    found = []
+    for process in psutil.Process(ray.keeper_pid).children(recursive=True):
+        with suppress(psutil.Error):  # it has just ended
+            found += [process] if title in " ".join(process.cmdline()) else []
+    return found
+
+
+def engine_cores(ray):
+    """A core has the command line of the server that it was forked from."""
+    forked = named(ray, "multiprocessing.forkserver")
+    return [one for one in forked if one.parent() in forked]
 
 
 def test_a_killed_engine_is_replaced_and_a_killed_job_resumes(shared_ray, tmp_path):
@@ -44,13 +54,13 @@ def test_a_killed_engine_is_replaced_and_a_killed_job_resumes(shared_ray, tmp_pa
     first_try = threading.Thread(target=run, daemon=True)
     first_try.start()
     before = wait_for(saved, 300, "the first rows")
-    [core] = named(shared_ray, "EngineCore")
+    [core] = engine_cores(shared_ray)
     listening = [one.laddr.ip for one in core.net_connections() if one.status == psutil.CONN_LISTEN]
     assert set(listening) <= {"127.0.0.1"}
     core.kill()
 
-    wait_for(lambda: named(shared_ray, "EngineCore") and saved() > before + 24, 300, "the next engine's rows")
-    [core] = named(shared_ray, "EngineCore")
+    wait_for(lambda: saved() > before + 24 and engine_cores(shared_ray), 300, "the next engine's rows")
+    [core] = engine_cores(shared_ray)
     for driver in named(shared_ray, "-m airflow_provider_rayllm.job.driver"):
         driver.kill()
     first_try.join(60)
