@@ -103,7 +103,8 @@ def test_a_rerun_after_a_crash_generates_only_the_missing_rows(ray, model, tmp_p
 
 
 def test_a_slow_row_does_not_drain_the_engine_and_leaving_early_keeps_the_checkpoint(ray, model, tmp_path):
-    model.configure(delay=0.1, slow_on="slow", slow_delay=60, max_sequences=32)
+    # Any faster, and two cores cannot move the blocks as fast as the engine answers them.
+    model.configure(delay=0.5, slow_on="slow", slow_delay=60, max_sequences=32)
     rows = [{"question": f"{'slow' if number in (0, 70) else 'quick'} {number}"} for number in range(640)]
     saved = CheckpointConfig(str(tmp_path / "saved"))
     answers = VLLMBatchInferencer(model.path).transform(table(ray, rows), "question", checkpoint_config=saved)
