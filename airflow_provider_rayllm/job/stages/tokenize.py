@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig, RawPromptConfig
 
 _PROBE = "rayllm probe"
+# A tokenizer keeps the first 10,000 words that it meets and no others, which is few for a large input.
+_CACHED_WORDS = 50_000
 
 
 class PromptTokenizer:
@@ -41,6 +44,17 @@ class PromptTokenizer:
         self._check_the_template()
         self._without_offsets: Any = None
         self._without_offsets = self._plain_backend()
+        self._enlarge_the_word_cache()
+
+    def for_another_thread(self) -> PromptTokenizer:
+        other = copy.deepcopy(self)
+        other._enlarge_the_word_cache()
+        return other
+
+    def _enlarge_the_word_cache(self) -> None:
+        model = getattr(self._without_offsets, "model", None)
+        if resize := getattr(model, "_resize_cache", None):
+            resize(_CACHED_WORDS)
 
     def _plain_backend(self) -> Any:
         """The Rust tokenizer, which is faster without offsets, if the class adds nothing to it."""

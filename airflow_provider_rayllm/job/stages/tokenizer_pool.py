@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 import itertools
 import os
 import threading
@@ -49,7 +48,7 @@ class _ThreadPool:
 
     def _encode(self, requests: Sequence[Request], max_model_len: int | None) -> Encoded:
         if not hasattr(self._own, "tokenizer"):
-            self._own.tokenizer = copy.deepcopy(self._original)
+            self._own.tokenizer = self._original.for_another_thread()
         tokenizer: PromptTokenizer = self._own.tokenizer
         return tokenizer.encode(requests, max_model_len)
 
