@@ -1,6 +1,7 @@
 """The Python API on a real Ray with two CPUs and made-up GPUs."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -53,6 +54,16 @@ def table(ray, rows):
 
 def chunks(folder):
     return list(Path(folder).rglob("*.chunk"))
+
+
+def living_actors(ray, name):
+    actors = ray._private.state.actors().values()
+    return [actor for actor in actors if actor["State"] != "DEAD" and name in actor["ActorClassName"]]
+
+
+def nothing_is_held(ray):
+    states = {group["state"] for group in ray.util.placement_group_table().values()}
+    return states <= {"REMOVED"} and not living_actors(ray, "SeatWarden")
 
 
 def eventually(condition):
@@ -138,7 +149,21 @@ def test_each_worker_reserves_its_ranks_once_and_those_that_fit_share_the_work(r
     starts = model.events("starts")
     assert [(len(start["gpu_ids"]), start["executor"]) for start in starts] == [(2, "mp")] * 2
     assert len({start["group"]["placement_group_id"] for start in starts}) == 2
-    eventually(lambda: ray.available_resources().get("GPU") == 4)
+    eventually(lambda: nothing_is_held(ray))
+
+
+def test_a_killed_worker_frees_its_gpus_for_its_successor(ray, model):
+    model.configure(delay=0.5)
+    processor = VLLMBatchInferencer(model.path, vllm_kwargs={"tensor_parallel_size": 4, "max_num_seqs": 16})
+    answers = processor.transform(table(ray, questions(120)), "question")
+    with ThreadPoolExecutor() as threads:
+        rows = threads.submit(answers.take_all)
+        eventually(model.answered)
+        (worker,) = living_actors(ray, "MapBatches(VLLM_")
+        psutil.Process(worker["Pid"]).kill()
+        assert sorted(row["id"] for row in rows.result()) == list(range(120))
+    assert model.starts() == 2
+    eventually(lambda: nothing_is_held(ray))
 
 
 def test_a_worker_that_cannot_fit_fails_with_what_was_asked(ray, model):
@@ -147,6 +172,7 @@ def test_a_worker_that_cannot_fit_fails_with_what_was_asked(ray, model):
     )
     with pytest.raises(Exception, match=r"no room for a worker.*L40S"):
         answers.take_all()
+    eventually(lambda: nothing_is_held(ray))
 
 
 def test_a_wrong_column_is_named_before_any_engine_starts(ray, model):

@@ -1,4 +1,4 @@
-"""One worker's place on the cluster. Ray frees it, and ends its engine, when the worker ends."""
+"""One worker's place on the cluster. It is freed, and its engine ends, however the worker ends."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.job.placement import TP_ACROSS_NODES, splits_a_tensor_group
 from airflow_provider_rayllm.job.transform.engine_actor import EngineActor
 from airflow_provider_rayllm.job.transform.plan import Plan
+from airflow_provider_rayllm.job.transform.warden import Watch
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,9 @@ class Seat:
         # Even a hundredth of a CPU would keep a whole one from the tasks that read the dataset.
         self._options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
         if placement.bundles != [_NOTHING]:
-            self._group = ray.util.placement_group(placement.bundles, strategy=placement.strategy)
+            name = f"{plan.name}-seat-{uuid.uuid4().hex[:8]}"
+            self._watch = Watch(name)
+            self._group = ray.util.placement_group(placement.bundles, strategy=placement.strategy, name=name)
             strategy = PlacementGroupSchedulingStrategy(
                 self._group, placement.actor_bundle, placement_group_capture_child_tasks=True
             )
@@ -48,6 +51,7 @@ class Seat:
     def release(self) -> None:
         if self._group:
             ray.util.remove_placement_group(self._group)
+            self._watch.end()
 
     def no_room(self) -> RayLLMError:
         return RayLLMError(
@@ -63,7 +67,9 @@ class Seat:
             if placed_engines(self._plan):
                 since = time.monotonic()
             elif (waited := time.monotonic() - since) > self._plan.spec.timeouts.resources:
-                raise self.no_room()
+                error = self.no_room()
+                self.release()
+                raise error
             elif waited > _EXPLAIN_AFTER_SECONDS and not explained:
                 explained = True
                 log.warning("Waiting for resources. %s", self._the_wait())
