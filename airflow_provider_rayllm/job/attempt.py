@@ -254,7 +254,7 @@ class Attempt:
 
     def _extend_timeline(self) -> None:
         if self._record:
-            points, seconds = self._record.timeline, round(self._meter.seconds, 1)
+            points, seconds = self._record.timeline, max(round(self._meter.seconds, 1), 0.1)
             if len(points) > 1 and points[-1][0] - points[-2][0] < 2 * seconds / _TIMELINE_POINTS:
                 points.pop()
             points.append((seconds, self._meter.rows, self._meter.generated_tokens))
