@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -22,6 +22,9 @@ from airflow_provider_rayllm.cluster.api import Cluster, ClusterError, JobsApi
 from airflow_provider_rayllm.errors import ConfigError
 
 _START_SECONDS = 180
+# A node dies if its agent needs over 15 s to start, which no setting changes. Ray then says this.
+_TOO_SLOW = "timed out during startup"
+_STARTS = 3
 # Ray's sockets lie about 75 characters below its folder, and a socket's path holds 107.
 _LONGEST_TEMP_FOLDER = 15
 
@@ -92,7 +95,26 @@ def embedded_ray(
             "or name a cluster with ray_conn_id (--ray-address for the rayllm command)."
         )
     inherited = dict(os.environ if environment is None else environment)
-    port = port or _free_port()
+    with ExitStack() as stack:
+        for _ in range(_STARTS):
+            try:
+                ray = stack.enter_context(_started(port or _free_port(), token, inherited, options))
+                break
+            except ClusterError as error:
+                if _TOO_SLOW not in str(error):
+                    raise
+        else:
+            raise ClusterError(
+                f"The private Ray {_TOO_SLOW}, {_STARTS} times. The usual cause is an overloaded machine: "
+                "run fewer tasks at once on it, or name a cluster with ray_conn_id."
+            )
+        yield ray
+
+
+@contextmanager
+def _started(
+    port: int, token: str | None, inherited: dict[str, str], options: Sequence[str]
+) -> Iterator[EmbeddedRay]:
     cluster = Cluster(
         f"http://127.0.0.1:{port}",
         token or secrets.token_hex(32),

@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from airflow_provider_rayllm.cluster import keeper
+from airflow_provider_rayllm.cluster import embedded, keeper
 from airflow_provider_rayllm.cluster.api import ClusterError, JobsApi
 from airflow_provider_rayllm.cluster.embedded import embedded_ray
 from airflow_provider_rayllm.cluster.run import run_job
@@ -40,6 +40,21 @@ def test_its_dashboard_has_no_reason_to_ask_a_metadata_address_and_a_job_has_the
 def test_a_ray_that_cannot_start_says_why():
     with pytest.raises(ClusterError, match="No such option"), embedded_ray(options=["--no-such-option"]):
         pass
+
+
+@pytest.mark.parametrize(
+    ("causes", "message"),
+    [
+        (["timed out during startup"] * 3, "3 times.*overloaded"),
+        (["timed out during startup", "other"], "other"),
+    ],
+)
+def test_only_a_start_that_timed_out_is_tried_again(causes, message, mocker):
+    commands = [[sys.executable, "-c", f"exit({cause!r})"] for cause in causes]
+    start = mocker.patch.object(embedded, "_start_command", side_effect=commands)
+    with pytest.raises(ClusterError, match=message), embedded_ray():
+        pass
+    assert start.call_count == len(causes)
 
 
 def test_rayllm_run_stays_on_loopback_saves_its_rows_on_sigterm_and_leaves_nothing(tmp_path):
