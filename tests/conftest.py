@@ -28,6 +28,13 @@ os.environ.update(
 )
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Once started, Airflow takes a good share of two cores, so the files that need it go last."""
+    need_airflow = {item.path for item in items if "airflow" in item.fixturenames}
+    items.sort(key=lambda item: item.path in need_airflow)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Public data files that lie beside the repository, and are not part of it."""

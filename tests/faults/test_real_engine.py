@@ -15,7 +15,7 @@ from tests.support.jobs import questions, read_output, write_jsonl
 from tests.support.ray_nodes import is_alive, wait_for
 
 pytestmark = pytest.mark.slow
-ROWS = 128
+ROWS = 96
 
 
 def named(ray, title):
@@ -32,7 +32,8 @@ def engine_cores(ray):
     return [one for one in forked if one.parent() in forked]
 
 
-def test_a_killed_engine_is_replaced_and_a_killed_job_resumes(shared_ray, tmp_path):
+@pytest.mark.parametrize("kills_the_engine_first", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_a_killed_job_resumes(shared_ray, tmp_path, kills_the_engine_first):
     output = str(tmp_path / "out")
     spec = JobSpec(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -57,10 +58,12 @@ def test_a_killed_engine_is_replaced_and_a_killed_job_resumes(shared_ray, tmp_pa
     [core] = engine_cores(shared_ray)
     listening = [one.laddr.ip for one in core.net_connections() if one.status == psutil.CONN_LISTEN]
     assert set(listening) <= {"127.0.0.1"}
-    core.kill()
+    if kills_the_engine_first:
+        core.kill()
+        before += 24
+        wait_for(lambda: saved() > before and engine_cores(shared_ray), 300, "the next engine's rows")
+        [core] = engine_cores(shared_ray)
 
-    wait_for(lambda: saved() > before + 24 and engine_cores(shared_ray), 300, "the next engine's rows")
-    [core] = engine_cores(shared_ray)
     for driver in named(shared_ray, "-m airflow_provider_rayllm.job.driver"):
         driver.kill()
     first_try.join(60)
@@ -69,7 +72,7 @@ def test_a_killed_engine_is_replaced_and_a_killed_job_resumes(shared_ray, tmp_pa
     run()
     killed, resumed = summaries
     assert (killed.state, resumed.state) == ("failed", "succeeded")
-    assert before + 24 < resumed.rows_resumed < ROWS
+    assert before <= resumed.rows_resumed < ROWS
     assert resumed.rows_generated == ROWS - resumed.rows_resumed
     assert [(row["id"], row["response_generated_tokens"]) for row in read_output(output)] == [
         (number, 8) for number in range(ROWS)

@@ -1,6 +1,6 @@
 """A task's life under a real scheduler and triggerer, on a real Ray.
 
-The cases mostly wait, so they all run at once, each in a thread; a test then reports one of them.
+The cases mostly wait, so several run at once, each in a thread; a test then reports one of them.
 """
 
 import json
@@ -26,6 +26,7 @@ from tests.support.s3 import Bucket
 pytestmark = pytest.mark.slow
 
 CASES = {}
+CASES_AT_ONCE = 6  # with more on two cores, a Ray that is starting can give up
 BUSY_STATE = {"waiting": "running", "deferred": "deferred"}
 
 
@@ -95,9 +96,13 @@ def a_job_stopped_from_outside_fails_the_task_and_keeps_its_metrics(airflow, job
 
 @in_both_modes
 def clearing_and_marking_failed_each_stop_the_job(airflow, job, mode, **_):
-    task = job.start(airflow, f"lifecycle_{mode}")
+    dag_id = f"lifecycle_{mode}_cleared"
+    task = job.start(airflow, dag_id)
     job.wait_until_generating()
+    airflow.set_paused(dag_id, True)  # or a quick new try might take the job over before it is stopped
     task.clear()
+    wait_for(lambda: job.states() == ["STOPPED"], "the job to stop")
+    airflow.set_paused(dag_id, False)
     wait_for(lambda: job.states() == ["STOPPED", "RUNNING"], "a successor to the stopped job")
     wait_for(lambda: task.log().count("Running entrypoint") == 2, "the new try to follow its job")
     task.wait_for_state(BUSY_STATE[mode], attempt=2)
@@ -135,6 +140,8 @@ def after_a_head_restart_the_job_is_submitted_again_and_resumes(airflow, job, **
         jobs = {mode: SlowJob(job.output.parent / mode, first.cluster) for mode in BUSY_STATE}
         tasks = {mode: jobs[mode].start(airflow, f"lifecycle_{mode}", ray_conn_id=conn_id) for mode in jobs}
         for each in jobs.values():
+            wait_for(lambda each=each: first.cause_of_death() or each.model.answered(), "an answer", 240)
+            assert not first.cause_of_death()
             each.wait_until_generating()
     with embedded_ray(port=urlsplit(first.cluster.address).port, token=first.cluster.token):
         for each in jobs.values():
@@ -214,7 +221,7 @@ def outcomes(request, airflow, shared_ray, seaweed_endpoint, tmp_path_factory):
     """Starts the cases that were selected."""
     selected = [item for item in request.session.items if getattr(item, "function", None) is test_task]
     given = {"airflow": airflow, "ray": shared_ray, "s3": Bucket(seaweed_endpoint, "lifecycle")}
-    with ThreadPoolExecutor(len(selected)) as pool:
+    with ThreadPoolExecutor(CASES_AT_ONCE) as pool:
         yield {
             name: pool.submit(
                 CASES[name], job=SlowJob(tmp_path_factory.mktemp("case"), shared_ray.cluster), **given

@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 name, questions = sys.argv[1], json.load(sys.stdin)
 tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-torch.set_num_threads(2)
+torch.set_num_threads(1)  # the job starts meanwhile
 answers, by_length = {}, sorted(questions, key=len)  # so that a batch has little padding
 for first in range(0, len(questions), 16):
     asked = by_length[first : first + 16]
@@ -81,12 +81,12 @@ def test_greedy_answers_are_those_of_transformers(airflow, bare_cluster, questio
     airflow.add_connection("bare", **connection_to(bare_cluster))
     paths = {"input": tmp_path / "in", "output": tmp_path / "out"}
     task = airflow.trigger("greedy", model=MODEL, ray_conn_id="bare", **paths).task("answer")
-    task.wait_for_state("success", timeout=500)
     command = [sys.executable, "-c", GREEDY_DECODING, MODEL]
     reference = subprocess.run(
         command, input=json.dumps(questions), stdout=subprocess.PIPE, text=True, check=True
     )
     texts, prompt_lengths = json.loads(reference.stdout.splitlines()[-1])
+    task.wait_for_state("success", timeout=500)
 
     rows, summary = read_output(tmp_path / "out"), task.xcom()
     assert sorted(row["id"] for row in rows) == list(range(64))

@@ -128,6 +128,7 @@ def test_a_slow_row_does_not_drain_the_engine_and_leaving_early_keeps_the_checkp
     assert chunks(tmp_path / "saved")
 
 
+@pytest.mark.extended
 def test_a_row_that_kills_the_process_becomes_an_error_row(ray, model):
     model.configure(crash_on="question 13")
     rows = VLLMBatchInferencer(model.path).transform(table(ray, questions(24)), "question").take_all()
