@@ -116,7 +116,8 @@ class Fleet:
                 log.info("Waiting for resources. %s", self._the_wait())
             self._changed.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), 0.5)
+                async with asyncio.timeout(0.5):
+                    await self._changed.wait()
 
     def _scale_up(self) -> None:
         """Add the workers that would start before the others have finished the rows."""
@@ -209,7 +210,8 @@ class Fleet:
         try:
             await worker.ping()
             with self._counted("starting"), self._meter.starting_an_engine():
-                return await asyncio.wait_for(worker.start(), limit)
+                async with asyncio.timeout(limit):
+                    return await worker.start()
         except WorkerLostError as error:
             return Breakdown("died", str(error))
         except TimeoutError:
@@ -242,7 +244,8 @@ class Fleet:
                     ):
                         break
                     exchange = asyncio.ensure_future(worker.exchange(orders))
-                    report = await asyncio.wait_for(asyncio.shield(exchange), patience)
+                    async with asyncio.timeout(patience):
+                        report = await asyncio.shield(exchange)
                     exchange = None
                     scheduler.record(holder, report)
                     gauge(report.gauges)

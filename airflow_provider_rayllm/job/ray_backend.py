@@ -117,7 +117,8 @@ class RayWorker:
     async def close(self) -> None:
         try:
             with suppress(WorkerLostError, TimeoutError):
-                await asyncio.wait_for(self._call("close"), _CLOSE_SECONDS)
+                async with asyncio.timeout(_CLOSE_SECONDS):
+                    await self._call("close")
         finally:
             ray.kill(self._actor)
 

@@ -98,7 +98,8 @@ class Worker:
             self._spawn(self._publish(job))
         self._close_idle_shards()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._news.wait(), _REPORT_SECONDS)
+            async with asyncio.timeout(_REPORT_SECONDS):
+                await self._news.wait()
         self._pipeline.check_for_a_stall()
         return await self.stop() if self._fatal or self._pipeline.failure else self._take_report()
 
@@ -107,7 +108,8 @@ class Worker:
         self._feeder.cancel()
         breakdown = self._fatal or self._breakdown()
         with suppress(Exception):  # whatever is not saved is redone
-            await asyncio.wait_for(self._saver.save(patience=0), _LAST_SAVE_SECONDS)
+            async with asyncio.timeout(_LAST_SAVE_SECONDS):
+                await self._saver.save(patience=0)
         report = self._take_report()
         report.breakdown = breakdown
         return report

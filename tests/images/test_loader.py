@@ -242,7 +242,8 @@ def test_loading_pauses_while_too_many_pixels_wait_for_the_engine(monkeypatch):
         await asyncio.sleep(0.05)
         assert not second.done()
         first.clear()
-        assert len(await asyncio.wait_for(second, 5)) == 1
+        async with asyncio.timeout(5):
+            assert len(await second) == 1
         await loader.close()
 
     asyncio.run(run())

@@ -11,6 +11,7 @@ from airflow_provider_rayllm.checkpoint.status import read_partition
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.storage.router import Storage
+from tests.support.fake_engine import FakeEngine
 from tests.support.jobs import attempt_for, questions
 
 
@@ -216,6 +217,21 @@ def test_input_that_was_partitioned_anew_is_refused_and_not_doubled(job, before,
     job.write(3, f"./{after}/a.jsonl")
     assert "partitioned anew" in job.fail(overwrite=True).error
     job.assert_each_row_once(3)
+
+
+@pytest.mark.parametrize("turns", range(16))
+def test_a_stop_that_coincides_with_the_end_of_a_wait_is_not_lost(job, mocker, turns):
+    async def start(_):
+        attempt.stop()
+        for _ in range(turns):  # of the event loop, while the stop makes its way down
+            await asyncio.sleep(0)
+
+    job.write(200)
+    job.model.configure(delay=0.02)
+    mocker.patch.object(FakeEngine, "start", start)
+    attempt = attempt_for(JobRequest(run=JobSpec.parse(job.settings())))
+    assert asyncio.run(attempt.run()).summary.state == "stopped"
+    assert len(job.model.answered()) < 200
 
 
 def test_a_damaged_chunk_is_redone(job):

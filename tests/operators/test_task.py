@@ -95,7 +95,8 @@ def test_a_cancelled_trigger_leaves_the_job_to_the_next_one(dashboard):
 
     async def cancel():
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(first_event(trigger), 0.05)
+            async with asyncio.timeout(0.05):
+                await first_event(trigger)
         await trigger.cleanup()
 
     asyncio.run(cancel())

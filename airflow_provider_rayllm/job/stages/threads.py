@@ -16,6 +16,7 @@ async def on_a_thread(timeouts: Timeouts, call: Callable[..., Result], *argument
     # A hung network mount never returns an error, and would hold the GPUs for ever.
     limit = timeouts.stall + timeouts.storage
     try:
-        return await asyncio.wait_for(asyncio.to_thread(call, *arguments), limit)
+        async with asyncio.timeout(limit):
+            return await asyncio.to_thread(call, *arguments)
     except TimeoutError:
         raise StorageError(f"Storage did not answer in {limit:g} s. Check the mount or the server.") from None

@@ -78,7 +78,8 @@ class EngineActor:
                 if pipeline.failure:
                     raise pipeline.failure
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(complete.wait(), 0.5)
+                    async with asyncio.timeout(0.5):
+                        await complete.wait()
                 pipeline.check_for_a_stall()
         except Exception as error:
             breakdown = self._breakdown(error)
@@ -110,7 +111,8 @@ class EngineActor:
     async def _save_now_and_then(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), self._config.checkpoint_interval)
+                async with asyncio.timeout(self._config.checkpoint_interval):
+                    await self._due.wait()
             self._due.clear()
             with suppress(StorageError):  # the rows stay unsaved, so their block reports it
                 await self._save(gather=False)
