@@ -37,6 +37,13 @@ def test_its_dashboard_has_no_reason_to_ask_a_metadata_address_and_a_job_has_the
         assert f"home={os.path.expanduser('~')}\n" in api.whole_log(api.job(name))
 
 
+def test_it_runs_no_client_server(shared_ray):
+    processes = psutil.Process(shared_ray.keeper_pid).children()[0].children()
+    commands = [" ".join(process.cmdline()) for process in processes]
+    assert any("gcs_server" in command for command in commands)
+    assert not any("ray.util.client.server" in command for command in commands)
+
+
 def test_a_ray_that_cannot_start_says_why():
     with pytest.raises(ClusterError, match="No such option"), embedded_ray(options=["--no-such-option"]):
         pass

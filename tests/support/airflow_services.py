@@ -185,9 +185,6 @@ class AirflowServices:
         self.api("POST", f"/dags/{dag_id}/dagRuns", json=body)
         return self.run(dag_id, run_id)
 
-    def set_paused(self, dag_id, is_paused):
-        self.api("PATCH", f"/dags/{dag_id}", json={"is_paused": is_paused})
-
     def run(self, dag_id, run_id):
         return DagRun(self, dag_id, run_id)
 

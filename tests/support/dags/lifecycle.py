@@ -19,7 +19,6 @@ SETTINGS = {
 PATHS = {"input_path": "{{ params.input }}", "output_path": "{{ params.output }}"}
 VARIANTS = {
     "": {},
-    "_cleared": {},
     "_retrying": {"retries": 1, "retry_delay": timedelta(seconds=1)},
     "_timed": {"execution_timeout": timedelta(seconds=25)},
 }
