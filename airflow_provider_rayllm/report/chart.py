@@ -21,7 +21,8 @@ class Chart:
 
 def throughput_chart(run: Run) -> Chart | None:
     """Rows a second. Long runs are averaged over wider steps, which also hides the beat of checkpoints."""
-    timeline = [(0.0, 0), *((seconds, rows) for seconds, rows, _ in run.timeline if seconds > 0)]
+    rows_at = {seconds: rows for seconds, rows, _ in run.timeline if seconds > 0}  # times are rounded
+    timeline = [(0.0, 0), *rows_at.items()]
     stride = math.ceil(len(timeline) / _MAX_STEPS)
     timeline = [*timeline[:-1:stride], timeline[-1]]
     steps = [
