@@ -96,18 +96,22 @@ def a_job_stopped_from_outside_fails_the_task_and_keeps_its_metrics(airflow, job
 
 @in_both_modes
 def clearing_and_marking_failed_each_stop_the_job(airflow, job, mode, **_):
-    dag_id = f"lifecycle_{mode}_cleared"
-    task = job.start(airflow, dag_id)
+    task = job.start(airflow, f"lifecycle_{mode}")
     job.wait_until_generating()
-    airflow.set_paused(dag_id, True)  # or a quick new try might take the job over before it is stopped
     task.clear()
-    wait_for(lambda: job.states() == ["STOPPED"], "the job to stop")
-    airflow.set_paused(dag_id, False)
-    wait_for(lambda: job.states() == ["STOPPED", "RUNNING"], "a successor to the stopped job")
-    wait_for(lambda: task.log().count("Running entrypoint") == 2, "the new try to follow its job")
+
+    def has_a_job_again():
+        # Airflow ends the old trigger only once the new try is scheduled, so that try can be the quicker.
+        return job.states() == ["STOPPED", "RUNNING"] or "Another trigger follows" in task.log()
+
+    wait_for(has_a_job_again, "a successor to the stopped job, or a handover")
+    jobs = job.ray_jobs()
+    first_line = f"Running entrypoint for job {jobs[-1].submission_id}"
+    tries_that_show_it = 2 if len(jobs) == 1 else 1
+    wait_for(lambda: task.log().count(first_line) >= tries_that_show_it, "the new try to follow its job")
     task.wait_for_state(BUSY_STATE[mode], attempt=2)
     task.mark("failed")
-    wait_for(lambda: job.states() == ["STOPPED", "STOPPED"], "the job to stop")
+    wait_for(lambda: job.states() == ["STOPPED"] * len(jobs), "the job to stop")
 
 
 @in_both_modes
