@@ -113,6 +113,7 @@ def test_a_rerun_after_a_crash_generates_only_the_missing_rows(ray, model, tmp_p
     assert (model.starts(), len(model.answered()), chunks(tmp_path / "saved")) == (2, 40, [])
 
 
+@pytest.mark.extended
 def test_a_slow_row_does_not_drain_the_engine_and_leaving_early_keeps_the_checkpoint(ray, model, tmp_path):
     # Any faster, and two cores cannot move the blocks as fast as the engine answers them.
     model.configure(delay=0.5, slow_on="slow", slow_delay=60, max_sequences=32)
@@ -156,11 +157,12 @@ def test_each_worker_reserves_its_ranks_once_and_those_that_fit_share_the_work(r
 def test_a_killed_worker_frees_its_gpus_for_its_successor(ray, model):
     model.configure(delay=0.5)
     processor = VLLMBatchInferencer(model.path, vllm_kwargs={"tensor_parallel_size": 4, "max_num_seqs": 16})
-    answers = processor.transform(table(ray, questions(120)), "question")
+    answers = processor.transform(table(ray, questions(120)), "question", gpus_per_worker=4)
     with ThreadPoolExecutor() as threads:
         rows = threads.submit(answers.take_all)
         eventually(model.answered)
-        (worker,) = living_actors(ray, "MapBatches(VLLM_")
+        (group,) = (start["group"]["name"] for start in model.events("starts"))
+        (worker,) = living_actors(ray, f"MapBatches({group.partition('-')[0]})")
         psutil.Process(worker["Pid"]).kill()
         assert sorted(row["id"] for row in rows.result()) == list(range(120))
     assert model.starts() == 2
