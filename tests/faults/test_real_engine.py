@@ -60,8 +60,8 @@ def test_a_killed_job_resumes(shared_ray, tmp_path, kills_the_engine_first):
     assert set(listening) <= {"127.0.0.1"}
     if kills_the_engine_first:
         core.kill()
-        before += 24
-        wait_for(lambda: saved() > before and engine_cores(shared_ray), 300, "the next engine's rows")
+        before += 25
+        wait_for(lambda: saved() >= before and engine_cores(shared_ray), 300, "the next engine's rows")
         [core] = engine_cores(shared_ray)
 
     for driver in named(shared_ray, "-m airflow_provider_rayllm.job.driver"):

@@ -63,7 +63,8 @@ def living_actors(ray, name):
 
 def nothing_is_held(ray):
     states = {group["state"] for group in ray.util.placement_group_table().values()}
-    return states <= {"REMOVED"} and not living_actors(ray, "SeatWarden")
+    gpus_are_free = ray.available_resources().get("GPU") == 4
+    return gpus_are_free and states <= {"REMOVED"} and not living_actors(ray, "SeatWarden")
 
 
 def eventually(condition):
