@@ -11,7 +11,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 UV_INSTALL := $(BIN)/uv pip install --compile-bytecode
 APART := $(addprefix --ignore tests/,benchmarks compat)
 WITHOUT_ENGINES := $(addprefix tests/,attention checkpoint deployment dry images inputs models operators outputs \
-	prompts sensors storage bench/test_plan.py bench/test_runner.py endpoint/test_replies.py \
+	prompts scheduler sensors storage bench/test_plan.py bench/test_runner.py endpoint/test_replies.py \
 	job/test_engine_faults.py job/test_overlap.py job/test_repair.py job/test_resume.py \
 	pool/test_placement.py pool/test_warm.py report/test_in_a_browser.py report/test_real_jobs.py \
 	row_function/test_code.py row_function/test_jobs.py tables/test_input.py workloads/test_parsers.py)

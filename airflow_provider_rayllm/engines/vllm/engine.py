@@ -21,7 +21,7 @@ from airflow_provider_rayllm.engines.protocol import (
     PairIds,
     Request,
 )
-from airflow_provider_rayllm.engines.vllm import attention, process
+from airflow_provider_rayllm.engines.vllm import attention, process, scheduler
 from airflow_provider_rayllm.engines.vllm.arguments import could_use_fp8, engine_arguments, engine_environment
 from airflow_provider_rayllm.engines.vllm.gpu_memory import card_bytes, start_lock
 from airflow_provider_rayllm.engines.vllm.install import require_vllm
@@ -104,6 +104,7 @@ class VLLMEngine:
         if config.parallel_config.worker_cls == "vllm.v1.worker.cpu_worker.CPUWorker":
             config.parallel_config.worker_cls = f"{__package__}.cpu_worker.SeededCPUWorker"
         attention.install(config, setup.settings.vllm_kwargs)
+        scheduler.install(config, setup.settings.vllm_kwargs)
         if setup.needs.dry:
             from airflow_provider_rayllm.engines.vllm import dry
 

@@ -15,7 +15,7 @@ _SAYS_NOTHING = ("root cause", "EngineCore encountered an issue", "initializatio
 # vLLM warns of these in every process, and they follow from settings that we chose.
 _EXPECTED = re.compile(
     "Enforce eager set|TORCH_COMPILE_DISABLE is set|Inductor compilation was disabled|must use the `spawn`"
-    "|is not found in LD_PRELOAD|Model Runner V2 requires Triton|Disabling Triton"
+    "|is not found in LD_PRELOAD|Model Runner V2 requires Triton|Disabling Triton|custom scheduler class"
 )
 
 
