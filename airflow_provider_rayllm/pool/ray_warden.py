@@ -4,7 +4,9 @@ It also frees the placement groups of a pool whose process was killed, where Ray
 """
 
 import asyncio
+import os
 import uuid
+import warnings
 from collections.abc import Container
 from contextlib import suppress
 from typing import Any
@@ -62,6 +64,9 @@ async def stop_engines(reservation: str) -> bool:
 class ReservationWarden(Warden):
     def __init__(self, name: str, lifeline: list[Any]) -> None:
         super().__init__(_remove_group, _is_alive)
+        # Two false warnings for the job's log: we get on a thread, and Ray calls its old name itself.
+        os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
+        warnings.filterwarnings("ignore", module="ray.runtime_context")
         context = ray.get_runtime_context()
         self._name, self._itself = name, context.current_actor
         # After a restart it no longer knows who has what.

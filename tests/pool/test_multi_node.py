@@ -71,6 +71,13 @@ def test_a_worker_across_nodes_has_one_gpu_in_each_bundle_and_tp_across_them_is_
     assert ("Tensor parallelism spans nodes" in log) == warned
 
 
+def test_a_warm_engine_across_nodes_is_taken_whole(run, tmp_path):
+    first, _, log = run(tp=2, pp=2, keep_warm=600)
+    second, starts, _ = run(tp=2, pp=2, output_path=str(tmp_path / "second"))
+    assert (first.state, second.state, second.engines_reused, len(starts)) == ("succeeded", "succeeded", 1, 1)
+    assert "(ReservationWarden pid=" not in log, "Ray's warnings about its own calls"
+
+
 def test_strict_spread_puts_each_bundle_on_its_own_node(run):
     _, [start], _ = run(
         pp=2, placement_group_config={"bundles": [{"GPU": 1}] * 2, "strategy": "STRICT_SPREAD"}
