@@ -16,7 +16,7 @@ from airflow_provider_rayllm.storage.router import Storage
 pytestmark = pytest.mark.slow
 
 VLLMS = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
-SEQUENCES, STEP_TOKENS, BLOCKS, END = 512, 16384, 20_000, 2
+SEQUENCES, STEP_TOKENS, BLOCKS, END = 1024, 16384, 20_000, 2
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -108,11 +108,11 @@ def run(scheduler):
 
 
 def test_prompts_enter_in_small_steps_while_many_answers_are_under_way(config):
-    steps, answers = run(scheduler_with(config, SCHEDULER, rows=1200))
-    assert steps[:2] == [STEP_TOKENS] * 2
-    assert max(steps[2:50]) == 2048
+    steps, answers = run(scheduler_with(config, SCHEDULER, rows=2000))
+    assert steps[:4] == [STEP_TOKENS] * 4
+    assert max(steps[4:50]) == 2048
     assert {len(answer) for answer in answers.values()} == {60}
-    assert sum(steps) == 1200 * (100 + 59), "no token is computed twice"
+    assert sum(steps) == 2000 * (100 + 59), "no token is computed twice"
 
 
 @pytest.mark.parametrize(("prompt_tokens", "max_tokens"), [(40, 1), (2000, 16)])
@@ -125,7 +125,7 @@ def test_work_that_is_mostly_prompts_keeps_vllms_steps(config, prompt_tokens, ma
 
 @pytest.mark.parametrize("grammar", ["xgrammar", "guidance"])
 def test_each_answer_gets_the_masks_that_vllm_gives_it(config, grammar):
-    ours, vllms = (run(scheduler_with(config, name, 600, grammar=grammar))[1] for name in (SCHEDULER, VLLMS))
+    ours, vllms = (run(scheduler_with(config, name, 800, grammar=grammar))[1] for name in (SCHEDULER, VLLMS))
     assert ours == vllms
     text_of = BenchTokenizer(DEFAULT_TOKENIZER)._tokenizer.decode
     objects = [json.loads(text_of(answer)) for name, answer in ours.items() if int(name) % 10]

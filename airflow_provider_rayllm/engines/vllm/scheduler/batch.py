@@ -13,7 +13,8 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 from airflow_provider_rayllm.engines.cores import usable_cores
 from airflow_provider_rayllm.engines.vllm.arguments import GRAPH_SIZES
 
-_MANY_ANSWERS = 256
+# Two engines on a card have no more each. They hide each other's work, and gain nothing from small steps.
+_MANY_ANSWERS = 512
 _MOST_MASK_THREADS = 4
 
 
@@ -29,7 +30,7 @@ class BatchScheduler(AsyncScheduler):  # type: ignore[misc]
     def schedule(self, *arguments: Any, **named: Any) -> Any:
         # Prompts that enter all at once leave steps with answers alone, which the card ends before we do.
         answers = sum(request.num_output_tokens > 0 for request in self.running)
-        self.max_num_scheduled_tokens = self._paced_tokens if answers >= _MANY_ANSWERS else self._most_tokens
+        self.max_num_scheduled_tokens = self._paced_tokens if answers > _MANY_ANSWERS else self._most_tokens
         return super().schedule(*arguments, **named)
 
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
