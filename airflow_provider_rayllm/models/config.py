@@ -22,7 +22,7 @@ class ModelConfig:
     """Each file is read only when it is asked for."""
 
     def __init__(self, settings: EngineSettings, identity: ModelIdentity, access: Access) -> None:
-        self.name, self._arguments = settings.model, settings.vllm_kwargs
+        self.name, self.arguments = settings.model, settings.vllm_kwargs
         self._identity, self._access = identity, access
 
     def file(self, name: str) -> Any:
@@ -43,14 +43,14 @@ class ModelConfig:
     @cached_property
     def values(self) -> Mapping[str, Any]:
         """``config.json``, as the engine will see it."""
-        return {**self.file("config.json"), **(self._arguments.get("hf_overrides") or {})}
+        return {**self.file("config.json"), **(self.arguments.get("hf_overrides") or {})}
 
     @property
     def head(self) -> list[str] | None:
         """The name of each output of the model's classification head, if it has one."""
         names = self.values.get("architectures") or ()
         has_one = any(name.endswith(("ForSequenceClassification", "ForRanking")) for name in names)
-        if not (has_one or WITH_HEAD.items() <= self._arguments.items()):
+        if not (has_one or WITH_HEAD.items() <= self.arguments.items()):
             return None
         if tokens := self.values.get("classifier_from_token"):  # vLLM makes the head from these tokens
             return list(tokens[1:] if self.values.get("method") == "from_2_way_softmax" else tokens)

@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.engines.protocol import Completion, Options, Request
 from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.models.config import ModelConfig
+from airflow_provider_rayllm.models.pooling import pooling_of
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.task import RequestSettings
 from airflow_provider_rayllm.tasks.contract import Row, Task
@@ -20,6 +22,13 @@ class Embed(Task):
     def __init__(self, settings: RequestSettings) -> None:
         super().__init__(settings)
         self.refuse_sampling()
+
+    def settings_from(self, model: ModelConfig) -> dict[str, Any]:
+        given = model.arguments.get("pooler_config") or {}
+        if given.keys() & {"pooling_type", "seq_pooling_type"}:
+            return {}
+        told = (pooling := pooling_of(model)) and pooling.pooler_config
+        return {"vllm_kwargs": model.arguments | {"pooler_config": told | given}} if told else {}
 
     def request(self, row: Row) -> Request:
         if unused := [name for name in row.overrides if name not in ("seed", "dimensions")]:

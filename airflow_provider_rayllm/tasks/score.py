@@ -41,7 +41,15 @@ class Score(Task):
             )
         if len(head) > 1:
             raise ConfigError(f"The head of {model.name} has {len(head)} outputs. Use task='classify'.")
-        return {}
+        # sentence-transformers 6 saves the activation where vLLM does not look. A sigmoid is the default.
+        activation = model.file("config_sentence_transformers.json").get("activation_fn")
+        if not activation or activation.endswith(".Sigmoid") or model.head_activation:
+            return {}
+        overrides = {"sentence_transformers": {"activation_fn": activation}}
+        return {
+            "vllm_kwargs": model.arguments
+            | {"hf_overrides": overrides | model.arguments.get("hf_overrides", {})}
+        }
 
     def request(self, row: Row) -> Request:
         column = self.settings.query_column

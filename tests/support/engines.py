@@ -24,6 +24,15 @@ from tests.support.jobs import attempt_for, read_output, write_jsonl
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+# As sentence-transformers 6.0.1 saves that model.
+POOLING_OF_VERSION_6 = {
+    "modules.json": [
+        {"path": "", "type": "sentence_transformers.base.modules.transformer.Transformer"},
+        {"path": "1_Pooling", "type": "sentence_transformers.sentence_transformer.modules.pooling.Pooling"},
+        {"path": "2_Normalize", "type": "sentence_transformers.base.modules.normalize.Normalize"},
+    ],
+    "1_Pooling/config.json": {"embedding_dimension": 384, "pooling_mode": "mean", "include_prompt": True},
+}
 WORKLOAD_DOCS = Path(__file__).parents[2] / "docs" / "workloads"
 
 needs_vllm = pytest.mark.skipif(not is_cpu_build(), reason="needs vLLM's CPU build")
@@ -49,14 +58,14 @@ def write_recipes(folder):
 
 class SharedEngine:
     def __init__(self, runner, engine, model, folders):
-        self._runner, self._engine, self._model, self._folders = runner, engine, model, folders
+        self._runner, self._engine, self.model, self._folders = runner, engine, model, folders
         self.token_ids = []
         """What the latest job sent to the engine, in the order sent."""
         self.stop_after = None
 
     def run(self, **settings):
         """The summary of a whole job. With ``stop_after``, it stops as on SIGTERM after that many rows."""
-        attempt = attempt_for(JobRequest(run=JobSpec.parse({"model": self._model, **settings})))
+        attempt = attempt_for(JobRequest(run=JobSpec.parse({"model": self.model, **settings})))
         self.token_ids, limit, self.stop_after = [], self.stop_after, None
 
         async def answer(request):

@@ -1,5 +1,7 @@
 """Embeddings on vLLM. `test_encoders` has the other engine."""
 
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.engines import EMBEDDING_MODEL, example_settings, needs_vllm, shared_engine
+from tests.support.engines import (
+    EMBEDDING_MODEL,
+    POOLING_OF_VERSION_6,
+    example_settings,
+    needs_vllm,
+    shared_engine,
+)
 from tests.support.jobs import read_output, run_job
 from tests.support.replies import batch_line, results_in
 
@@ -16,12 +24,15 @@ pytestmark = [pytest.mark.slow, needs_vllm]
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
-    with shared_engine(
-        tmp_path_factory,
-        model=EMBEDDING_MODEL,
-        task="embed",
-        vllm_kwargs={"pooler_config": {"pooling_type": "MEAN"}, "hf_overrides": {"is_matryoshka": True}},
-    ) as engine:
+    """In files whose pooling vLLM cannot read by itself."""
+    from huggingface_hub import hf_hub_download
+
+    folder = tmp_path_factory.mktemp("model")
+    shutil.copytree(Path(hf_hub_download(EMBEDDING_MODEL, "config.json")).parent, folder, dirs_exist_ok=True)
+    for name, content in POOLING_OF_VERSION_6.items():
+        (folder / name).write_text(json.dumps(content))
+    arguments = {"hf_overrides": {"is_matryoshka": True}}
+    with shared_engine(tmp_path_factory, model=str(folder), task="embed", vllm_kwargs=arguments) as engine:
         yield engine
 
 
@@ -81,7 +92,7 @@ def test_the_encoder_engine_finishes_what_vllm_began(llm):
     )
     llm.stop_after = 2
     assert llm.run(**job).state == "stopped"
-    summary = run_job(model=EMBEDDING_MODEL, **job)
+    summary = run_job(model=llm.model, **job)
     assert (summary.rows_resumed, summary.rows_generated) == (2, 4)
     mixed = np.array([row["response"] for row in read_output(job["output_path"])])
     assert mixed == pytest.approx(whole, abs=1e-4)

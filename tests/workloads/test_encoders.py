@@ -37,6 +37,9 @@ HEAD = {
 }
 HEAD_ONLY = {"config.json": HEAD, "sentence_bert_config.json": {}}
 LOGITS = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
+LOGITS_OF_VERSION_6 = {"activation_fn": "torch.nn.modules.linear.Identity"}
+ONE_SCORE = HEAD_ONLY | {"config.json": HEAD | {"num_labels": 1}}
+SCORE = {"task": "score", "query_column": "question"}
 
 
 @pytest.fixture(autouse=True)
@@ -57,8 +60,10 @@ def _as_if_in_a_process_of_its_own():
         ({}, {"vllm_kwargs": {"max_model_len": 64, "enforce_eager": True}}, ("mean", "normalize", 64)),
         (HEAD_ONLY, {"task": "classify"}, ("head", "softmax", 128)),
         (HEAD_ONLY | {"config.json": HEAD | LOGITS}, {"task": "classify"}, ("head", "softmax", 128)),
+        (ONE_SCORE, SCORE, ("head", "sigmoid", 128)),
+        (ONE_SCORE | {"config_sentence_transformers.json": LOGITS_OF_VERSION_6}, SCORE, ("head", None, 128)),
         (HEAD_ONLY, {}, None),
-        ({"1_Pooling/config.json": {"pooling_mode_max_tokens": True}}, {}, None),
+        ({"1_Pooling/config.json": {"pooling_mode_lasttoken": True}}, {}, None),
         ({"modules.json": [*MODULES[:2], {"type": "sentence_transformers.models.Dense"}]}, {}, None),
         ({"modules.json": []}, {}, None),
         ({"config.json": {"model_type": "qwen3"}}, {}, None),

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_rayllm.engines.protocol import VECTOR, EncoderModel, EngineNeeds
+from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.models.config import ModelConfig
+from airflow_provider_rayllm.models.pooling import pooling_of
 
 # For each family, the positions that no token can take.
 _FAMILIES = {"bert": 0, "distilbert": 0, "roberta": 2, "xlm-roberta": 2, "camembert": 2, "mpnet": 2}
@@ -14,13 +16,18 @@ _OF_OTHER_MODELS = ("auto_map", "quantization_config", "is_decoder", "is_matryos
 _FOLLOWED = {"revision", "dtype", "hf_overrides", "max_model_len", "max_num_seqs", "max_num_batched_tokens"}
 _WITHOUT_BEARING = {"convert", "enforce_eager", "gpu_memory_utilization", "trust_remote_code"}
 _DTYPES = ("auto", "float16", "bfloat16", "float32")
-_MODULES = [f"sentence_transformers.models.{name}" for name in ("Transformer", "Pooling", "Normalize")]
-_POOLINGS = {("pooling_mode_mean_tokens",): "mean", ("pooling_mode_cls_token",): "first"}
+_POOLINGS = {"MEAN": "mean", "CLS": "first"}
 
 
 def encoder_for(model: ModelConfig, arguments: Mapping[str, Any], needs: EngineNeeds) -> EncoderModel | None:
     """``None`` leaves the job to vLLM. Only the settings and the model's files decide, never the machine."""
-    if not needs.pooling or needs.max_images or arguments.keys() - _FOLLOWED - _WITHOUT_BEARING:
+    others = (
+        arguments.keys()
+        - _FOLLOWED
+        - _WITHOUT_BEARING
+        - ({"pooler_config"} if needs.pooling == VECTOR else set())
+    )
+    if not needs.pooling or needs.max_images or others:
         return None
     config = model.values
     if config.get("model_type") not in _FAMILIES or any(map(config.get, _OF_OTHER_MODELS)):
@@ -34,20 +41,23 @@ def encoder_for(model: ModelConfig, arguments: Mapping[str, Any], needs: EngineN
     )
     length = arguments.get("max_model_len", longest)
     is_usual = type(length) is int and 0 < length <= min(longest, _MOST_TOKENS)
-    steps = _head_steps(model) if model.head else _embedding_steps(model)
+    steps = _head_steps(model) if model.head else _embedding_steps(model, arguments.get("pooler_config"))
     is_asked_for = (needs.pooling == VECTOR) == (model.head is None)
     if not (steps and is_usual and is_asked_for and arguments.get("dtype", "auto") in _DTYPES):
         return None
     return EncoderModel(*steps, max_model_len=length, lowers_case=bool(sentences.get("do_lower_case")))
 
 
-def _embedding_steps(model: ModelConfig) -> tuple[str, str | None] | None:
-    modules = model.file("modules.json")
-    if [module.get("type") for module in modules] not in (_MODULES, _MODULES[:2]) or modules[0].get("path"):
+def _embedding_steps(model: ModelConfig, pooler_config: object) -> tuple[str, str | None] | None:
+    try:
+        pooling = pooling_of(model)
+    except ConfigError:  # the task has let it pass, so the user chose another
         return None
-    modes = model.file(f"{modules[1]['path']}/config.json")
-    pooling = _POOLINGS.get(tuple(name for name in modes if modes[name] is True and name != "include_prompt"))
-    return (pooling, "normalize" if len(modules) == len(_MODULES) else None) if pooling else None
+    if not (
+        pooling and pooling.is_plain and pooling.type in _POOLINGS and pooler_config == pooling.pooler_config
+    ):
+        return None
+    return _POOLINGS[pooling.type], "normalize" if pooling.normalizes else None
 
 
 def _head_steps(model: ModelConfig) -> tuple[str, str | None] | None:

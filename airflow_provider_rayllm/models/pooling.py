@@ -1,0 +1,62 @@
+"""How a model from sentence-transformers makes one vector of its tokens.
+
+Where vLLM cannot read or compute that, it takes the first or the last token, and says nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.models.config import ModelConfig
+
+_VLLM_READS = "sentence_transformers.models."
+_TYPES = {"mean": "MEAN", "mean_tokens": "MEAN", "cls": "CLS", "cls_token": "CLS", "lasttoken": "LAST"}
+_WAY_OUT = "To embed in another way than the model's, set vllm_kwargs: {pooler_config: {pooling_type: MEAN}}."
+
+
+@dataclass(frozen=True)
+class Pooling:
+    type: str
+    """As vLLM names it."""
+    normalizes: bool
+    is_plain: bool
+    """The model has no other part, such as a dense layer."""
+    pooler_config: dict[str, Any] | None
+    """What vLLM must be told."""
+
+
+def pooling_of(model: ModelConfig) -> Pooling | None:
+    """``None`` if its files name none. Raises `ConfigError` if no engine would compute the model's vector."""
+    modules = model.file("modules.json")
+    kinds = [module["type"].rpartition(".")[2] for module in modules]
+    if "Pooling" not in kinds:
+        return None
+    at, normalizes = kinds.index("Pooling"), "Normalize" in kinds
+    for module, kind in zip(modules[at + 1 :], kinds[at + 1 :], strict=True):
+        if kind == "Dense" and not module["type"].startswith(_VLLM_READS):
+            raise ConfigError(
+                f"vLLM would skip the dense layer of {model.name}. In its modules.json, replace "
+                f"{module['type']} with {_VLLM_READS}Dense."
+            )
+        if kind not in ("Dense", "Dropout", "Normalize"):
+            raise ConfigError(f"vLLM would skip the {kind} in modules.json of {model.name}. {_WAY_OUT}")
+    file = f"{modules[at]['path']}/config.json"
+    if not (config := model.file(file)):
+        raise ConfigError(f"{model.name} lacks {file}, which names its pooling. Copy it with its subfolders.")
+    switches = [name for name in config if name.startswith("pooling_mode_") and config[name]]
+    named = config.get("pooling_mode") or [name.removeprefix("pooling_mode_") for name in switches] or "mean"
+    mode = named if isinstance(named, str) else " and ".join(named)
+    # That one differs from the mean by a factor alone.
+    pooling_type = "MEAN" if mode == "mean_sqrt_len_tokens" and normalizes else _TYPES.get(mode)
+    if pooling_type is None:
+        raise ConfigError(f"{model.name} pools by {mode}, which vLLM cannot. {_WAY_OUT}")
+
+    is_read = bool(switches) and modules[at]["type"].startswith(_VLLM_READS)
+    # An argument that changes no vector would still keep a stored output from resuming.
+    is_default = normalizes and pooling_type == (
+        "CLS" if "bert" in model.values.get("model_type", "") else "LAST"
+    )
+    told = None if is_read or is_default else {"pooling_type": pooling_type, "use_activation": normalizes}
+    is_plain = kinds == ["Transformer", "Pooling", "Normalize"][: len(kinds)] and not modules[0].get("path")
+    is_plain &= all(module["type"].startswith("sentence_transformers.") for module in modules)
+    return Pooling(pooling_type, normalizes, is_plain, told)
