@@ -11,7 +11,11 @@ from airflow_provider_rayllm.models.config import ModelConfig
 
 _VLLM_READS = "sentence_transformers.models."
 _TYPES = {"mean": "MEAN", "mean_tokens": "MEAN", "cls": "CLS", "cls_token": "CLS", "lasttoken": "LAST"}
-_WAY_OUT = "To embed in another way than the model's, set vllm_kwargs: {pooler_config: {pooling_type: MEAN}}."
+_VLLMS_DEFAULT_FOR = {
+    "CLS": ("bert", "roberta", "xlm-roberta", "camembert", "modernbert", "nomic_bert", "new"),
+    "LAST": ("llama", "mistral", "qwen2", "qwen3", "qwen3_vl", "gemma2"),
+}
+_WAY_OUT = "To choose the pooling yourself, set pooling_type in vllm_kwargs.pooler_config."
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,15 @@ class Pooling:
     """What vLLM must be told."""
 
 
+def check_dense_layers(model: ModelConfig) -> None:
+    for name in (module["type"] for module in model.file("modules.json")):
+        if name.startswith("sentence_transformers.") and name.endswith(".dense.Dense"):
+            raise ConfigError(
+                f"vLLM would skip the dense layer of {model.name}. In its modules.json, replace {name} "
+                f"with {_VLLM_READS}Dense."
+            )
+
+
 def pooling_of(model: ModelConfig) -> Pooling | None:
     """``None`` if its files name none. Raises `ConfigError` if no engine would compute the model's vector."""
     modules = model.file("modules.json")
@@ -32,17 +45,11 @@ def pooling_of(model: ModelConfig) -> Pooling | None:
     if "Pooling" not in kinds:
         return None
     at, normalizes = kinds.index("Pooling"), "Normalize" in kinds
-    for module, kind in zip(modules[at + 1 :], kinds[at + 1 :], strict=True):
-        if kind == "Dense" and not module["type"].startswith(_VLLM_READS):
-            raise ConfigError(
-                f"vLLM would skip the dense layer of {model.name}. In its modules.json, replace "
-                f"{module['type']} with {_VLLM_READS}Dense."
-            )
-        if kind not in ("Dense", "Dropout", "Normalize"):
-            raise ConfigError(f"vLLM would skip the {kind} in modules.json of {model.name}. {_WAY_OUT}")
+    if skipped := [*kinds[1:at], *sorted(set(kinds[at + 1 :]) - {"Dense", "Dropout", "Normalize"})]:
+        raise ConfigError(f"vLLM would skip the {skipped[0]} in modules.json of {model.name}. {_WAY_OUT}")
     file = f"{modules[at]['path']}/config.json"
     if not (config := model.file(file)):
-        raise ConfigError(f"{model.name} lacks {file}, which names its pooling. Copy it with its subfolders.")
+        raise ConfigError(f"{model.name} lacks {file}. Copy the model with its subfolders. {_WAY_OUT}")
     switches = [name for name in config if name.startswith("pooling_mode_") and config[name]]
     named = config.get("pooling_mode") or [name.removeprefix("pooling_mode_") for name in switches] or "mean"
     mode = named if isinstance(named, str) else " and ".join(named)
@@ -53,10 +60,9 @@ def pooling_of(model: ModelConfig) -> Pooling | None:
 
     is_read = bool(switches) and modules[at]["type"].startswith(_VLLM_READS)
     # An argument that changes no vector would still keep a stored output from resuming.
-    is_default = normalizes and pooling_type == (
-        "CLS" if "bert" in model.values.get("model_type", "") else "LAST"
-    )
-    told = None if is_read or is_default else {"pooling_type": pooling_type, "use_activation": normalizes}
+    is_default = model.values.get("model_type") in _VLLMS_DEFAULT_FOR.get(pooling_type, ())
+    is_default &= normalizes and "model_impl" not in model.arguments
+    told = None if is_read or is_default else {"seq_pooling_type": pooling_type, "use_activation": normalizes}
     is_plain = kinds == ["Transformer", "Pooling", "Normalize"][: len(kinds)] and not modules[0].get("path")
     is_plain &= all(module["type"].startswith("sentence_transformers.") for module in modules)
     return Pooling(pooling_type, normalizes, is_plain, told)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from airflow_provider_rayllm.engines.protocol import Completion, Options, Request
 from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.models.config import ModelConfig
-from airflow_provider_rayllm.models.pooling import pooling_of
+from airflow_provider_rayllm.models.pooling import check_dense_layers, pooling_of
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.task import RequestSettings
 from airflow_provider_rayllm.tasks.contract import Row, Task
@@ -24,6 +24,7 @@ class Embed(Task):
         self.refuse_sampling()
 
     def settings_from(self, model: ModelConfig) -> dict[str, Any]:
+        check_dense_layers(model)
         given = model.arguments.get("pooler_config") or {}
         if given.keys() & {"pooling_type", "seq_pooling_type"}:
             return {}

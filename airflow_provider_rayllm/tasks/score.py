@@ -43,7 +43,8 @@ class Score(Task):
             raise ConfigError(f"The head of {model.name} has {len(head)} outputs. Use task='classify'.")
         # sentence-transformers 6 saves the activation where vLLM does not look. A sigmoid is the default.
         activation = model.file("config_sentence_transformers.json").get("activation_fn")
-        if not activation or activation.endswith(".Sigmoid") or model.head_activation:
+        is_known = not activation or activation.rpartition(".")[2] == (model.head_activation or "Sigmoid")
+        if is_known or model.values.get("classifier_from_token"):  # that head is vLLM's, not the file's
             return {}
         overrides = {"sentence_transformers": {"activation_fn": activation}}
         return {

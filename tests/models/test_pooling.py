@@ -12,7 +12,7 @@ from tests.support.engines import POOLING_OF_VERSION_6
 
 NEW = POOLING_OF_VERSION_6["modules.json"]
 OLD = [one | {"type": f"sentence_transformers.models.{one['type'].rpartition('.')[2]}"} for one in NEW]
-MEAN = {"pooling_type": "MEAN", "use_activation": True}
+MEAN = {"seq_pooling_type": "MEAN", "use_activation": True}
 
 
 @pytest.fixture
@@ -41,11 +41,13 @@ def resolve(job):
             NEW[:2],
             {"pooling_mode": "cls"},
             "bert",
-            {"pooling_type": "CLS", "use_activation": False},
+            {"seq_pooling_type": "CLS", "use_activation": False},
             ("first", None),
         ),
         (NEW, {"pooling_mode": "cls"}, "bert", None, ("first", "normalize")),
         (NEW, {"pooling_mode": "lasttoken"}, "qwen3", None, None),
+        (NEW, {"pooling_mode": "cls"}, "new", None, None),
+        (NEW, {"pooling_mode": "lasttoken"}, "smollm3", MEAN | {"seq_pooling_type": "LAST"}, None),
     ],
 )
 def test_vllm_is_told_what_it_would_get_wrong_and_no_more(
@@ -72,14 +74,17 @@ def test_the_users_pooler_config_wins(resolve):
         ),
         (NEW, {"pooling_mode": "weightedmean"}, "pools by weightedmean"),
         (NEW[:2], {"pooling_mode": "mean_sqrt_len_tokens"}, "pools by mean_sqrt"),
-        (
-            [*NEW, {"type": "sentence_transformers.base.modules.dense.Dense"}],
-            {"pooling_mode": "mean"},
-            "dense",
-        ),
         ([*OLD, {"type": "sentence_transformers.models.LayerNorm"}], {"pooling_mode": "mean"}, "LayerNorm"),
+        ([OLD[0], {"type": "sentence_transformers.models.CNN"}, OLD[1]], {"pooling_mode": "mean"}, "CNN"),
     ],
 )
 def test_a_vector_that_would_not_be_the_models_is_refused(resolve, modules, pooling, cause):
     with pytest.raises(ConfigError, match=cause):
         resolve(modules, pooling)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"pooler_config": MEAN}])
+def test_a_dense_layer_that_vllm_would_skip_is_refused_whoever_chose_the_pooling(resolve, arguments):
+    dense = {"type": "sentence_transformers.base.modules.dense.Dense"}
+    with pytest.raises(ConfigError, match="skip the dense layer"):
+        resolve([*NEW, dense], {"pooling_mode": "mean"}, **arguments)

@@ -26,6 +26,7 @@ def test_a_dense_text_model_on_one_card_gets_our_scheduler(monkeypatch):
         {"version": "0.32.0"},
         {"vllm_kwargs": {"max_num_batched_tokens": 16384}},
         {"vllm_kwargs": {"scheduler_cls": "my.Own"}},
+        {"vllm_kwargs": {"max_num_scheduled_tokens": 8192}},
         {"is_moe": True},
         {"is_multimodal_model": True},
         {"is_hybrid": True},

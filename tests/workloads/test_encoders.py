@@ -39,6 +39,10 @@ HEAD_ONLY = {"config.json": HEAD, "sentence_bert_config.json": {}}
 LOGITS = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
 LOGITS_OF_VERSION_6 = {"activation_fn": "torch.nn.modules.linear.Identity"}
 ONE_SCORE = HEAD_ONLY | {"config.json": HEAD | {"num_labels": 1}}
+STALE_LOGITS = ONE_SCORE | {
+    "config.json": ONE_SCORE["config.json"] | LOGITS,
+    "config_sentence_transformers.json": {"activation_fn": "torch.nn.modules.activation.Sigmoid"},
+}
 SCORE = {"task": "score", "query_column": "question"}
 
 
@@ -62,6 +66,7 @@ def _as_if_in_a_process_of_its_own():
         (HEAD_ONLY | {"config.json": HEAD | LOGITS}, {"task": "classify"}, ("head", "softmax", 128)),
         (ONE_SCORE, SCORE, ("head", "sigmoid", 128)),
         (ONE_SCORE | {"config_sentence_transformers.json": LOGITS_OF_VERSION_6}, SCORE, ("head", None, 128)),
+        (STALE_LOGITS, SCORE, ("head", "sigmoid", 128)),
         (HEAD_ONLY, {}, None),
         ({"1_Pooling/config.json": {"pooling_mode_lasttoken": True}}, {}, None),
         ({"modules.json": [*MODULES[:2], {"type": "sentence_transformers.models.Dense"}]}, {}, None),

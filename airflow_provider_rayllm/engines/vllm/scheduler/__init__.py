@@ -9,7 +9,7 @@ def install(config: Any, vllm_kwargs: dict[str, Any]) -> None:
     """Name it in a ``VllmConfig``. Whoever chooses a scheduler or the size of a step gets exactly that."""
     import vllm
 
-    is_chosen = {"scheduler_cls", "max_num_batched_tokens"} & vllm_kwargs.keys()
+    is_chosen = {"scheduler_cls", "max_num_batched_tokens", "max_num_scheduled_tokens"} & vllm_kwargs.keys()
     if is_chosen or not vllm.__version__.startswith("0.26."):
         return
     model, steps = config.model_config, config.scheduler_config
