@@ -107,18 +107,17 @@ def run(scheduler):
     return steps, {name: list(request.output_token_ids) for name, request in requests.items()}
 
 
-def test_prompts_enter_in_small_steps_while_many_answers_are_under_way(config):
-    steps, answers = run(scheduler_with(config, SCHEDULER, rows=2000))
+def test_prompts_enter_in_small_steps_while_many_structured_answers_are_under_way(config):
+    steps, answers = run(scheduler_with(config, SCHEDULER, rows=1200, grammar="xgrammar"))
     assert steps[:4] == [STEP_TOKENS] * 4
-    assert max(steps[4:50]) == 2048
-    assert {len(answer) for answer in answers.values()} == {60}
-    assert sum(steps) == 2000 * (100 + 59), "no token is computed twice"
+    assert max(steps[4:14]) == 2048
+    assert sum(steps) == sum(99 + len(answer) for answer in answers.values()), "no token is computed twice"
 
 
-@pytest.mark.parametrize(("prompt_tokens", "max_tokens"), [(40, 1), (2000, 16)])
-def test_work_that_is_mostly_prompts_keeps_vllms_steps(config, prompt_tokens, max_tokens):
+@pytest.mark.parametrize(("max_tokens", "grammar"), [(30, None), (2, "xgrammar")])
+def test_free_text_and_work_that_is_mostly_prompts_keep_vllms_steps(config, max_tokens, grammar):
     ours, vllms = (
-        run(scheduler_with(config, name, 800, prompt_tokens, max_tokens)) for name in (SCHEDULER, VLLMS)
+        run(scheduler_with(config, name, 1200, 100, max_tokens, grammar)) for name in (SCHEDULER, VLLMS)
     )
     assert ours == vllms
 

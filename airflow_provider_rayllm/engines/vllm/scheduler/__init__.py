@@ -1,4 +1,4 @@
-"""A scheduler for large batches, in vLLM 0.26 with a dense text model on one card."""
+"""A scheduler for large batches of structured answers, in vLLM 0.26 with a dense text model on one card."""
 
 from typing import Any
 

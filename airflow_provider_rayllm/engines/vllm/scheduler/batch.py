@@ -1,6 +1,6 @@
-"""vLLM's scheduler, changed so that the card need not wait for it on a large batch.
+"""vLLM's scheduler, changed so that the card need not wait for it on a large batch of structured answers.
 
-Its one thread spends about as long on a sequence's token as the card does on two tokens of an 8B model.
+With a grammar, its one thread takes longer over an answer's token than the card does, even for an 8B model.
 """
 
 from concurrent.futures import Future
@@ -29,7 +29,7 @@ class BatchScheduler(AsyncScheduler):  # type: ignore[misc]
 
     def schedule(self, *arguments: Any, **named: Any) -> Any:
         # Prompts that enter all at once leave steps with answers alone, which the card ends before we do.
-        answers = sum(request.num_output_tokens > 0 for request in self.running)
+        answers = sum(one.use_structured_output and one.num_output_tokens > 0 for one in self.running)
         self.max_num_scheduled_tokens = self._paced_tokens if answers > _MANY_ANSWERS else self._most_tokens
         return super().schedule(*arguments, **named)
 
