@@ -76,7 +76,7 @@ def fit_to_the_model(spec: Spec, identity: ModelIdentity, access: Access) -> tup
     """The spec with the settings that the model's files decide, and whether the encoder engine takes it."""
     spec = spec.model_copy(update=task_of(spec).settings_from(ModelConfig(spec, identity, access)))
     config = ModelConfig(spec, identity, access)
-    return spec, None if spec.lora_config else encoder_for(config, spec.vllm_kwargs, _needs(spec))
+    return spec, None if spec.lora_config else encoder_for(config, _needs(spec))
 
 
 def resolve_model(spec: InferenceSpec, access: Access) -> ResolvedModel:

@@ -66,6 +66,7 @@ def _as_if_in_a_process_of_its_own():
         (HEAD_ONLY | {"config.json": HEAD | LOGITS}, {"task": "classify"}, ("head", "softmax", 128)),
         (ONE_SCORE, SCORE, ("head", "sigmoid", 128)),
         (ONE_SCORE | {"config_sentence_transformers.json": LOGITS_OF_VERSION_6}, SCORE, ("head", None, 128)),
+        (ONE_SCORE, SCORE | {"vllm_kwargs": {"pooler_config": {"use_activation": False}}}, None),
         (STALE_LOGITS, SCORE, ("head", "sigmoid", 128)),
         (HEAD_ONLY, {}, None),
         ({"1_Pooling/config.json": {"pooling_mode_lasttoken": True}}, {}, None),

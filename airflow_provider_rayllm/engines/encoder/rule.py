@@ -1,8 +1,5 @@
 """Which jobs the encoder engine takes: those for which it is sure to compute what vLLM does."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from airflow_provider_rayllm.engines.protocol import VECTOR, EncoderModel, EngineNeeds
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.models.config import ModelConfig
@@ -19,14 +16,11 @@ _DTYPES = ("auto", "float16", "bfloat16", "float32")
 _POOLINGS = {"MEAN": "mean", "CLS": "first"}
 
 
-def encoder_for(model: ModelConfig, arguments: Mapping[str, Any], needs: EngineNeeds) -> EncoderModel | None:
+def encoder_for(model: ModelConfig, needs: EngineNeeds) -> EncoderModel | None:
     """``None`` leaves the job to vLLM. Only the settings and the model's files decide, never the machine."""
-    others = (
-        arguments.keys()
-        - _FOLLOWED
-        - _WITHOUT_BEARING
-        - ({"pooler_config"} if needs.pooling == VECTOR else set())
-    )
+    arguments = model.arguments
+    # The steps decide on pooler_config, since the model's own pooling may have put it there.
+    others = arguments.keys() - _FOLLOWED - _WITHOUT_BEARING - {"pooler_config"}
     if not needs.pooling or needs.max_images or others:
         return None
     config = model.values
@@ -41,27 +35,30 @@ def encoder_for(model: ModelConfig, arguments: Mapping[str, Any], needs: EngineN
     )
     length = arguments.get("max_model_len", longest)
     is_usual = type(length) is int and 0 < length <= min(longest, _MOST_TOKENS)
-    steps = _head_steps(model) if model.head else _embedding_steps(model, arguments.get("pooler_config"))
+    steps = _head_steps(model) if model.head else _embedding_steps(model)
     is_asked_for = (needs.pooling == VECTOR) == (model.head is None)
     if not (steps and is_usual and is_asked_for and arguments.get("dtype", "auto") in _DTYPES):
         return None
     return EncoderModel(*steps, max_model_len=length, lowers_case=bool(sentences.get("do_lower_case")))
 
 
-def _embedding_steps(model: ModelConfig, pooler_config: object) -> tuple[str, str | None] | None:
+def _embedding_steps(model: ModelConfig) -> tuple[str, str | None] | None:
     try:
         pooling = pooling_of(model)
     except ConfigError:  # the task has let it pass, so the user chose another
         return None
-    if not (
-        pooling and pooling.is_plain and pooling.type in _POOLINGS and pooler_config == pooling.pooler_config
-    ):
+    if not (pooling and pooling.is_plain and pooling.type in _POOLINGS):
+        return None
+    if model.arguments.get("pooler_config") != pooling.pooler_config:
         return None
     return _POOLINGS[pooling.type], "normalize" if pooling.normalizes else None
 
 
 def _head_steps(model: ModelConfig) -> tuple[str, str | None] | None:
-    if not any(name.endswith("ForSequenceClassification") for name in model.values.get("architectures", ())):
+    names = model.values.get("architectures", ())
+    if "pooler_config" in model.arguments or not any(
+        one.endswith("ForSequenceClassification") for one in names
+    ):
         return None
     usual = "softmax" if len(model.head or ()) > 1 else "sigmoid"
     activations = {
