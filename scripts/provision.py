@@ -23,6 +23,26 @@ OTHER_MODELS = (
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "HuggingFaceTB/SmolVLM-256M-Instruct",
 )
+WEIGHTS = "model.safetensors"
+# By name, since a mirror of the hub may serve only what a model is loaded from, and no listing of its tree.
+MODEL_FILES = {
+    "1_Pooling/config.json",
+    "added_tokens.json",
+    "chat_template.json",
+    "config.json",
+    "config_sentence_transformers.json",
+    "generation_config.json",
+    "merges.txt",
+    "modules.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+}
 
 APT_INSTALL = ("apt-get", "install", "--yes", "--no-install-recommends")
 
@@ -82,17 +102,15 @@ def install_from_conda_forge(package: str) -> None:
 
 
 def models(*names: str) -> None:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 
     for name in names:
-        files = ("config.json", "tokenizer_config.json", "model.safetensors")
-        if not all(isinstance(try_to_load_from_cache(name, file), str) for file in files):
+        if not isinstance(try_to_load_from_cache(name, WEIGHTS), str):
             print(f"Downloading {name}", flush=True)
-            snapshot_download(
-                name,
-                allow_patterns=["*.json", "*.txt", "*.jinja", "*.safetensors"],
-                ignore_patterns=["onnx/*", "openvino/*", "runs/*"],
-            )
+            listed = {file.rfilename for file in model_info(name).siblings or ()}
+            # Weights last, so that an interrupted download is taken up again.
+            for file in (*sorted(listed & MODEL_FILES), WEIGHTS):
+                hf_hub_download(name, file)
 
 
 def succeeds(command: list[str]) -> bool:
