@@ -10,7 +10,7 @@ from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.pool.backend import Backend, Reservation, WorkerHandle
 from airflow_provider_rayllm.pool.failure import EngineFailure, RestartBudget, Service, WorkerLostError
 from airflow_provider_rayllm.pool.meter import Meter
-from airflow_provider_rayllm.pool.packing import engines_per_card, may_pack, most_engines
+from airflow_provider_rayllm.pool.packing import MOST_ENGINES, engines_per_card, may_pack
 from airflow_provider_rayllm.pool.placement import TP_ACROSS_NODES, Placement, splits_a_tensor_group
 from airflow_provider_rayllm.pool.tenancy import Tenancy
 from airflow_provider_rayllm.remedies import with_advice
@@ -164,8 +164,8 @@ class EnginePool:
             return [reservation.launch(1)]
         rows = self._workload.rows_expected // self._settings.min_workers
         # The first one measures the card. If it stays alone, the rest of the reservation is its own anyway.
-        first = reservation.launch(most := most_engines(setup))
-        engines, reason = engines_per_card(await first.card(), setup.weight_bytes, rows, most)
+        first = reservation.launch(MOST_ENGINES)
+        engines, reason = engines_per_card(await first.card(), setup.weight_bytes, rows)
         if explain:
             log.info("Running %d engine(s) on each GPU: %s. gpus_per_worker overrides this.", engines, reason)
         return [first, *(reservation.launch(engines) for _ in range(engines - 1))]

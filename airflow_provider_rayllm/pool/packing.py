@@ -2,19 +2,16 @@
 
 from dataclasses import dataclass
 
-from airflow_provider_rayllm.engines.protocol import EngineSetup
 from airflow_provider_rayllm.engines.vllm.gpu_memory import GIB, cache_bytes
 from airflow_provider_rayllm.pool.placement import Placement
 from airflow_provider_rayllm.spec.pool import PoolSettings
 
 # With a small model, an engine's Python scheduler is slower than the card. Two engines fill the card,
 # and a third would only take cache from them.
-_MOST_ENGINES = 2
-# An encoder has no cache, and takes a few seconds of Python for each second of the card.
-_MOST_ENCODERS = 4
+MOST_ENGINES = 2
 _LARGEST_WEIGHT_SHARE = 0.09
 _CORES_PER_ENGINE = 3
-_ROWS_PER_ENGINE, _ROWS_PER_FURTHER_ENCODER = 2000, 15_000
+_ROWS_PER_ENGINE = 2000
 
 
 @dataclass(frozen=True)
@@ -32,21 +29,16 @@ def may_pack(spec: PoolSettings, placement: Placement) -> bool:
     return placement.gpus == 1 and placement.executor != "ray" and spec.gpus_per_worker is None and not sized
 
 
-def most_engines(setup: EngineSetup) -> int:
-    return _MOST_ENCODERS if setup.encoder else _MOST_ENGINES
-
-
-def engines_per_card(card: Card, weight_bytes: int | None, rows: int, most: int) -> tuple[int, str]:
+def engines_per_card(card: Card, weight_bytes: int | None, rows: int) -> tuple[int, str]:
     """The number, and the reason for the log."""
     if not (card.memory and weight_bytes):
         return 1, "the size of the card or of the model is not known"
     share = weight_bytes / card.memory
     sizes = f"the weights take {share:.0%} of the card's {card.memory / GIB:.0f} GiB"
-    if share > _LARGEST_WEIGHT_SHARE or not cache_bytes(0.9 * card.memory / 2, weight_bytes):
+    if share > _LARGEST_WEIGHT_SHARE or not cache_bytes(0.9 * card.memory / MOST_ENGINES, weight_bytes):
         return 1, f"{sizes}, so more would not be faster"
-    if card.cores < 2 * _CORES_PER_ENGINE:
+    if card.cores < MOST_ENGINES * _CORES_PER_ENGINE:
         return 1, f"the card has only {card.cores:g} cores"
-    if rows < 2 * _ROWS_PER_ENGINE:
+    if rows < MOST_ENGINES * _ROWS_PER_ENGINE:
         return 1, f"about {rows} rows are too few for more"
-    engines = max(2, min(most, int(card.cores) // _CORES_PER_ENGINE, rows // _ROWS_PER_FURTHER_ENCODER))
-    return engines, f"{sizes}, and one engine cannot keep a card busy with so small a model"
+    return MOST_ENGINES, f"{sizes}, and one engine cannot keep a card busy with so small a model"

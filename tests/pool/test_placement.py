@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
-from airflow_provider_rayllm.engines.protocol import EncoderModel, EngineSetup
+from airflow_provider_rayllm.engines.protocol import EngineSetup
 from airflow_provider_rayllm.engines.vllm.arguments import engine_arguments
 from airflow_provider_rayllm.engines.vllm.gpu_memory import GIB, start_lock
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.pool.packing import Card, engines_per_card, most_engines
+from airflow_provider_rayllm.pool.packing import Card, engines_per_card
 from airflow_provider_rayllm.pool.placement import plan_placement
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.inference import InferenceSpec
@@ -68,19 +68,9 @@ def test_a_cpu_build_needs_no_flag_and_one_core():
     ],
 )
 def test_engines_share_a_card_only_where_that_is_faster(weights, cores, rows, engines, reason):
-    chosen, why = engines_per_card(Card(80 * GIB, cores), int(weights * GIB), rows, most=2)
+    chosen, why = engines_per_card(Card(80 * GIB, cores), int(weights * GIB), rows)
     assert chosen == engines
     assert reason in why
-
-
-@pytest.mark.parametrize(
-    ("cores", "rows", "engines"),
-    [(64, 10**6, 4), (9, 10**6, 3), (16, 45_000, 3), (16, 5000, 2), (16, 500, 1)],
-)
-def test_a_small_encoder_gets_more_engines_if_there_are_cores_and_rows_for_them(cores, rows, engines):
-    setup = EngineSetup(spec(), Access(), encoder=EncoderModel("mean", None, 256, lowers_case=False))
-    assert engines_per_card(Card(80 * GIB, cores), 90 * 2**20, rows, most_engines(setup))[0] == engines
-    assert most_engines(EngineSetup(spec(), Access())) == 2
 
 
 @pytest.mark.slow
