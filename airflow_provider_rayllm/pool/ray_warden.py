@@ -19,6 +19,7 @@ from airflow_provider_rayllm.pool.warden import Warden
 _NAMESPACE = "rayllm-wardens"
 _LOOK_SECONDS = 0.5
 _LIST_SECONDS = 3
+_LIFELINE_SECONDS = 60
 _ON_THE_HEAD = {"node:__internal_head__": 0.0001}
 
 
@@ -33,7 +34,9 @@ def start_a_warden(lifeline: list[Any], keeps_engines: bool) -> tuple[str, Any]:
     options = {"name": name, "namespace": _NAMESPACE, "lifetime": "detached", "max_restarts": -1}
     # Engines end with their warden, so the loss of some other worker node must not take it.
     where = {"num_cpus": 0, "resources": _ON_THE_HEAD if keeps_engines else {}}
-    return name, ray.remote(ReservationWarden).options(**options, **where).remote(name, lifeline)
+    warden: Any = ray.remote(ReservationWarden).options(**options, **where).remote(name)
+    warden.serve.remote(lifeline)  # Ray logs an error if a restartable actor is constructed with a reference
+    return name, warden
 
 
 def warden_of(reservation: str) -> Any:
@@ -62,7 +65,7 @@ async def stop_engines(reservation: str) -> bool:
 
 
 class ReservationWarden(Warden):
-    def __init__(self, name: str, lifeline: list[Any]) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__(_remove_group, _is_alive)
         # Two false warnings for the job's log: we get on a thread, and Ray calls its old name itself.
         os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
@@ -71,15 +74,19 @@ class ReservationWarden(Warden):
         self._name, self._itself = name, context.current_actor
         # After a restart it no longer knows who has what.
         self._has_a_pool = not context.was_current_actor_reconstructed
-        self._running = asyncio.ensure_future(self._run(lifeline))
+        self._lifeline: asyncio.Future[list[Any]] = asyncio.Future()
+        self._running = asyncio.ensure_future(self._run())
+
+    async def serve(self, lifeline: list[Any]) -> None:
+        self._lifeline.set_result(lifeline)
 
     async def dismiss(self) -> None:
         """Its pool has ended."""
         self._has_a_pool = False
 
-    async def _run(self, lifeline: list[Any]) -> None:
+    async def _run(self) -> None:
         try:
-            while self._has_a_pool and await _is_alive(lifeline):
+            while self._has_a_pool and await self._its_pool_lives():
                 await self._look_and_wait()
             self._remove_its_groups(but_for=self._entries)
             while self._entries:
@@ -88,6 +95,11 @@ class ReservationWarden(Warden):
             self._remove_its_groups(but_for=())
             await asyncio.sleep(_LOOK_SECONDS)  # for its last answers
             ray.kill(self._itself)
+
+    async def _its_pool_lives(self) -> bool:
+        """A pool that was killed while we started never sends its lifeline."""
+        sent, _ = await asyncio.wait([self._lifeline], timeout=_LIFELINE_SECONDS)
+        return bool(sent) and await _is_alive(self._lifeline.result())
 
     async def _look_and_wait(self) -> None:
         await self.look()

@@ -76,6 +76,7 @@ def test_a_warm_engine_across_nodes_is_taken_whole(run, tmp_path):
     second, starts, _ = run(tp=2, pp=2, output_path=str(tmp_path / "second"))
     assert (first.state, second.state, second.engines_reused, len(starts)) == ("succeeded", "succeeded", 1, 1)
     assert "(ReservationWarden pid=" not in log, "Ray's warnings about its own calls"
+    assert "constructor arguments" not in log
 
 
 def test_strict_spread_puts_each_bundle_on_its_own_node(run):
