@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
+from airflow_provider_rayllm.engines.vllm.install import check_arguments
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError, RowError, describe
 from airflow_provider_rayllm.inference.renderer import Renderer, TransformersRenderer
 from airflow_provider_rayllm.inference.tokenize import PromptTokenizer
@@ -69,6 +70,7 @@ def load_counter(spec: JobSpec, access: Access, *, required: bool) -> TokenCount
             raise ConfigError(message)
         print(message, file=sys.stderr)
         return None
+    check_arguments(spec.vllm_kwargs)
     identity = identify(spec.model, access, spec.vllm_kwargs.get("revision"))
     (spec, encoder), revision = fit_to_the_model(spec, identity, access), identity.revision
     kind = kind_of(spec.model)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from airflow_provider_rayllm.engines.encoder.rule import encoder_for
 from airflow_provider_rayllm.engines.protocol import EncoderModel, EngineNeeds, EngineSetup
-from airflow_provider_rayllm.engines.vllm.install import check_argument_names
+from airflow_provider_rayllm.engines.vllm.install import check_arguments
 from airflow_provider_rayllm.models.adapters import inspect_adapters
 from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.models.identity import ModelIdentity, identify
@@ -89,7 +89,7 @@ def resolve_model(spec: InferenceSpec, access: Access) -> ResolvedModel:
         check_supported(spec, needs)
         identity = ModelIdentity(fingerprint=spec.model, revision=None, weight_bytes=None)
     else:
-        check_argument_names(spec.vllm_kwargs)
+        check_arguments(spec.vllm_kwargs)
         identity = identify(spec.model, access, spec.vllm_kwargs.get("revision"))
         check_local_folders(spec.model, spec.vllm_kwargs)
         spec, encoder = fit_to_the_model(spec, identity, access)

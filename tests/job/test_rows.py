@@ -96,6 +96,9 @@ def test_max_failed_rows_is_a_count_or_a_share(limit, rows, allowed):
         ({"template": "{input} {nmae}"}, "nmae"),
         ({"output_column": "ID"}, "already has 'id'"),
         ({"vllm_kwargs": {"max_model_length": 5}}, "Did you mean 'max_model_len'?"),
+        ({"vllm_kwargs": {"hf_overrides": None}}, "hf_overrides is null. Give a dict"),
+        ({"vllm_kwargs": {"structured_outputs_config": "{}"}}, "structured_outputs_config is of type str"),
+        ({"vllm_kwargs": {"pooler_config": ["MEAN"]}}, "pooler_config is of type list"),
         ({"model": "/no/such/model"}, "no model at /no/such/model"),
     ],
 )

@@ -91,7 +91,7 @@ def _load(setup: EngineSetup, encoder: EncoderModel, arguments: Mapping[str, Any
     source = local_model(setup.settings.model, setup.access)
     hub = {"revision": setup.revision, "token": setup.access.secrets.hf_token}
     config = AutoConfig.from_pretrained(source, **hub)
-    config.update(arguments.get("hf_overrides") or {})
+    config.update(arguments.get("hf_overrides", {}))
     dtype = arguments.get("dtype", "auto" if setup.gpus else "float32")
     if dtype == "auto":  # as in vLLM
         dtype = "bfloat16" if config.dtype == torch.bfloat16 else "float16"

@@ -2,11 +2,19 @@
 
 import ast
 import functools
-from collections.abc import Iterable
+from collections.abc import Mapping
 from importlib import metadata, util
 from pathlib import Path
+from typing import Any
 
 from airflow_provider_rayllm.errors import ConfigError, did_you_mean
+
+# We add to these before vLLM can check them.
+_MAPPINGS: dict[str, Any] = {
+    "hf_overrides": dict,
+    "structured_outputs_config": dict,
+    "pooler_config": (dict, type(None)),
+}
 
 
 def is_installed() -> bool:
@@ -30,11 +38,14 @@ def is_cpu_build() -> bool:
     return False
 
 
-def check_argument_names(names: Iterable[str]) -> None:
-    for name in names:
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
         known = _argument_names()
         if known and name not in known:
             raise ConfigError(f"vllm_kwargs: vLLM has no argument {name!r}. {did_you_mean(name, known)}")
+        if not isinstance(value, _MAPPINGS.get(name, object)):
+            found = "null" if value is None else f"of type {type(value).__name__}"
+            raise ConfigError(f"vllm_kwargs: {name} is {found}. Give a dict, or leave it out.")
 
 
 @functools.cache
