@@ -43,7 +43,7 @@ class ModelConfig:
     @cached_property
     def values(self) -> Mapping[str, Any]:
         """``config.json``, as the engine will see it."""
-        return {**self.file("config.json"), **(self.arguments.get("hf_overrides") or {})}
+        return {**self.file("config.json"), **self.arguments.get("hf_overrides", {})}
 
     @property
     def head(self) -> list[str] | None:
