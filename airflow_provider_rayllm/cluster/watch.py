@@ -22,6 +22,8 @@ _LAST_READS = 6
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # tqdm's, which vLLM and the libraries below it draw: "Loading: 50%|##  | 1/2 [00:01<00:01, 1.0it/s]".
 _PROGRESS_BAR = re.compile(r"(?:^|(?<=\r))[^\r]*\[[\d:]+(?:<[\d:?]+)?, +[\d.?]+ ?\w*/\w+[^\]\r]*\]")
+# Ray and vLLM put the name of the process before each piece of a bar, so that is all that is left of it.
+_ONLY_PROCESS_NAMES = re.compile(r"(?: ?\(\w+ pid=[^()]+\))*")
 _EXCEPTION_LINE = re.compile(r"[\w.]*(Error|Exception)\b.*")
 
 
@@ -107,7 +109,7 @@ class JobWatch(BaseModel, defer_build=True):
                 # A driver that does not fit its cluster ends before it has read the request.
                 status.summary.output_path = status.summary.output_path or self.status.summary.output_path
                 self.status = status
-            elif shown := _PROGRESS_BAR.sub("", _COLOURS.sub("", line)).rstrip().rpartition("\r")[2]:
+            elif shown := _without_terminal_output(line):
                 poll.lines.append(shown)
         return job
 
@@ -223,3 +225,8 @@ def _root_cause(job: RayJob) -> str:
     errors = [line for line in lines if _EXCEPTION_LINE.fullmatch(line)]
     cause = (errors or lines or ["Ray gives no reason."])[-1][:1000]
     return cause if errors or job.exit_code is None else f"exit code {job.exit_code}, after: {cause}"
+
+
+def _without_terminal_output(line: str) -> str:
+    text = _PROGRESS_BAR.sub("", _COLOURS.sub("", line)).rstrip().rpartition("\r")[2]
+    return "" if _ONLY_PROCESS_NAMES.fullmatch(text) else text

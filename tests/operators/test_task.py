@@ -70,12 +70,17 @@ def test_progress_bars_stay_out_of_the_log(task, dashboard):
         "(Host pid=7) Loading safetensors checkpoint shards:   0% Completed | 0/1 [00:00<?, ?it/s]",
         "\rCapturing graphs:  50%|# | 1/2 [00:01<00:01,  1.00it/s]\r100%|##| 2/2 [00:02<00:00, 2.1s/it]",
         "model.safetensors: 100%|██████████| 269M/269M [00:03<00:00, 80.1MB/s]",
+        "(Host pid=7) (EngineCore pid=9) \rCapturing graphs:   0%| | 0/2 [00:00<?, ?it/s]",
+        "(Host pid=7, ip=10.0.0.2) ",
     ]
-    dashboard.on_submit = lambda job: (job.say(*bars, f"{bars[1]}\rOut of memory"), job.succeed())[1]
+    lines = [*bars, f"{bars[1]}\rOut of memory", "(Host pid=8) Hello (again)"]
+    dashboard.on_submit = lambda job: (job.say(*lines), job.succeed())[1]
     run = task()
     run.finish()
     assert "[00:0" not in run.log.getvalue()
+    assert "pid=7" not in run.log.getvalue()
     assert "Out of memory" in run.log.getvalue()
+    assert "(Host pid=8) Hello (again)" in run.log.getvalue()
 
 
 @pytest.mark.parametrize("pasted", ["dt=1/part-000001\r\n dt=2 \n", ["dt=1/part-000001\r", " dt=2", ""]])
