@@ -115,6 +115,7 @@ WORKLOADS = {
             # Random weights would fill every gap with whitespace.
             "structured_outputs": {"json_schema": _SCHEMA, "disable_any_whitespace": True},
         },
+        tuned_kwargs={"max_num_batched_tokens": 2048},
     ),
     "embed": Workload(
         None,
