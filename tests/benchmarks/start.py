@@ -2,8 +2,8 @@
 
     python -m tests.benchmarks.start MODEL [--vllm-kwargs JSON] [--legs bare private cluster warm]
 
-Each leg is a new process, and prints where its time went. A model's first start on a machine fills vLLM's
-compile cache, so begin with `bare` twice there.
+Each leg is a new process, and prints where its time went. A model's first two starts on a machine fill vLLM's
+caches, so begin with `bare bare private private` there.
 """
 
 import argparse
@@ -57,7 +57,9 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         rows = (json.dumps({"q": f"What is {number} times seven?"}) + "\n" for number in range(args.rows))
         (folder / "in.jsonl").write_text("".join(rows))
-        (folder / "job.yaml").write_text(json.dumps({"vllm_kwargs": json.loads(args.vllm_kwargs)}))
+        # The cluster has a new home folder each time, and that path is in the key of vLLM's compile cache.
+        settings = {"runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
+        (folder / "job.yaml").write_text(json.dumps(settings | {"vllm_kwargs": json.loads(args.vllm_kwargs)}))
         paths = [
             Path(__file__).parent / "timeline",
             Path(__file__).parents[2],
