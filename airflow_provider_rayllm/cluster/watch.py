@@ -22,8 +22,8 @@ _LAST_READS = 6
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # tqdm's, which vLLM and the libraries below it draw: "Loading: 50%|##  | 1/2 [00:01<00:01, 1.0it/s]".
 _PROGRESS_BAR = re.compile(r"(?:^|(?<=\r))[^\r]*\[[\d:]+(?:<[\d:?]+)?, +[\d.?]+ ?\w*/\w+[^\]\r]*\]")
-# Ray and vLLM put the name of the process before each piece of a bar, so that is all that is left of it.
-_ONLY_PROCESS_NAMES = re.compile(r"(?: ?\(\w+ pid=[^()]+\))*")
+# What Ray and vLLM put around each piece of a bar: the names of its processes, and how often it came.
+_AROUND_A_BAR = re.compile(r"(?: ?\(\w+ pid=[^()]+\))*(?: *\[repeated \d+x across cluster\].*)?")
 _EXCEPTION_LINE = re.compile(r"[\w.]*(Error|Exception)\b.*")
 
 
@@ -229,4 +229,4 @@ def _root_cause(job: RayJob) -> str:
 
 def _without_terminal_output(line: str) -> str:
     text = _PROGRESS_BAR.sub("", _COLOURS.sub("", line)).rstrip().rpartition("\r")[2]
-    return "" if _ONLY_PROCESS_NAMES.fullmatch(text) else text
+    return "" if _AROUND_A_BAR.fullmatch(text) else text

@@ -72,6 +72,7 @@ def test_progress_bars_stay_out_of_the_log(task, dashboard):
         "model.safetensors: 100%|██████████| 269M/269M [00:03<00:00, 80.1MB/s]",
         "(Host pid=7) (EngineCore pid=9) \rCapturing graphs:   0%| | 0/2 [00:00<?, ?it/s]",
         "(Host pid=7, ip=10.0.0.2) ",
+        "(Host pid=7) 100%|##| 2/2 [00:02<00:00, 2.1s/it] [repeated 4x across cluster] (Ray deduplicates)",
     ]
     lines = [*bars, f"{bars[1]}\rOut of memory", "(Host pid=8) Hello (again)"]
     dashboard.on_submit = lambda job: (job.say(*lines), job.succeed())[1]
@@ -79,6 +80,7 @@ def test_progress_bars_stay_out_of_the_log(task, dashboard):
     run.finish()
     assert "[00:0" not in run.log.getvalue()
     assert "pid=7" not in run.log.getvalue()
+    assert "repeated" not in run.log.getvalue()
     assert "Out of memory" in run.log.getvalue()
     assert "(Host pid=8) Hello (again)" in run.log.getvalue()
 
