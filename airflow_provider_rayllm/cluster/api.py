@@ -142,6 +142,8 @@ class JobsApi(httpx.Client):
         dashboard = f"The Ray dashboard at {self.cluster.address}"
         try:
             response = self.request(method, path, **options)
+            if response.status_code == 401 and "Authorization" in self.headers:
+                response = self._without_the_token(method, path, **options) or response
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise ClusterRefusedError(
@@ -164,6 +166,15 @@ class JobsApi(httpx.Client):
         cause = (response.text.strip().splitlines() or [response.reason_phrase])[-1][:500]
         kind = ClusterRefusedError if response.status_code == 400 else ClusterError
         raise kind(f"{dashboard} answered {method} {path} with {response.status_code}: {cause}")
+
+    def _without_the_token(self, method: str, path: str, **options: Any) -> httpx.Response | None:
+        """A Ray that takes no tokens refuses any, and ``ray.init()`` leaves one in the home folder."""
+        request = self.build_request(method, path, **options)
+        del request.headers["Authorization"]
+        if (response := self.send(request)).status_code in (401, 403):
+            return None
+        self.headers.pop("Authorization", None)
+        return response
 
     def _json(self, response: httpx.Response, kind: type, key: str | None = None) -> Any:
         try:

@@ -35,6 +35,12 @@ def submit(api):
     return submit_as
 
 
+def test_a_leftover_token_is_dropped_for_a_cluster_that_takes_none(dashboard, submit):
+    dashboard.takes_tokens = False
+    submit()
+    assert len(dashboard.submitted) == 1
+
+
 @pytest.fixture
 def skip_ahead(monkeypatch):
     def skip(seconds):

@@ -57,7 +57,7 @@ class MockJob:
 class MockDashboard:
     def __init__(self):
         self.address = None
-        self.version = "2.58.2"
+        self.version, self.takes_tokens = "2.58.2", True
         self.jobs, self.packages, self.calls = {}, {}, []
         self.submitted = []
         """Every job, also those that a restart made the dashboard forget."""
@@ -84,8 +84,8 @@ class MockDashboard:
         self.calls.append((method, path, query))
         if intercepted := self.intercept(method, path):
             return intercepted
-        if authorization != f"Bearer {TOKEN}":
-            return (403, "Forbidden") if authorization else (401, "Unauthorized")
+        if (authorization or None) != (f"Bearer {TOKEN}" if self.takes_tokens else None):
+            return (403, "Forbidden") if authorization and self.takes_tokens else (401, "Unauthorized")
         with self._lock:
             return self._route(method, path.strip("/").split("/")[1:], query, body)
 
