@@ -98,6 +98,13 @@ REMEDIES = (
         retry={},
     ),
     Remedy(
+        "The cluster's packages do not fit",
+        ("that no restart can cure",),
+        "Install a vLLM that this release was run on, with the packages that it asks for, and run it again. "
+        "If the cluster has those, report the error as a fault of this product.",
+        retry={},
+    ),
+    Remedy(
         "The engine did not start",
         ("The engine did not start",),
         "If it ran out of memory, retry with a lower max_model_len or a higher tensor_parallel_size in "

@@ -43,6 +43,15 @@ def problems() -> list[str]:
     return found
 
 
+def installed_versions() -> str:
+    from airflow_provider_rayllm import __version__
+
+    others = (_ENGINE, _REQUIRED[0], ("torch", ("torch",), ""), ("transformers", ("transformers",), ""))
+    found = [(title, _installed_version(names)) for title, names, _ in others]
+    named = [f"{title} {version}" for title, version in found if version]
+    return ", ".join([f"airflow-provider-rayllm {__version__}", *named, f"Python {sys.version.split()[0]}"])
+
+
 def _installed_version(names: tuple[str, ...]) -> str | None:
     for name in names:
         try:

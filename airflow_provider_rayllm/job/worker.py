@@ -22,6 +22,7 @@ from airflow_provider_rayllm.errors import RayLLMError, RowError, StorageError, 
 from airflow_provider_rayllm.inference.pipeline import Batch, pipeline_for
 from airflow_provider_rayllm.inference.watchdog import StalledError
 from airflow_provider_rayllm.inference.window import lease_rows
+from airflow_provider_rayllm.job.compatibility import installed_versions
 from airflow_provider_rayllm.job.messages import Lease, Orders, Report, ShardFailure
 from airflow_provider_rayllm.job.saver import Saver
 from airflow_provider_rayllm.job.suspects import Row
@@ -98,7 +99,8 @@ class Worker:
             await self._pipeline.start()
         except Exception as error:
             retryable = getattr(error, "retryable", True)
-            return EngineFailure("died" if retryable else "fatal", self._describe(error), retryable)
+            cause = self._describe(error)
+            return EngineFailure("died" if retryable else "fatal", cause, retryable, installed_versions())
         self._started_with = setup
         self._feeder = self._spawn(self._feed())
         self._spawn(self._saver.run())
@@ -267,10 +269,12 @@ class Worker:
     def _classify(self, error: BaseException) -> EngineFailure:
         cause = self._describe(error)
         if isinstance(error, EngineDiedError | StalledError):
-            return EngineFailure("stalled" if isinstance(error, StalledError) else "died", cause)
+            is_stalled = isinstance(error, StalledError)
+            return EngineFailure("stalled" if is_stalled else "died", cause, versions=installed_versions())
         if not isinstance(error, RayLLMError):
             frames = self._work.access.secrets.redact("".join(traceback.format_tb(error.__traceback__)))
-            cause = f"The worker met an unexpected error. {cause[:400]}\nTraceback:\n{frames[-1500:]}"
+            cause = f"The worker met an unexpected error. {cause[:400]}\nIt has {installed_versions()}."
+            cause += f"\nTraceback:\n{frames[-1500:]}"
         return EngineFailure("fatal", cause, getattr(error, "retryable", True))
 
     def _describe(self, error: BaseException) -> str:

@@ -8,7 +8,13 @@ from typing import Protocol
 from airflow_provider_rayllm.engines.protocol import EngineLimits, EngineSetup
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.pool.backend import Backend, Reservation, WorkerHandle
-from airflow_provider_rayllm.pool.failure import EngineFailure, RestartBudget, Service, WorkerLostError
+from airflow_provider_rayllm.pool.failure import (
+    EngineFailure,
+    IncurableError,
+    RestartBudget,
+    Service,
+    WorkerLostError,
+)
 from airflow_provider_rayllm.pool.meter import Meter
 from airflow_provider_rayllm.pool.packing import MOST_ENGINES, engines_per_card, may_pack
 from airflow_provider_rayllm.pool.placement import TP_ACROSS_NODES, Placement, splits_a_tensor_group
@@ -194,6 +200,8 @@ class EnginePool:
                 if isinstance(ended, Service)
                 else budget.after_a_failed_start(ended)
             ):
+                if isinstance(error, IncurableError):
+                    raise error
                 log.error("%s", error)
                 self._gave_up = error
                 return self._workload.give_up(place)

@@ -1,5 +1,6 @@
 """The ways in which an engine ends, and how many of them a pool puts up with."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,9 @@ from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 
 _FAILED_STARTS = 3
 _HEALTHY_SECONDS = 1800
+_IN_THE_CODE = re.compile(r"(Attribute|Import|ModuleNotFound|Name|Syntax)Error\b")
+# One odd row can cause these too, and is then found and set aside.
+_IN_THE_CODE_OR_A_ROW = re.compile(r"(NotImplemented|Type)Error\b")
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,17 @@ class EngineFailure:
     cause: str
     retryable: bool = True
     """Whether another try of the task could mend it."""
+    versions: str = ""
+    """Of what is installed on the worker's node."""
 
     def error(self, context: str = "") -> RayLLMError:
         return (RayLLMError if self.retryable else ConfigError)(f"{context} {self.cause}".lstrip())
+
+
+class IncurableError(RayLLMError):
+    """The installed packages do not fit each other, so every worker would meet it."""
+
+    retryable = False
 
 
 class WorkerLostError(Exception):
@@ -49,9 +61,26 @@ class RestartBudget:
     def __init__(self, max_restarts: int) -> None:
         self._max_restarts = max_restarts
         self._restarts = self._failed_starts = 0
+        self._has_answered, self._errors_in_the_code = False, set[str]()
+
+    def _incurable(self, failure: EngineFailure) -> RayLLMError | None:
+        found = _IN_THE_CODE.match(failure.cause)
+        if not (
+            found := found or (None if self._has_answered else _IN_THE_CODE_OR_A_ROW.match(failure.cause))
+        ):
+            return None
+        if found[0] not in self._errors_in_the_code:
+            self._errors_in_the_code.add(found[0])
+            return None
+        return IncurableError(
+            f"Two engines met an error that no restart can cure: {failure.cause}\n"
+            f"The worker has {failure.versions}."
+        )
 
     def after_a_failed_start(self, failure: EngineFailure) -> RayLLMError | None:
         """The reason to give this place up, if there is one."""
+        if error := self._incurable(failure):
+            return error
         self._restarts += 1
         self._failed_starts += failure.kind != "lost"
         is_spent = self._failed_starts >= _FAILED_STARTS or self._restarts > self._max_restarts
@@ -60,6 +89,9 @@ class RestartBudget:
     def after(self, service: Service) -> RayLLMError | None:
         """The reason to give this place up, if there is one."""
         assert service.failure
+        self._has_answered |= service.windows_saved > 0
+        if error := self._incurable(service.failure):
+            return error
         is_a_loss = service.failure.kind in ("killed", "lost")
         # An engine that dies after every few answers does get further, but at the price of a start each time.
         got_further = service.windows_saved > 0 if is_a_loss else service.windows_saved >= 1

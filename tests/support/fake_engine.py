@@ -20,6 +20,7 @@ from airflow_provider_rayllm.tasks.prompt import preview_text
 
 FACTORY = "tests.support.fake_engine:create"
 BEHAVIOUR = "behaviour.fake"
+CUDA_ERROR = "RuntimeError: CUDA error: an illegal memory access was encountered"
 ERRORS = {"storage error": StorageError("Cannot read the adapter."), "bug": KeyError("choices")}
 
 
@@ -29,6 +30,7 @@ class FakeModel:
     delay, slow_on, slow_delay, start_delay: seconds; `slow_delay` is for prompts that contain `slow_on`
     max_sequences, max_prompt_words, tokenizes_itself
     die_after: the first engine dies after that many answers; with die_always, every engine does
+    last_words: the error that it dies with
     die_on, crash_on, stall_on: a prompt that contains it kills the engine, its process, or is never answered
     stall_once_on: such a prompt is not answered the first time that an engine gets it
     hold_on: such a prompt takes until `release`; garble_on: its answer has half a surrogate pair
@@ -141,7 +143,7 @@ class FakeEngine:
         if triggers("die_on"):
             self._log("deaths", prompt=prompt)
         if self.dead:
-            raise EngineDiedError("RuntimeError: CUDA error: an illegal memory access was encountered")
+            raise EngineDiedError(behaviour.get("last_words", CUDA_ERROR))
         self.answers += 1
         if behaviour.get("log", True):
             self._log("answers", prompt=prompt, in_flight=self.in_flight + 1, seed=request.seed)
