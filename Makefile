@@ -1,17 +1,18 @@
 PYTHON ?= python3
 # For make test-compat. The oldest pyarrow has wheels for Python 3.11 and 3.12 only.
 PYTHON_oldest ?= $(BIN)/python
-PYTHON_newest ?= $(BIN)/python
+PYTHON_oldest-vllm ?= $(BIN)/python
 
 NAME := airflow-provider-rayllm
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
+NEWEST_VLLM := .compat/newest-vllm/.installed
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate $(UPGRADE)
 UV_INSTALL := $(BIN)/uv pip install --compile-bytecode
 APART := $(addprefix --ignore tests/,benchmarks compat)
-WITHOUT_ENGINES := $(addprefix tests/,attention checkpoint deployment dry images inputs models operators outputs \
-	prompts scheduler sensors storage bench/test_plan.py bench/test_runner.py endpoint/test_replies.py \
+WITHOUT_ENGINES := $(addprefix tests/,checkpoint deployment dry images inputs models operators outputs \
+	prompts sensors storage bench/test_plan.py bench/test_runner.py endpoint/test_replies.py \
 	job/test_engine_faults.py job/test_overlap.py job/test_repair.py job/test_resume.py \
 	pool/test_placement.py pool/test_warm.py report/test_in_a_browser.py report/test_real_jobs.py \
 	row_function/test_code.py row_function/test_jobs.py tables/test_input.py workloads/test_parsers.py)
@@ -38,7 +39,7 @@ demo: $(INSTALLED) ## Run an example DAG on real Airflow, Ray and vLLM
 docs: $(INSTALLED) ## Write docs/settings.md from the fields in spec/
 	$(BIN)/python scripts/settings_page.py
 
-lint: $(INSTALLED) ## Run ruff, mypy and the import rules
+lint: $(INSTALLED) $(NEWEST_VLLM) ## Run ruff, mypy against the newest vLLM, and the import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -79,10 +80,14 @@ test-compat-without-engines: test-tools compat-environments
 	$(BIN)/pytest tests/compat -k "$(COMPAT_WITHOUT_ENGINES)"
 
 # The project is installed as its users install it: from a wheel, and from a git URL (so as committed).
-compat-environments: .compat/oldest/.installed .compat/newest/.installed
+compat-environments: .compat/oldest/.installed .compat/oldest-vllm/.installed $(NEWEST_VLLM)
 	$(BIN)/uv build --quiet --wheel --clear --out-dir .compat/wheel
 	$(UV_INSTALL) --python .compat/oldest --reinstall-package $(NAME) "$$(echo .compat/wheel/*.whl)[airflow]"
-	$(UV_INSTALL) --python .compat/newest --reinstall-package $(NAME) "$(NAME)[airflow,ray] @ git+file://$(CURDIR)"
+	$(UV_INSTALL) --python .compat/oldest-vllm --reinstall-package $(NAME) "$(NAME)[airflow,ray] @ git+file://$(CURDIR)"
+
+$(NEWEST_VLLM): requirements/newest-vllm.txt scripts/newest_vllm.py $(INSTALLED)
+	$(BIN)/python scripts/newest_vllm.py $< $(@D)
+	touch $@
 
 .compat/%/.installed: requirements/%.txt | $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON_$*) $(@D)
@@ -93,10 +98,11 @@ compat-environments: .compat/oldest/.installed .compat/newest/.installed
 # releases of its own dependencies, so the oldest set has those of its day.
 lock: $(INSTALLED) ## Pin requirements/ from pyproject.toml. To upgrade: make lock UPGRADE="-P ray"
 	echo uv | $(COMPILE) - -o requirements/uv.txt
-	echo torch==2.11.0 | $(COMPILE) pyproject.toml --extra airflow --extra ray --group cpu --group dev \
+	echo torch==2.13.0 | $(COMPILE) pyproject.toml --extra airflow --extra ray --group cpu --group dev \
 		--extra azure --extra delta --extra gcs --extra iceberg --override /dev/stdin -o requirements/dev.txt
-	echo torch==2.13.0 | $(COMPILE) pyproject.toml --extra airflow --extra ray --group newest-cpu --group test \
-		--override /dev/stdin -o requirements/newest.txt
+	echo torch==2.11.0 | $(COMPILE) pyproject.toml --extra airflow --extra ray --group oldest-cpu --group test \
+		--override /dev/stdin -o requirements/oldest-vllm.txt
+	$(COMPILE) --group newest-vllm --no-deps -o requirements/newest-vllm.txt
 	$(COMPILE) pyproject.toml --extra airflow --group test --resolution lowest-direct --exclude-newer 2025-10-01 \
 		--exclude-newer-package apache-airflow-providers-common-compat=2026-03-01 \
 		--exclude-newer-package moto=false --exclude-newer-package py-partiql-parser=false \

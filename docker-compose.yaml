@@ -56,7 +56,7 @@ x-ray: &ray
     context: deploy
     dockerfile: ray.Dockerfile
     args:
-      BASE: vllm/vllm-openai-cpu:v0.26.0
+      BASE: vllm/vllm-openai-cpu:v0.36.0
   environment:
     AWS_ACCESS_KEY_ID: rayllm
     AWS_EC2_METADATA_DISABLED: "true"
@@ -204,7 +204,7 @@ services:
       context: deploy
       dockerfile: ray.Dockerfile
       args:
-        BASE: vllm/vllm-openai:v0.26.0
+        BASE: vllm/vllm-openai:v0.36.0
     command: ray start --block --head --dashboard-host=0.0.0.0 --dashboard-port=8265
     ports: ["127.0.0.1:8266:8265"]
     shm_size: 16gb

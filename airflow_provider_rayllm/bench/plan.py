@@ -13,7 +13,8 @@ from airflow_provider_rayllm.bench import user_prompts
 from airflow_provider_rayllm.bench.legs import Leg, is_peer, make_leg, merge, parse_leg
 from airflow_provider_rayllm.bench.models import BenchTokenizer, model_folder
 from airflow_provider_rayllm.bench.workloads import WORKLOADS, Prompt, Workload, random_text
-from airflow_provider_rayllm.engines.vllm.arguments import GRAPH_SIZES
+from airflow_provider_rayllm.engines.vllm.arguments import graph_sizes
+from airflow_provider_rayllm.engines.vllm.install import is_newest
 from airflow_provider_rayllm.errors import ConfigError, did_you_mean
 from airflow_provider_rayllm.storage.router import Storage
 
@@ -110,7 +111,10 @@ def make_plan(options: BenchOptions, scratch: Path, storage: Storage) -> Plan:
     _write_files(pa.table(columns), scratch / "prompts", workload.files)
 
     for_the_shape = {} if options.model or options.shape else workload.tuned_kwargs
-    tuned_kwargs = {"cudagraph_capture_sizes": list(GRAPH_SIZES), **for_the_shape}
+    tuned_kwargs = (
+        {"compilation_config": graph_sizes(for_the_shape.get("max_num_seqs", 1024))} if is_newest() else {}
+    )
+    tuned_kwargs |= for_the_shape
     legs = []
     for name, system, own in wanted:
         by_system = {"batch_size": options.batch_size} if is_peer(system) else options.product_settings

@@ -3,9 +3,7 @@
 import importlib.util
 import os
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
@@ -14,13 +12,11 @@ from airflow_provider_rayllm.errors import ConfigError, RayLLMError, RowError, d
 from airflow_provider_rayllm.inference.renderer import Renderer, TransformersRenderer
 from airflow_provider_rayllm.inference.tokenize import PromptTokenizer
 from airflow_provider_rayllm.models.config import ModelConfig
+from airflow_provider_rayllm.models.fetch import without_weights
 from airflow_provider_rayllm.models.identity import identify
-from airflow_provider_rayllm.models.sources import WEIGHT_SUFFIXES, kind_of, model_files
 from airflow_provider_rayllm.planning.model import fit_to_the_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
-from airflow_provider_rayllm.storage.paths import normalize
-from airflow_provider_rayllm.storage.router import Storage
 from airflow_provider_rayllm.tasks import task_of
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
@@ -73,13 +69,9 @@ def load_counter(spec: JobSpec, access: Access, *, required: bool) -> TokenCount
     check_arguments(spec.vllm_kwargs)
     identity = identify(spec.model, access, spec.vllm_kwargs.get("revision"))
     (spec, encoder), revision = fit_to_the_model(spec, identity, access), identity.revision
-    kind = kind_of(spec.model)
     setup = EngineSetup(spec, access, task_of(spec).needs(()), revision=revision, encoder=encoder)
     has_own_template = bool(getattr(spec.prompt_config, "chat_template", None))
-    with tempfile.TemporaryDirectory() as folder:
-        source = {"hub": spec.model, "local": normalize(spec.model), "bucket": folder}[kind]
-        if kind == "bucket":
-            _copy_all_but_weights(normalize(spec.model), Path(folder), Storage(access))
+    with without_weights(spec.model, access) as source:
         try:
             renderer = TransformersRenderer if encoder else _renderer_class()
             tokenizer = PromptTokenizer(renderer(setup, source, has_own_template), spec, spec.model)
@@ -99,13 +91,6 @@ def _renderer_class() -> type[Renderer]:
     os.environ["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"  # standard output is for the rows
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     return Renderer
-
-
-def _copy_all_but_weights(prefix: str, folder: Path, storage: Storage) -> None:
-    for name, file in model_files(prefix, storage).items():
-        if not name.endswith(WEIGHT_SUFFIXES) and (found := storage.read(file.path)):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(found[0])
 
 
 def _given_length(spec: JobSpec) -> int | None:

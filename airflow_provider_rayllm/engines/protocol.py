@@ -174,6 +174,7 @@ class EngineLimits:
     """If set, it is a `BatchEngine`, and takes up to this many requests in a call."""
     could_use_fp8: bool = False
     """Its card computes in FP8, and its model is large and still in 16 bits."""
+    warnings: Sequence[str] = ()
 
 
 @dataclass
@@ -183,7 +184,6 @@ class EngineLoad:
     last_progress: float = 0.0
     """``time.monotonic()`` of the latest token, so that one long answer is not taken for a stall."""
     cache_usage: float = 0.0
-    preemptions: int = 0
 
 
 @dataclass(frozen=True)
@@ -269,7 +269,7 @@ class Engine(Protocol):
         """
 
     def tokens_so_far(self, request: Request) -> int | None:
-        """Rises while ``request``, which is in `answer`, makes tokens. ``None`` with ``times_out_itself``.
+        """Rises while ``request``, which is in `answer`, makes tokens. ``None`` if it cannot tell.
 
         It stands still while a healthy request waits for a place in the batch, or for its prompt to be read.
         """

@@ -97,6 +97,7 @@ class Pipeline:
             self._image_loader()  # so that a wrong folder shows before the engine starts
         await self.engine.start(PromptBuilder(self._spec).trial())
         self.window = Window(self.engine.limits)
+        self.warnings.update(self.engine.limits.warnings)
 
     async def answer(self, requests: Sequence[Request | RowError]) -> list[Outcome]:
         """One outcome for each request, in order. Calls that overlap keep the engine full."""

@@ -11,12 +11,21 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from airflow_provider_rayllm.engines.protocol import EngineSetup, Message, Request
 from airflow_provider_rayllm.engines.vllm.arguments import engine_arguments
+from airflow_provider_rayllm.engines.vllm.install import is_untested
 from airflow_provider_rayllm.errors import ConfigError, RowError, describe
 from airflow_provider_rayllm.tasks.conversations import content_text
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.renderers import BaseRenderer
+    from vllm.renderers.chat_utils.types import ChatCompletionMessageParam
+    from vllm.tokenizers import TokenizerLike
+
+Loaded = TypeVar("Loaded")
 
 _ANY_IMAGE_SIZE = (64, 64)
 _latest: list[tuple[Any, Any]] = []
@@ -34,18 +43,15 @@ class Renderer:
     """Threads may share it."""
 
     def __init__(self, setup: EngineSetup, model: str, has_own_template: bool) -> None:
-        from vllm.renderers import ChatParams, hf
-        from vllm.tokenizers import cached_tokenizer_from_config
         from vllm.tokenizers.mistral import MistralTokenizer
 
         if token := setup.hub_token:
             os.environ["HF_TOKEN"] = token
         self._renderer = _once(setup, has_own_template, lambda: _load(setup, model, has_own_template))
-        self._chat_params, self._hf, self._bare_tokenizer = ChatParams, hf, cached_tokenizer_from_config
         self._shortcut: tuple[Any, Callable[[list[Message]], str]] | None = None
         # The work is Python's, so threads gain nothing, and vLLM would copy the tokenizer for each.
         self._lock = threading.Lock()
-        self.tokenizer: Any = self._renderer.get_tokenizer()
+        self.tokenizer: TokenizerLike = self._renderer.get_tokenizer()
         self.writes_ids = isinstance(self.tokenizer, MistralTokenizer)
         """Mistral's format has no text form, and its ids depend on each image's size."""
         for_text = self._renderer.default_cmpl_tok_params
@@ -55,10 +61,12 @@ class Renderer:
 
     def chat(self, messages: list[Message], request: Request) -> str | list[int]:
         """What ``LLM.chat`` makes of the messages, with the request's template, arguments and images."""
+        from vllm.renderers.hf import ChatTemplateResolutionError
+
         try:
             with self._lock:
                 return self._render(messages, request)
-        except self._hf.ChatTemplateResolutionError:
+        except ChatTemplateResolutionError:
             raise NoChatTemplateError from None
         except Exception as error:  # templates raise whatever they like
             if request.image_sources and not self._renderer.model_config.is_multimodal_model:
@@ -77,21 +85,23 @@ class Renderer:
         is_plain = "tools" not in arguments and all(map(_is_plain_text, messages))
         if is_plain and self._shortcut and self._shortcut[0] == asked:
             return self._shortcut[1](messages)
+        from vllm.renderers import ChatParams, hf
+        from vllm.tokenizers import cached_tokenizer_from_config
+
         sizes = iter([image.size for image in request.images])
         converted, prompt = renderer.render_messages(
-            [_for_vllm(message, sizes) for message in messages],
-            self._chat_params(chat_template=request.chat_template, chat_template_kwargs=arguments),
+            [cast("ChatCompletionMessageParam", _for_vllm(message, sizes)) for message in messages],
+            ChatParams(chat_template=request.chat_template, chat_template_kwargs=arguments),
         )
-        if is_plain and converted == messages and type(renderer) is self._hf.HfRenderer:
+        is_unchanged = is_plain and list(map(dict, converted)) == messages
+        if is_unchanged and type(renderer) is hf.HfRenderer and not is_untested():
             config = renderer.model_config
-            tokenizer = self._bare_tokenizer(config)
-            found = self._hf.resolve_chat_template(
-                tokenizer, request.chat_template, None, model_config=config
-            )
+            tokenizer = cached_tokenizer_from_config(config)
+            found = hf.resolve_chat_template(tokenizer, request.chat_template, None, model_config=config)
             apply = functools.partial(tokenizer.apply_chat_template, chat_template=found, **arguments)
             self._shortcut = asked, apply
-        rendered: str | list[int] = prompt["prompt_token_ids" if self.writes_ids else "prompt"]
-        return rendered
+        # Some renderers give ids unasked, so that a row's text cannot hold their special tokens.
+        return cast("str | list[int]", prompt.get("prompt_token_ids") or prompt.get("prompt", ""))
 
 
 def _is_plain_text(message: Message) -> bool:
@@ -108,24 +118,24 @@ def template_arguments(request: Request) -> dict[str, Any]:
     return arguments
 
 
-def _once(setup: EngineSetup, variant: bool | None, load: Callable[[], Any]) -> Any:
+def _once(setup: EngineSetup, variant: bool | None, load: Callable[[], Loaded]) -> Loaded:
     """Loading a tokenizer takes seconds, which the next job on a warm engine is spared."""
     key = (setup.settings, setup.fingerprint, setup.needs.pooling, setup.needs.max_images, variant)
     for known, loaded in _latest:
         if setup.fingerprint and known == key:
-            return loaded
+            return cast(Loaded, loaded)
     loaded = load()
     _latest[:] = [(key, loaded)]
     return loaded
 
 
-def _load(setup: EngineSetup, model: str, has_own_template: bool) -> Any:
-    from vllm import AsyncEngineArgs
+def _load(setup: EngineSetup, model: str, has_own_template: bool) -> BaseRenderer[TokenizerLike]:
     from vllm.config import ObservabilityConfig, ParallelConfig
+    from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.renderers import renderer_from_config
 
     # The engine's own renderer processes the images.
-    arguments = engine_arguments(setup, model, None) | {"mm_processor_cache_gb": 0}
+    arguments: dict[str, Any] = {**engine_arguments(setup, model, None), "mm_processor_cache_gb": 0}
     if has_own_template:  # vLLM's other tokenizers have their format built in, and ignore a template
         arguments.setdefault("tokenizer_mode", "hf")
     try:
@@ -138,7 +148,8 @@ def _load(setup: EngineSetup, model: str, has_own_template: bool) -> Any:
         parallel_config=ParallelConfig(),
         observability_config=ObservabilityConfig(),
     )
-    return renderer_from_config(config)
+    renderer: BaseRenderer[TokenizerLike] = renderer_from_config(cast("VllmConfig", config))
+    return renderer
 
 
 def _for_vllm(message: Message, image_sizes: Iterator[tuple[int, int]]) -> Message:
@@ -180,16 +191,16 @@ class TransformersRenderer(Renderer):
             token=setup.access.secrets.hf_token,
             trust_remote_code=arguments.get("trust_remote_code", False),
         )
-        self.tokenizer = _once(setup, None, load)
+        self.tokenizer = self._transformers = _once(setup, None, load)
         self.writes_ids, self.adds_special_tokens = False, True
         self.lowers_case = bool(setup.encoder and setup.encoder.lowers_case)
 
     def chat(self, messages: list[Message], request: Request) -> str:
-        if not (request.chat_template or self.tokenizer.chat_template):
+        if not (request.chat_template or self._transformers.chat_template):
             raise NoChatTemplateError
         arguments = template_arguments(request) | {"chat_template": request.chat_template, "tokenize": False}
         plain = [{**message, "content": content_text(message)} for message in messages]
         try:
-            return str(self.tokenizer.apply_chat_template(plain, **arguments))
+            return str(self._transformers.apply_chat_template(plain, **arguments))
         except Exception as error:
             raise RowError(f"The chat template refused the messages. {describe(error)}") from None

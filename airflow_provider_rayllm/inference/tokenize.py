@@ -167,13 +167,14 @@ class PromptTokenizer:
             texts = [
                 one.lower() if isinstance(one, str) else (one[0].lower(), one[1].lower()) for one in texts
             ]
-        is_typed = isinstance(texts[0], tuple) and "token_type_ids" in renderer.tokenizer.model_input_names
+        inputs = getattr(renderer.tokenizer, "model_input_names", ())
+        is_typed = isinstance(texts[0], tuple) and "token_type_ids" in inputs
         if self._backend:
             found = self._backend.encode_batch_fast(texts, add_special_tokens=adds)
             batch = [_pair(one.ids, one.type_ids) if is_typed else one.ids for one in found]
         else:
-            parts = ((text,) if isinstance(text, str) else text for text in texts)
-            found = [renderer.tokenizer(*one, add_special_tokens=adds) for one in parts]
+            parts = ((text, None) if isinstance(text, str) else text for text in texts)
+            found = [renderer.tokenizer(first, second, add_special_tokens=adds) for first, second in parts]
             batch = [
                 _pair(one["input_ids"], one["token_type_ids"]) if is_typed else list(one["input_ids"])
                 for one in found

@@ -90,7 +90,9 @@ class Watchdog:
             # One that no later request has overtaken may only be waiting for its turn.
             if number > self._newest_answered or now - flight.sent_at < self._limit:
                 return
-            if (tokens := self._engine.tokens_so_far(flight.requests[0]) or 0) > flight.tokens:
+            if (tokens := self._engine.tokens_so_far(flight.requests[0])) is None:
+                return
+            if tokens > flight.tokens:
                 flight.tokens, flight.progress_at = tokens, now
             elif now - flight.progress_at > self._limit and flight.timeout and not flight.timeout.expired():
                 flight.timeout.reschedule(0)

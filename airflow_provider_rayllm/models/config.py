@@ -46,6 +46,19 @@ class ModelConfig:
         return {**self.file("config.json"), **self.arguments.get("hf_overrides", {})}
 
     @property
+    def generation_defaults(self) -> Mapping[str, Any]:
+        """``generation_config.json``, as the engine will see it."""
+        source, name = self.arguments.get("generation_config", "auto"), "generation_config.json"
+        if source == "auto":
+            found = self.file(name)
+        else:
+            elsewhere = source != "vllm" and Storage(self._access).read(
+                paths.join(paths.normalize(source), name)
+            )
+            found = json.loads(elsewhere[0]) if elsewhere else {}
+        return {**found, **self.arguments.get("override_generation_config", {})}
+
+    @property
     def head(self) -> list[str] | None:
         """The name of each output of the model's classification head, if it has one."""
         names = self.values.get("architectures") or ()

@@ -3,12 +3,15 @@
 import os
 import shutil
 import socket
+import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from airflow_provider_rayllm.errors import ConfigError, StorageError
 from airflow_provider_rayllm.models.identity import fingerprint_files
-from airflow_provider_rayllm.models.sources import kind_of, model_files
+from airflow_provider_rayllm.models.sources import WEIGHT_SUFFIXES, kind_of, model_files
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.storage import paths
 from airflow_provider_rayllm.storage.locks import lock_file
@@ -44,6 +47,22 @@ def local_model(source: str, access: Access, cache: Path | None = None) -> str:
         ) from error
     is_one_file = [file.path for file in files.values()] == [prefix]
     return str(folder / paths.name_of(prefix) if is_one_file else folder)
+
+
+@contextmanager
+def without_weights(source: str, access: Access) -> Iterator[str]:
+    """What a tokenizer can be loaded from."""
+    if (kind := kind_of(source)) != "bucket":
+        yield source if kind == "hub" else paths.normalize(source)
+        return
+    storage = Storage(access)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, file in model_files(paths.normalize(source), storage).items():
+            # The weights stay as empty files, since vLLM knows Mistral's layout by their names.
+            found = None if name.endswith(WEIGHT_SUFFIXES) else storage.read(file.path)
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(found[0] if found else b"")
+        yield folder
 
 
 def can_read(source: str, access: Access) -> bool:

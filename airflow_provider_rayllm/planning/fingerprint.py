@@ -27,27 +27,40 @@ _NEVER_STORED = frozenset(
 _NEVER_COMPARED = frozenset(
     f"vllm_kwargs.{name}"
     for name in """
-    aggregate_engine_logging all2all_backend collect_detailed_traces cp_kv_cache_interleave_size
-    cpu_distributed_timeout_seconds cpu_offload_params cudagraph_metrics custom_histogram_buckets
-    dbo_decode_token_threshold dbo_prefill_token_threshold dcp_comm_backend dcp_kv_cache_interleave_size
+    aggregate_engine_logging all2all_backend all2all_timeout_seconds async_scheduling_depth
+    cache_aware_admission_threshold cache_aware_admission_window collect_detailed_traces
+    cp_kv_cache_interleave_size cpu_distributed_timeout_seconds cpu_offload_params cudagraph_metrics
+    custom_histogram_buckets data_parallel_coordinator_startup_timeout_seconds dbo_decode_token_threshold
+    dbo_prefill_token_threshold dbo_schedule dcp_comm_backend dcp_kv_cache_interleave_size dcp_q_replicate
     decode_context_parallel_size device_ids disable_cascade_attn disable_chunked_mm_input
-    disable_hybrid_kv_cache_manager distributed_timeout_seconds enable_cumem_allocator enable_dbo
-    enable_ep_weight_filter enable_eplb enable_flashinfer_autotune enable_layerwise_nvtx_tracing
-    enable_logging_iteration_details enable_mfu_metrics enable_mm_processor_stats enable_sleep_mode
-    eplb_config expert_placement_strategy fail_on_environ_validation jit_monitor_mode jit_monitor_verbose
-    kv_cache_metrics kv_cache_metrics_sample kv_events_config kv_offloading_backend kv_offloading_size
-    log_config_file log_level logging_config long_prefill_token_threshold_adaptive master_addr master_port
-    max_long_partial_prefills max_num_active_seqs max_num_partial_prefills max_num_scheduled_tokens
-    mm_encoder_tp_mode mm_ipc_gpu_memory_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb
-    mm_tensor_ipc numa_bind numa_bind_cpus numa_bind_nodes offload_backend offload_group_size
-    offload_num_in_group offload_params offload_prefetch_step otlp_traces_endpoint performance_mode
-    prefill_context_parallel_size prefill_schedule_interval prefix_caching_hash_algo profiler_config
-    pt_load_map_location ray_workers_use_nsight renderer_num_workers safetensors_load_strategy
-    safetensors_prefetch_block_size safetensors_prefetch_num_threads scheduler_reserve_full_isl
-    served_model_name show_hidden_metrics_for_version shutdown_timeout skip_mm_profiling
-    sleep_mode_offload_cudagraph specialize_active_lora ubatch_size
+    disable_hybrid_kv_cache_manager disable_nccl_for_dp_synchronization distributed_timeout_seconds
+    dp_sync_interval ec_events_config enable_batch_sharded_sampling enable_cumem_allocator enable_dbo
+    enable_ep_weight_filter enable_eplb enable_extensible_kv_cache enable_flashinfer_autotune enable_hc_sp
+    enable_layerwise_nvtx_tracing enable_logging_iteration_details enable_mamba_shared_prefix_checkpoint
+    enable_mfu_metrics enable_mm_processor_stats enable_nccl_comm_suspend enable_prefill_hold
+    enable_shm_tensor_arena enable_sleep_mode encoder_cache_size eplb_config expert_placement_strategy
+    fail_on_environ_validation gdn_prefill_backend jit_monitor_mode jit_monitor_verbose kda_decode_backend
+    kda_prefill_backend kv_cache_metrics kv_cache_metrics_sample kv_events_config kv_offloading_backend
+    kv_offloading_size log_config_file log_level logging_config long_prefill_token_threshold_adaptive
+    lora_split_k_reduction mamba_backend mamba_block_size mamba_prefill_backend master_addr master_port
+    max_async_kv_loads_per_step max_expert_lora_rank max_long_partial_prefills max_lora_cls_labels
+    max_num_active_seqs max_num_inflight_kv_loads max_num_partial_prefills max_num_queued_reqs
+    max_num_queued_tokens max_num_scheduled_tokens mm_encoder_attn_backend mm_encoder_tp_mode
+    mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_type mm_shm_cache_buffer_name
+    mm_shm_cache_max_object_size_mb mm_tensor_ipc numa_bind numa_bind_cpus numa_bind_nodes offload_backend
+    offload_group_size offload_num_in_group offload_params offload_prefetch_step otlp_traces_endpoint
+    per_request_spec_decode_metrics performance_mode pp_microbatch_min_tokens prefill_context_parallel_size
+    prefill_hold_max_wait prefill_hold_ttft_weight prefill_schedule_interval prefix_cache_retention_interval
+    prefix_caching_hash_algo prefix_match_unit profiler_config pt_load_map_location ray_workers_use_nsight
+    release_weight_page_cache renderer_num_workers safetensors_load_strategy safetensors_prefetch_block_size
+    safetensors_prefetch_num_threads scheduler_reserve_full_isl served_model_name
+    show_hidden_metrics_for_version shuffle_safetensors_files shutdown_timeout skip_mm_profiling
+    sleep_mode_backend sleep_mode_offload_cudagraph sleep_preserve_parameter_names sparse_indexer_topk_backend
+    specialize_active_lora ubatch_size watchdog_config watermark
     """.split()  # noqa: SIM905
 )
+CHAT_FORMAT = "the chat format (as vLLM writes it)"
+_RENAMED_BY_VLLM = {("vllm_kwargs.quantization", '"fp8_per_tensor"'): '"fp8"'}
 _STRUCTURE = "sampling_params.structured_outputs"
 _FIELD_ORDER = f"{_STRUCTURE} (the order of the schema's fields)"
 
@@ -93,6 +106,8 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
     """Decides where both are at hand: a fingerprint misses a schema's order, and holds harmless arguments."""
     stored, wanted = _with_field_order(stored), _with_field_order(wanted)
     names = {*stored, *wanted} - _NEVER_COMPARED
+    if not (CHAT_FORMAT in stored and CHAT_FORMAT in wanted):  # it is not always known
+        names.discard(CHAT_FORMAT)
     if _canonical(stored, _STRUCTURE) != _canonical(wanted, _STRUCTURE):
         names.remove(_FIELD_ORDER)  # it would say the same again
     return [
@@ -137,7 +152,10 @@ def changed_adapters(stored: Mapping[str, str], present: Mapping[str, str]) -> l
 
 
 def _canonical(settings: Mapping[str, Any], name: str) -> str | None:
-    return json.dumps(settings[name], sort_keys=True) if name in settings else None
+    if name not in settings:
+        return None
+    text = json.dumps(settings[name], sort_keys=True)
+    return _RENAMED_BY_VLLM.get((name, text), text)
 
 
 def _show(settings: Mapping[str, Any], name: str) -> str:

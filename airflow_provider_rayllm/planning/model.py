@@ -12,6 +12,7 @@ from airflow_provider_rayllm.models.adapters import inspect_adapters
 from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.models.identity import ModelIdentity, identify
 from airflow_provider_rayllm.models.sources import check_local_folders
+from airflow_provider_rayllm.planning.chat_format import chat_format
 from airflow_provider_rayllm.planning.fingerprint import answer_settings
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.engine import EngineSettings
@@ -94,11 +95,14 @@ def resolve_model(spec: InferenceSpec, access: Access) -> ResolvedModel:
         check_local_folders(spec.model, spec.vllm_kwargs)
         spec, encoder = fit_to_the_model(spec, identity, access)
     adapters = inspect_adapters(spec.lora_config, access) if spec.lora_config else None
+    settings = answer_settings(spec, identity.fingerprint, adapters.fingerprints if adapters else {})
+    if not spec.endpoint:
+        settings |= chat_format(spec, identity, access)
     return ResolvedModel(
         spec=spec,
         access=access,
         identity=identity,
-        settings=answer_settings(spec, identity.fingerprint, adapters.fingerprints if adapters else {}),
+        settings=settings,
         adapters_under_root=adapters.under_root if adapters else {},
         max_lora_rank=adapters.max_rank if adapters else None,
         encoder=encoder,

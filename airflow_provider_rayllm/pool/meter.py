@@ -19,7 +19,7 @@ _STARVED_ADVICE = {
 }
 _FP8_ADVICE = (
     "FP8 would be faster on answers of this length, but changes them. Try a sample with "
-    "vllm_kwargs={'quantization': 'fp8', 'kv_cache_dtype': 'fp8'}."
+    "vllm_kwargs={'quantization': 'fp8_per_tensor', 'kv_cache_dtype': 'fp8'}."
 )
 _FP8_PAYS_FROM_TOKENS = 64
 

@@ -5,12 +5,14 @@ import json
 import re
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, Field, PositiveInt, field_validator, model_validator
+from pydantic import BaseModel, Field, PositiveInt, field_validator, model_serializer, model_validator
 
 from airflow_provider_rayllm.spec.base import Effect, Settings
 
 # vLLM's fields for how results travel inside the engine. They do not change an answer, and we set them.
 _TRANSPORT_FIELDS = {"output_kind", "skip_clone", "output_text_buffer_length", "flat_logprobs"}
+# A model's generation_config.json can set these, so one that was left out differs from one at its default.
+_ALSO_FROM_THE_MODEL = ("presence_penalty", "frequency_penalty", "skip_special_tokens")
 
 
 class StructuredOutputs(Settings):
@@ -61,8 +63,8 @@ class StructuredOutputs(Settings):
 class SamplingParams(Settings):
     """vLLM's sampling fields, and those of DRY.
 
-    When left out, ``temperature``, ``top_p``, ``top_k``, ``min_p`` and ``repetition_penalty`` come from the
-    model's ``generation_config.json``, as in ``vllm serve``.
+    When left out, ``temperature``, ``top_p``, ``top_k``, ``min_p``, the three penalties and
+    ``skip_special_tokens`` come from the model's ``generation_config.json``, as in ``vllm serve``.
     """
 
     effect_of_all: ClassVar[Effect] = Effect.CHANGES_ANSWERS
@@ -172,6 +174,15 @@ class SamplingParams(Settings):
         if "" in self.stop:
             raise ValueError("stop holds an empty string. Remove it.")
         return self
+
+    @property
+    def left_to_the_model(self) -> set[str]:
+        return set(_ALSO_FROM_THE_MODEL) - self.model_fields_set
+
+    @model_serializer(mode="wrap")
+    def _keep_left_out(self, handler: Any) -> Any:
+        left_out = self.left_to_the_model
+        return {name: value for name, value in handler(self).items() if name not in left_out}
 
     @property
     def uses_dry(self) -> bool:

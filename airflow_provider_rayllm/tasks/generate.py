@@ -19,6 +19,7 @@ from airflow_provider_rayllm.engines.protocol import (
     Request,
 )
 from airflow_provider_rayllm.errors import ConfigError, RowError
+from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.spec.engine import EngineSettings
 from airflow_provider_rayllm.spec.prompts import RawPromptConfig
 from airflow_provider_rayllm.spec.reply import ReplySettings
@@ -64,6 +65,16 @@ class Generate(Task):
             raise ConfigError("tools reach the model through its chat template. Remove RawPromptConfig.")
         self._sampling, self._options = settings.sampling_params, job_options(settings)
         self._merged = functools.lru_cache(maxsize=4096)(self._merge)
+
+    def settings_from(self, model: ModelConfig) -> dict[str, Any]:
+        # Here and not in the engine, since only some versions of vLLM read these, and they change answers.
+        defaults = model.generation_defaults
+        own = {
+            name: defaults[name]
+            for name in self._sampling.left_to_the_model
+            if defaults.get(name) is not None
+        }
+        return {"sampling_params": SamplingParams.parse(self._sampling.model_dump() | own)} if own else {}
 
     def needs(self, row_fields: Collection[str]) -> EngineNeeds:
         sampling, structured = self._sampling, self._sampling.structured_outputs

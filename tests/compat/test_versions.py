@@ -1,8 +1,7 @@
-"""The ends of the supported versions. `make test-compat` builds the two environments.
+"""The lower ends of the supported versions. `make test-compat` builds the two environments.
 
 oldest: from a wheel; Airflow 3.1.0, the lower bound of each dependency, and no Ray.
-newest: from a git URL; the newest Airflow and Ray, and the newest vLLM with a CPU build.
-The oldest Ray and vLLM are those of .venv, in which all other tests run.
+oldest-vllm: from a git URL; the oldest Ray and vLLM.
 """
 
 import json
@@ -61,8 +60,8 @@ def oldest():
 
 
 @pytest.fixture
-def newest():
-    return Environment("newest")
+def oldest_vllm():
+    return Environment("oldest-vllm")
 
 
 @pytest.fixture
@@ -140,24 +139,25 @@ def test_the_oldest_airflow_backfills_on_a_cluster_from_the_wheel_and_serves_the
     assert_answered(tmp_path / "replies", 6)
 
 
-def test_the_newest_versions_run_the_demo_dag_from_the_git_url(newest, dags, tmp_path):
+def test_the_oldest_ray_and_vllm_run_the_demo_dag_from_the_git_url(oldest_vllm, dags, tmp_path):
     settings = {
         "AIRFLOW_HOME": str(tmp_path),
         "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
         "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "60",
     }
-    newest.run("airflow", "db", "migrate", cwd=tmp_path, **settings)
-    newest.run("airflow", "dags", "test", "rayllm_demo", cwd=tmp_path, **settings)
+    oldest_vllm.run("airflow", "db", "migrate", cwd=tmp_path, **settings)
+    oldest_vllm.run("airflow", "dags", "test", "rayllm_demo", cwd=tmp_path, **settings)
     assert_answered(tmp_path / "replies", 18)
 
 
-def test_the_newest_vllm_renders_prompts_and_parses_answers(newest):
+def test_the_oldest_vllm_renders_prompts_and_parses_answers(oldest_vllm):
     files = ["tests/prompts/test_token_ids.py", "tests/workloads/test_parsers.py"]
-    chosen = "not (deepseek or vision or honoured)"  # each further architecture takes ten seconds to load
-    assert " passed" in newest.run("python", "-m", "pytest", "-q", *files, "-k", chosen, cwd=REPOSITORY)
+    # Each further architecture takes ten seconds to load.
+    chosen = "not (deepseek or vision or honoured or images or sample or only_ids)"
+    assert " passed" in oldest_vllm.run("python", "-m", "pytest", "-q", *files, "-k", chosen, cwd=REPOSITORY)
 
 
-def test_the_newest_vllm_takes_dry_logprobs_and_a_json_schema(newest, tmp_path):
+def test_the_oldest_vllm_takes_dry_logprobs_and_a_json_schema(oldest_vllm, tmp_path):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     no_dry = {"dry_multiplier": 0}
     overrides = [no_dry, {}, {**no_dry, "structured_outputs": {"json": schema}}]
@@ -175,7 +175,7 @@ def test_the_newest_vllm_takes_dry_logprobs_and_a_json_schema(newest, tmp_path):
     }
     (tmp_path / "job.yaml").write_text(json.dumps(job))
 
-    newest.run("rayllm", "run", "--config", "job.yaml", cwd=tmp_path)
+    oldest_vllm.run("rayllm", "run", "--config", "job.yaml", cwd=tmp_path)
 
     plain, dry, structured = pq.read_table(tmp_path / "out").to_pylist()
     assert plain["response"].startswith(" green blue red green blue")

@@ -69,5 +69,7 @@ def test_the_check_and_the_package_name_the_same_oldest_versions():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     declared = project["dependencies"] + project["optional-dependencies"]["vllm"]
     for title, names, oldest in (*compatibility._REQUIRED, compatibility._ENGINE):
-        assert f"{names[0]}{compatibility._EXTRAS.get(title, '')}>={oldest}" in declared
+        assert f"{names[0]}{compatibility._EXTRAS.get(title, '')}>={oldest}" in [
+            one.partition(",<")[0] for one in declared
+        ]
     assert project["requires-python"] == ">={}.{}".format(*compatibility.OLDEST_PYTHON)

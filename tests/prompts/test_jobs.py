@@ -123,7 +123,10 @@ def test_answers_to_earlier_prompts_stay_and_are_told_of_but_not_reused(job, row
 
 
 @pytest.mark.parametrize(("architecture", "reused"), [("Llama", 2), ("DeepseekV32", 0)])
-def test_earlier_answers_to_plain_text_hold_unless_the_model_has_its_own_format(job, architecture, reused):
+def test_earlier_answers_to_plain_text_hold_unless_the_model_has_its_own_format(
+    job, mocker, architecture, reused
+):
+    mocker.patch("airflow_provider_rayllm.planning.chat_format._sample_chat", return_value="Q")
     (job.model.folder / "config.json").write_text(f'{{"architectures": ["{architecture}ForCausalLM"]}}')
     as_the_first_release(job, 2)
     assert len(job.succeed().warnings) == (0 if reused else 1)

@@ -5,6 +5,7 @@ import re
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -110,7 +111,9 @@ class SharedEngine:
         """From the code behind ``LLM.chat``, on this engine's renderer."""
         from vllm import LLM
 
-        (prompt,) = LLM._preprocess_chat(self._engine._llm, [messages], **options)
+        llm = self._engine._llm
+        as_an_llm = SimpleNamespace(renderer=llm.renderer, model_config=llm.model_config, chat_template=None)
+        (prompt,) = LLM._preprocess_chat(as_an_llm, [messages], **options)
         return list(prompt["prompt_token_ids"])
 
 

@@ -483,6 +483,24 @@ def test_a_request_shows_its_progress_and_ends_in_vllm_when_cancelled(llm, answe
     assert (counts[0], counts, left_in_vllm) == (0, sorted(counts), 0)
 
 
+def test_more_stops_and_bad_words_than_vllms_server_takes(llm):
+    many = {"stop": [f"stop {n}" for n in range(9)], "bad_words": [f"word{n}" for n in range(150)]}
+    assert llm.answer(["Hi"], sampling_params=ONE_TOKEN | many)[0]["response_error"] is None
+
+
+@pytest.mark.parametrize(
+    ("sampling", "cause"),
+    [
+        ({"temperature": 1, "top_k": 2**70}, "vLLM refused"),
+        ({"logprobs": 100}, "greater than max allowed"),
+        ({"structured_outputs": {"grammar": "root ::= ("}}, "rammar"),
+    ],
+)
+def test_what_vllm_would_refuse_for_every_row_is_refused_at_the_start(llm, sampling, cause):
+    with pytest.raises(ConfigError, match=f"No row can be answered(?s:.*){cause}"):
+        llm.directly(lambda engine: engine.start(Request(SamplingParams(**sampling))))
+
+
 def test_a_bug_of_ours_is_neither_an_error_row_nor_an_engines_death(llm, mocker):
     mocker.patch("airflow_provider_rayllm.engines.vllm.engine.to_completion", side_effect=KeyError("bug"))
     with pytest.raises(KeyError, match="bug"):

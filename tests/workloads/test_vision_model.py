@@ -64,7 +64,7 @@ def test_images_go_with_typed_output_without_free_whitespace(llm):
         sampling_params={"temperature": 0, "max_tokens": 20, "structured_outputs": COMPACT_JSON},
         typed_output=True,
     )
-    assert [row["response"] for row in rows] == ['{"color": "red"}', '{"color": "blue"}']
+    assert [row["response"] for row in rows] == ['{"color":"red"}', '{"color":"blue"}']
     assert rows[1]["response_parsed"] == {"color": "blue"}
 
 
@@ -95,7 +95,7 @@ def test_two_images_and_a_conversation_give_the_tokens_of_vllms_chat_call(llm):
         for one in position
         if one["chosen"]
     ]
-    assert seen == llm.chat_token_ids(messages)[1:]
+    assert seen == llm.chat_token_ids(messages)
 
 
 def test_text_that_imitates_an_image_is_an_error_row_or_an_answer_and_the_engine_lives(llm):

@@ -1,11 +1,17 @@
 """The arguments and variables that vLLM starts with. The user's ``vllm_kwargs`` always win."""
 
+from __future__ import annotations
+
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayllm.engines.cores import usable_cores
 from airflow_provider_rayllm.engines.protocol import EngineNeeds, EngineSetup
 from airflow_provider_rayllm.engines.vllm.gpu_memory import GIB, cache_bytes
+from airflow_provider_rayllm.engines.vllm.install import is_newest
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 _MEMORY_SHARE = 0.92
 _BOUND_BY_THE_CARD_BYTES = 6 * GIB
@@ -15,9 +21,15 @@ _CPU_ARGUMENTS = {
     "max_num_seqs": 64,
     "max_num_batched_tokens": 2048,
 }
-# vLLM's 51 CUDA graphs end at 512 tokens, which a full batch outgrows. These 39 reach further.
+# vLLM's limits shield a server from its clients, and would refuse what its older releases took.
+_LIFTED_LIMITS = {
+    "VLLM_MAX_STOP_STRINGS": "1024",
+    "VLLM_MAX_NUM_BAD_WORDS": "1024",
+    "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS": "8192",
+}
+# On Hopper, vLLM's CUDA graphs end at 512 tokens, which a full batch outgrows.
 _SMALL_GRAPHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96)
-GRAPH_SIZES = (*_SMALL_GRAPHS, *range(128, 512, 32), *range(512, 1024, 64), *range(1024, 2049, 128))
+_GRAPH_SIZES = (*_SMALL_GRAPHS, *range(128, 512, 32), *range(512, 1024, 64), *range(1024, 2049, 128))
 _CHOOSE_GRAPHS = {
     "compilation_config",
     "cudagraph_capture_sizes",
@@ -29,7 +41,7 @@ _CHOOSE_GRAPHS = {
 
 
 def engine_environment(setup: EngineSetup) -> dict[str, str]:
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", **_LIFTED_LIMITS}
     threads = {}
     if not setup.gpus:
         defaults |= {
@@ -71,21 +83,21 @@ def engine_arguments(setup: EngineSetup, model: str, card_bytes: int | None) -> 
         arguments.setdefault("tokenizer_revision", "main")  # vLLM would give it the model's revision
     if 0 < setup.gpus < 1:
         arguments |= _share_of_the_card(setup, arguments, card_bytes)
-    if setup.gpus and not needs.pooling and not _CHOOSE_GRAPHS & arguments.keys():
-        arguments["cudagraph_capture_sizes"] = _graph_sizes(arguments.get("max_num_seqs"))
+    if setup.gpus and is_newest() and not needs.pooling and not _CHOOSE_GRAPHS & arguments.keys():
+        arguments["compilation_config"] = graph_sizes(arguments.get("max_num_seqs") or 1024)
     return arguments
 
 
-def _graph_sizes(sequences: object) -> list[int]:
+def graph_sizes(sequences: int) -> dict[str, list[int]]:
     """A step has a token for each sequence, and the prompts of those that join."""
-    if not isinstance(sequences, int):
-        return list(GRAPH_SIZES)
-    # Only a graph that is no larger than the batch can hold the whole model, so a full batch needs its own.
-    full = min(sequences, GRAPH_SIZES[-1])
-    return sorted({full, *(size for size in GRAPH_SIZES if size <= 4 * sequences)})
+    full = min(sequences, _GRAPH_SIZES[-1])
+    return {
+        "prefill_cudagraph_capture_token_sizes": [size for size in _GRAPH_SIZES if size <= 4 * sequences],
+        "decode_cudagraph_capture_request_sizes": [*(size for size in _GRAPH_SIZES if size < full), full],
+    }
 
 
-def could_use_fp8(setup: EngineSetup, config: Any) -> bool:
+def could_use_fp8(setup: EngineSetup, config: VllmConfig) -> bool:
     """``config`` is the started engine's, which knows whether the model's files are quantized."""
     from vllm.platforms import current_platform
 

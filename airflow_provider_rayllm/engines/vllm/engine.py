@@ -1,124 +1,103 @@
 """vLLM's async engine, behind the engine protocol."""
 
+from __future__ import annotations
+
 import asyncio
 import functools
 import itertools
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from airflow_provider_rayllm.engines.protocol import (
-    VECTOR,
     Completion,
     EngineDiedError,
     EngineLimits,
     EngineLoad,
     EngineSetup,
-    PairIds,
     Request,
 )
-from airflow_provider_rayllm.engines.vllm import attention, process, scheduler
-from airflow_provider_rayllm.engines.vllm.arguments import could_use_fp8, engine_arguments, engine_environment
-from airflow_provider_rayllm.engines.vllm.gpu_memory import card_bytes, start_lock
-from airflow_provider_rayllm.engines.vllm.install import require_vllm
+from airflow_provider_rayllm.engines.vllm.arguments import could_use_fp8, engine_environment
+from airflow_provider_rayllm.engines.vllm.install import is_untested, require_vllm, version_warnings
+from airflow_provider_rayllm.engines.vllm.internals import core_process
 from airflow_provider_rayllm.engines.vllm.labels import LabelTree
+from airflow_provider_rayllm.engines.vllm.launch import engine_config, launch
 from airflow_provider_rayllm.engines.vllm.log import ErrorLog
 from airflow_provider_rayllm.engines.vllm.nodes import OtherNodes
-from airflow_provider_rayllm.engines.vllm.parser_names import reasoning_parser_for
-from airflow_provider_rayllm.engines.vllm.parsers import AnswerParser, check_parsers, needs_parsing
+from airflow_provider_rayllm.engines.vllm.parsers import check_parsers, needs_parsing
 from airflow_provider_rayllm.engines.vllm.requests import (
-    check_sampling,
-    next_token_arguments,
-    sampling_arguments,
+    Generation,
+    next_token_params,
+    pooling_params,
+    refusals,
     to_completion,
+    to_pooled_completion,
 )
-from airflow_provider_rayllm.errors import ConfigError, RowError, describe
+from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.models.adapters import Adapter
 from airflow_provider_rayllm.spec.sampling import SamplingParams as Sampling
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.inputs import TokensPrompt
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+Output = TypeVar("Output")
+
+_ONE_TOKEN = {"max_tokens": 1, "min_tokens": 0, "routed_experts_prompt_start": 0}
+
 
 class VLLMEngine:
+    _llm: AsyncLLM
+
     def __init__(self, setup: EngineSetup) -> None:
         require_vllm()
         os.environ.update(engine_environment(setup))
         if setup.hub_token:  # as an argument, vLLM would print it with its config
             os.environ["HF_TOKEN"] = setup.hub_token
-        self._setup, self._errors = setup, ErrorLog()
-        process.start_importing()
+        self._setup, self._errors, self._is_running = setup, ErrorLog(), False
+        if not is_untested():
+            core_process.start_importing()
         self.limits, self.load = EngineLimits(max_sequences=1), EngineLoad()
-        self._llm: Any = None
         # The prefix cache knows an adapter by its number, so none is used twice.
         self._request_ids, self._lora_ids = itertools.count(), itertools.count(1)
         self._in_flight: dict[int, tuple[str, dict[str, int]]] = {}
         """By ``id(request)``: its name in vLLM, and the tokens last seen of each of its answers."""
-        self._adapters: dict[Adapter, asyncio.Future[Any]] = {}
+        self._adapters: dict[Adapter, asyncio.Future[LoRARequest]] = {}
         self._label_questions = functools.lru_cache(maxsize=8)(self._questions_for)
 
     async def start(self, trial: Request) -> None:
-        if self._llm is not None:
-            return await asyncio.to_thread(_check_trial, trial, self._llm.vllm_config)
-        self._llm = await asyncio.to_thread(self._launch, trial)
+        try:
+            if self._is_running:
+                await asyncio.to_thread(_check_trial, trial, self._llm.vllm_config)
+            else:
+                await asyncio.to_thread(self._launch, trial)
+            # What vLLM refuses or dies of here, it would for every row.
+            sampling = trial.sampling.model_copy(update=_ONE_TOKEN)
+            warm_up = await self.answer(replace(trial, sampling=sampling, token_ids=[0]))
+        except RowError as error:
+            raise ConfigError(f"No row can be answered with these settings. {error}") from None
         config = self._llm.vllm_config
-        self._model_defaults = config.model_config.get_diff_sampling_param()
-        embedding_size = None
-        if self._setup.needs.pooling == VECTOR:
-            probe = await self.answer(Request(trial.sampling, token_ids=[0]))
-            embedding_size = probe.dimensions
         self.limits = EngineLimits(
             max_sequences=config.scheduler_config.max_num_seqs,
             max_model_len=config.model_config.max_model_len,
-            cache_tokens=getattr(config.cache_config, "kv_cache_size_tokens", None),
-            embedding_size=embedding_size,
+            cache_tokens=config.cache_config.kv_cache_size_tokens,
+            embedding_size=warm_up.dimensions or None,
             could_use_fp8=could_use_fp8(self._setup, config),
+            warnings=version_warnings(),
         )
 
-    def _launch(self, trial: Request) -> Any:
-        from vllm import AsyncEngineArgs
-        from vllm.config import StructuredOutputsConfig
-        from vllm.usage.usage_lib import UsageContext
-        from vllm.v1.engine.async_llm import AsyncLLM
-
-        process.use_for_engine_cores()
-        setup = self._setup
-        shares_a_card = 0 < setup.gpus < 1
-        self._other_nodes = OtherNodes(setup)
+    def _launch(self, trial: Request) -> None:
+        self._other_nodes = OtherNodes(self._setup)
         self._other_nodes.copy_folder(self._errors.folder)
-        model = self._other_nodes.fetch_model()
-        arguments = engine_arguments(setup, model, card_bytes() if shares_a_card else None)
-        try:
-            if options := arguments.get("structured_outputs_config"):
-                arguments["structured_outputs_config"] = StructuredOutputsConfig(**options)
-            if setup.needs.reasoning:
-                arguments["reasoning_parser"] = reasoning_parser_for(setup.needs.reasoning, arguments)
-            # Without this context the engine runs 128 sequences at a time, where the LLM class runs 1,024.
-            config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.LLM_CLASS)
-        except ConfigError:
-            raise
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise ConfigError(f"vLLM refused the model or vllm_kwargs. {describe(error)}") from error
-        _check_trial(trial, config)
-        if config.parallel_config.worker_cls == "vllm.v1.worker.cpu_worker.CPUWorker":
-            config.parallel_config.worker_cls = f"{__package__}.cpu_worker.SeededCPUWorker"
-        attention.install(config, setup.settings.vllm_kwargs)
-        scheduler.install(config, setup.settings.vllm_kwargs)
-        if setup.needs.dry:
-            from airflow_provider_rayllm.engines.vllm import dry
-
-            dry.install(config)
-        with start_lock(not arguments.get("kv_cache_memory_bytes")) if shares_a_card else nullcontext():
-            try:
-                return AsyncLLM.from_vllm_config(
-                    config,
-                    usage_context=UsageContext.LLM_CLASS,
-                    disable_log_stats=arguments["disable_log_stats"],
-                    stat_loggers=[_load_recorder(self.load)],
-                )
-            except Exception as error:
-                raise EngineDiedError(self._errors.root_cause() or describe(error)) from error
+        config = engine_config(self._setup, self._other_nodes.fetch_model())
+        _check_trial(trial, config)  # before the minutes that a start can take
+        self._llm = launch(self._setup, config, self.load, self._errors)
+        self._model_defaults, self._is_running = config.model_config.get_diff_sampling_param(), True
 
     async def answer(self, request: Request) -> Completion:
         if request.options.labels and not self._setup.needs.pooling:
@@ -142,7 +121,7 @@ class VLLMEngine:
         return Completion(len(prompt), cached_tokens=cached, warnings=tree.warnings, scores=scores)
 
     def _questions_for(self, labels: Sequence[str]) -> tuple[LabelTree, list[tuple[list[int], Sampling]]]:
-        tokenizer = self._llm.renderer.tokenizer
+        tokenizer = self._llm.renderer.get_tokenizer()
         tree = LabelTree(labels, lambda label: tokenizer.encode(label, add_special_tokens=False))
         return tree, [(list(path), Sampling(logprob_token_ids=wanted)) for path, wanted in tree.questions]
 
@@ -171,75 +150,68 @@ class VLLMEngine:
         finally:
             self._in_flight.pop(id(request), None)
 
-    def tokens_so_far(self, request: Request) -> int:
+    def tokens_so_far(self, request: Request) -> int | None:
+        if is_untested():
+            return None
+        from airflow_provider_rayllm.engines.vllm.internals.progress import generated_tokens
+
         name, seen = self._in_flight.get(id(request), ("", {}))
-        outputs = self._llm.output_processor
-        # vLLM forgets each of n answers as it ends, and the sum must not fall then.
-        for part in outputs.external_req_ids.get(name, ()):
-            seen[part] = outputs.request_states[part].stats.num_generation_tokens
+        seen |= generated_tokens(self._llm, name)  # the sum must not fall when one of n answers ends
         return sum(seen.values())
 
     async def _answer(self, request: Request, name: str) -> Completion:
-        from vllm import PoolingParams, SamplingParams
-
-        prompt: dict[str, Any] = {"prompt_token_ids": list(request.token_ids or ())}
+        llm = self._llm
+        prompt: TokensPrompt = {"prompt_token_ids": list(request.token_ids or ())}
         if request.images:
             prompt["multi_modal_data"] = {"image": request.images}
         # The renderer prepares images on a thread. Given a plain prompt, the engine would do it on the loop.
-        with _refusals(Exception if request.images else ValueError):  # image processors raise many kinds
+        with refusals(Exception if request.images else ValueError):  # image processors raise many kinds
             try:
-                rendered = await self._llm.renderer.process_for_engine_async(prompt, time.time())
+                rendered = await llm.renderer.process_for_engine_async(prompt, time.time())
             finally:
                 request.images.clear()  # makes room for those of later rows
-        adapter = request.adapter and await self._lora_request(request.adapter)
+        adapter = await self._lora_request(request.adapter) if request.adapter else None
         if pooling := self._setup.needs.pooling:
-            params = PoolingParams(task=pooling, dimensions=request.options.dimensions)
-            if isinstance(request.token_ids, PairIds):
-                params.extra_kwargs = {"compressed_token_type_ids": request.token_ids.second_at}
-            output = await _last(self._llm.encode(rendered, params, name, lora_request=adapter))
-            tokens, values = len(output.prompt_token_ids), output.outputs.data.tolist()
-            if pooling == VECTOR:
-                return Completion(tokens, embedding=values)
-            return Completion(tokens, cached_tokens=output.num_cached_tokens or 0, scores=values)
+            params = pooling_params(request, pooling)
+            pooled = await _last(llm.encode(rendered, params, name, lora_request=adapter))
+            return to_pooled_completion(pooled, pooling)
         if request.options.labels:
             wanted = request.sampling.logprob_token_ids or []
-            params = SamplingParams(**next_token_arguments(wanted), skip_clone=True)
-            output = await _last(self._llm.generate(rendered, params, name, lora_request=adapter))
-            (found,) = output.outputs[0].logprobs
+            output = await _last(
+                llm.generate(rendered, next_token_params(wanted), name, lora_request=adapter)
+            )
+            found = (output.outputs[0].logprobs or [])[0]
             logprobs = [found[token].logprob for token in wanted]
             return Completion(0, cached_tokens=output.num_cached_tokens or 0, scores=logprobs)
 
-        config, tokenizer = self._llm.vllm_config, self._llm.renderer.tokenizer
-        check_sampling(request.sampling, config)
-        with _refusals(ValueError, TypeError):  # the latter for a field that this vLLM lacks
-            arguments = sampling_arguments(request.sampling, self._model_defaults)
-            parser = AnswerParser(request, config, tokenizer) if needs_parsing(request, config) else None
-            reasoning = parser.adjust(arguments) if parser else {}
-            params = SamplingParams(**{**arguments, "seed": request.seed}, skip_clone=True)
-        output = await _last(self._llm.generate(rendered, params, name, lora_request=adapter, **reasoning))
+        tokenizer = llm.renderer.get_tokenizer()
+        generation = Generation(request, llm.vllm_config, tokenizer, self._model_defaults)
+        output = await _last(
+            llm.generate(rendered, generation.params, name, lora_request=adapter, **generation.reasoning)
+        )
         if output.prompt_logprobs or output.outputs[0].logprobs:
             completion = await asyncio.to_thread(to_completion, output, tokenizer)
         else:
             completion = to_completion(output, tokenizer)
-        if parser:
+        if parser := generation.parser:
             completion.warnings = parser.warnings
             for one in output.outputs:
                 parser.split(completion.choices[one.index], list(one.token_ids))
         return completion
 
-    def _lora_request(self, adapter: Adapter) -> asyncio.Future[Any]:
+    def _lora_request(self, adapter: Adapter) -> asyncio.Future[LoRARequest]:
         if adapter not in self._adapters:
             self._adapters[adapter] = asyncio.ensure_future(self._add_lora(adapter, next(self._lora_ids)))
         return asyncio.shield(self._adapters[adapter])
 
-    async def _add_lora(self, adapter: Adapter, number: int) -> Any:
+    async def _add_lora(self, adapter: Adapter, number: int) -> LoRARequest:
         from vllm.lora.request import LoRARequest
 
         if adapter.is_a_copy:
             await asyncio.to_thread(self._other_nodes.copy_folder, Path(adapter.folder))
         # Here a bad adapter is an exception. On its first use in a batch, it would kill the engine.
         lora = LoRARequest(f"{number}:{adapter.name}", number, adapter.folder)
-        with _refusals(Exception):  # the core sends back no more than the text
+        with refusals(Exception):  # the core sends back no more than the text
             await self._llm.add_lora(lora)
         return lora
 
@@ -255,55 +227,21 @@ class VLLMEngine:
         await self._llm.reset_encoder_cache()
 
     async def close(self) -> None:
-        if self._llm is not None:
+        if self._is_running:
             await asyncio.to_thread(self._llm.shutdown)
 
 
-def _check_trial(trial: Request, config: Any) -> None:
+def _check_trial(trial: Request, config: VllmConfig) -> None:
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    try:
-        check_sampling(trial.sampling, config)
-    except RowError as error:
-        raise ConfigError(f"sampling_params: {error}") from None
+    if config.model_config.runner_type == "pooling":
+        return
+    tokenizer = cached_tokenizer_from_config(config.model_config)
     if needs_parsing(trial, config) or trial.options.tool_parser:
-        check_parsers(trial, config, cached_tokenizer_from_config(config.model_config))
+        check_parsers(trial, config, tokenizer)
+    Generation(trial, config, tokenizer, {})
 
 
-@contextmanager
-def _refusals(*kinds: type[Exception]) -> Iterator[None]:
-    """These kinds, and vLLM's own exceptions, are how vLLM refuses one request."""
-    try:
-        yield
-    except Exception as error:
-        kind = type(error)
-        if kind.__name__ == "EngineDeadError" or not (
-            issubclass(kind, kinds) or kind.__module__.startswith("vllm.")
-        ):
-            raise
-        raise RowError(f"vLLM refused the request. {describe(error.__cause__ or error)}") from None
-
-
-async def _last(outputs: Any) -> Any:
-    with _refusals(ValueError):
+async def _last(outputs: AsyncIterator[Output]) -> Output:
+    with refusals(ValueError):
         return [output async for output in outputs][-1]
-
-
-def _load_recorder(load: EngineLoad) -> type:
-    from vllm.v1.metrics.loggers import StatLoggerBase
-
-    class LoadRecorder(StatLoggerBase):  # type: ignore[misc]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            pass
-
-        def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
-            if scheduler_stats is not None:
-                load.cache_usage = scheduler_stats.kv_cache_usage
-            if iteration_stats is not None:
-                load.last_progress = time.monotonic()
-                load.preemptions += iteration_stats.num_preempted_reqs
-
-        def log_engine_initialized(self) -> None:
-            pass
-
-    return LoadRecorder

@@ -8,14 +8,14 @@ import re
 import tempfile
 from pathlib import Path
 
-from airflow_provider_rayllm.engines.vllm.process import scratch_folder
+from airflow_provider_rayllm.engines.vllm.internals.core_process import scratch_folder
 
 _EXCEPTION = re.compile(r"^(?:[\w.]+\.)?(\w*(?:Error|Exception)): (.+)$", re.MULTILINE)
 _SAYS_NOTHING = ("root cause", "EngineCore encountered an issue", "initialization failed")
 # vLLM warns of these in every process, and they follow from settings that we chose.
 _EXPECTED = re.compile(
     "Enforce eager set|TORCH_COMPILE_DISABLE is set|Inductor compilation was disabled|must use the `spawn`"
-    "|is not found in LD_PRELOAD|Model Runner V2 requires Triton|Disabling Triton|custom scheduler class"
+    "|is not found in LD_PRELOAD|Model Runner V2 requires Triton|Disabling Triton"
 )
 
 

@@ -1,10 +1,16 @@
 """Which of vLLM's parsers read a model's answers. Its server leaves that to the user."""
 
+from __future__ import annotations
+
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import ConfigError, describe, did_you_mean
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.tokenizers import TokenizerLike
 
 HARMONY_REASONING, HARMONY_TOOLS = "openai_gptoss", "openai"
 
@@ -31,7 +37,7 @@ _TOOLS_BY_TEMPLATE = {
 
 def reasoning_parser_for(wanted: bool | str, arguments: dict[str, Any]) -> str:
     """``arguments`` are the engine's."""
-    from vllm import AsyncEngineArgs
+    from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.reasoning import ReasoningParserManager
     from vllm.tokenizers import cached_tokenizer_from_config
 
@@ -64,14 +70,14 @@ def reasoning_parser_for(wanted: bool | str, arguments: dict[str, Any]) -> str:
     return name
 
 
-def _usual_reasoning(model: Any, tokenizer: Any) -> str | None:
+def _usual_reasoning(model: ModelConfig, tokenizer: TokenizerLike) -> str | None:
     family, vocabulary = model.hf_config.model_type, tokenizer.get_vocab()
     fitting = [name for start, name in _REASONING_BY_FAMILY.items() if family.startswith(start)]
     fitting += [name for token, name in _REASONING_BY_TOKEN.items() if token in vocabulary]
     return fitting[0] if fitting else None
 
 
-def tool_parser_for(request: Request, config: Any, tokenizer: Any) -> str | None:
+def tool_parser_for(request: Request, config: VllmConfig, tokenizer: TokenizerLike) -> str | None:
     from vllm.tool_parsers import ToolParserManager
 
     if name := request.options.tool_parser:

@@ -1,7 +1,9 @@
 """Has vLLM's parsers take the thinking and the tool calls out of an answer, as its server does."""
 
+from __future__ import annotations
+
 import copy
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from airflow_provider_rayllm.engines.calls import new_call_id, settle
 from airflow_provider_rayllm.engines.protocol import Choice, Request, ToolCall
@@ -13,22 +15,36 @@ from airflow_provider_rayllm.engines.vllm.parser_names import (
 )
 from airflow_provider_rayllm.errors import ConfigError, describe
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.entrypoints.generate.base.protocol import FunctionCall
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.parser import Parser
+    from vllm.tokenizers import TokenizerLike
+
 _NO_PARSER = "The format of this model's tool calls is not known"
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _PROMPT_END_TOKENS = 16
 
-_Parts = tuple[str | None, str | None, list[Any] | None]
+_Parts = tuple[str | None, str | None, "list[FunctionCall] | None"]
 """The thinking, the answer and the calls."""
 
 
-def needs_parsing(request: Request, config: Any) -> bool:
+class ReasoningArguments(TypedDict, total=False):
+    """Of vLLM's ``generate``."""
+
+    reasoning_ended: bool
+    reasoning_parser_kwargs: dict[str, Any]
+
+
+def needs_parsing(request: Request, config: VllmConfig) -> bool:
     """An engine with a reasoning parser lets the model think before a structured answer."""
     options = request.options
     thinks_first = request.sampling.structured_outputs and config.structured_outputs_config.reasoning_parser
     return bool(options.separate_reasoning or options.may_call or thinks_first)
 
 
-def check_parsers(trial: Request, config: Any, tokenizer: Any) -> None:
+def check_parsers(trial: Request, config: VllmConfig, tokenizer: TokenizerLike) -> None:
     """So that a parser that does not fit fails the job once, and not each of its rows."""
     if trial.options.may_call and not (
         trial.options.forces_a_call or tool_parser_for(trial, config, tokenizer)
@@ -55,7 +71,7 @@ class AnswerParser:
     Use it from one thread, since vLLM keeps some parsers' settings in their classes.
     """
 
-    def __init__(self, request: Request, config: Any, tokenizer: Any) -> None:
+    def __init__(self, request: Request, config: VllmConfig, tokenizer: TokenizerLike) -> None:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
         self._options = options = request.options
@@ -86,29 +102,31 @@ class AnswerParser:
             **({"tools": tools, "tool_choice": options.tool_choice or "auto"} if tools else {}),
         )
 
-    def _parser(self, reasoning: str | None, calls: str | None) -> Any:
+    def _parser(self, reasoning: str | None, calls: str | None) -> Parser | None:
         from vllm.parser import ParserManager
 
         kind = ParserManager.get_parser(
             calls, reasoning, enable_auto_tools=True, is_harmony=calls == HARMONY_TOOLS
         )
-        return kind and kind(
+        if kind is None:
+            return None
+        return kind(
             self._tokenizer,
-            self._request.tools,
+            list(self._request.tools) if self._request.tools else None,
             chat_template_kwargs=self._template_arguments,
             model_config=self._config.model_config,
         )
 
-    def adjust(self, sampling: dict[str, Any]) -> dict[str, Any]:
+    def adjust(self, sampling: dict[str, Any]) -> ReasoningArguments:
         """Adds the grammar of a forced call to ``sampling``. Returns further arguments for ``generate``."""
         if not (parser := self._parser(self._reasoning, self._calls)):
             return {}
         shared = ("structured_outputs", "skip_special_tokens", "spaces_between_special_tokens")
         for name in sampling.keys() & shared:
             setattr(self._request, name, sampling[name])
-        self._request = request = parser.adjust_request(self._request)
+        self._request = request = cast("ChatCompletionRequest", parser.adjust_request(self._request))
         sampling.update({name: getattr(request, name) for name in shared})
-        if not self._reasoning:
+        if not parser.reasoning_parser:
             return {}
         self._markers = parser.reasoning_parser.reasoning_start_str, parser.reasoning_parser.reasoning_end_str
         # Mistral's grammar has a rule for the thinking. The flag was renamed after vLLM 0.26.
@@ -142,7 +160,7 @@ class AnswerParser:
                 return None, text, None
             if hasattr(parser, "set_prompt_token_ids"):  # after vLLM 0.26
                 parser.set_prompt_token_ids(self._prompt)
-            return cast(_Parts, parser.parse(text, self._request, True, token_ids))
+            return parser.parse(text, self._request, True, token_ids)
 
         reasoning = self._reasoning if self._has_thought(text) else None
         thinking, answer, calls = parts(text, reasoning, self._calls)

@@ -1,18 +1,70 @@
 """Translates between our requests and vLLM's."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from __future__ import annotations
 
-from airflow_provider_rayllm.engines.protocol import Candidate, Choice, Completion, Logprobs
-from airflow_provider_rayllm.errors import RowError, did_you_mean
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
+
+from airflow_provider_rayllm.engines.protocol import (
+    VECTOR,
+    Candidate,
+    Choice,
+    Completion,
+    Logprobs,
+    PairIds,
+    Request,
+)
+from airflow_provider_rayllm.engines.vllm.parsers import AnswerParser, ReasoningArguments, needs_parsing
+from airflow_provider_rayllm.errors import RowError, describe, did_you_mean
 from airflow_provider_rayllm.spec.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    import vllm
+    from vllm.config import VllmConfig
+    from vllm.logprobs import PromptLogprobs, SampleLogprobs
+    from vllm.tasks import PoolingTask
+    from vllm.tokenizers import TokenizerLike
 
 # Fields whose None stands for the model's own default, from its generation_config.json.
 _FROM_THE_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def check_sampling(sampling: SamplingParams, config: Any) -> None:
+@contextmanager
+def refusals(*kinds: type[Exception]) -> Iterator[None]:
+    """These kinds, and vLLM's own exceptions, are how vLLM refuses one request."""
+    try:
+        yield
+    except Exception as error:
+        kind, cause = type(error), error.__cause__ or error
+        is_a_refusal = issubclass(kind, kinds) or kind.__module__.startswith("vllm.")
+        if not is_a_refusal or kind.__name__ == "EngineDeadError" or isinstance(cause, ImportError):
+            raise
+        raise RowError(f"vLLM refused the request. {describe(cause)}") from None
+
+
+class Generation:
+    """What ``generate`` takes for one request. Raises `RowError` for a request that vLLM cannot serve."""
+
+    def __init__(
+        self,
+        request: Request,
+        config: VllmConfig,
+        tokenizer: TokenizerLike,
+        model_defaults: Mapping[str, Any],
+    ) -> None:
+        import vllm
+
+        _check_sampling(request.sampling, config)
+        with refusals(ValueError, TypeError):  # the latter for a field that this vLLM lacks
+            arguments = _sampling_arguments(request.sampling, model_defaults)
+            self.parser = AnswerParser(request, config, tokenizer) if needs_parsing(request, config) else None
+            self.reasoning: ReasoningArguments = self.parser.adjust(arguments) if self.parser else {}
+            self.params = vllm.SamplingParams(**{**arguments, "seed": request.seed}, skip_clone=True)
+
+
+def _check_sampling(sampling: SamplingParams, config: VllmConfig) -> None:
     """Refuse what vLLM would accept, and then die of or ignore."""
     if detection := sampling.repetition_detection:
         from vllm.sampling_params import RepetitionDetectionParams
@@ -35,7 +87,7 @@ def check_sampling(sampling: SamplingParams, config: Any) -> None:
                 )
 
 
-def sampling_arguments(sampling: SamplingParams, model_defaults: Mapping[str, Any]) -> dict[str, Any]:
+def _sampling_arguments(sampling: SamplingParams, model_defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments for vLLM's own ``SamplingParams``."""
     from vllm import sampling_params as vllm
 
@@ -56,24 +108,45 @@ def sampling_arguments(sampling: SamplingParams, model_defaults: Mapping[str, An
     return arguments
 
 
-def next_token_arguments(wanted: list[int]) -> dict[str, Any]:
+def next_token_params(wanted: list[int]) -> vllm.SamplingParams:
     """For the logprobs of these tokens after the prompt: one forward pass, and no text."""
-    from vllm.sampling_params import RequestOutputKind
+    from vllm import sampling_params as vllm
 
-    return {
-        "temperature": 0,
-        "max_tokens": 1,
-        "logprob_token_ids": wanted,
-        "detokenize": False,
-        "output_kind": RequestOutputKind.FINAL_ONLY,
-    }
+    return vllm.SamplingParams(
+        temperature=0,
+        max_tokens=1,
+        logprob_token_ids=wanted,
+        detokenize=False,
+        output_kind=vllm.RequestOutputKind.FINAL_ONLY,
+        skip_clone=True,
+    )
 
 
-def to_completion(output: Any, tokenizer: Any) -> Completion:
+def pooling_params(request: Request, pooling: str) -> vllm.PoolingParams:
+    from vllm import PoolingParams
+
+    params = PoolingParams(task=cast("PoolingTask", pooling), dimensions=request.options.dimensions)
+    if isinstance(ids := request.token_ids, PairIds):
+        from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
+
+        types = [0] * ids.second_at + [1] * (len(ids) - ids.second_at)
+        params.extra_kwargs = {"compressed_token_type_ids": compress_token_type_ids(types)}
+    return params
+
+
+def to_pooled_completion(output: vllm.PoolingRequestOutput[vllm.PoolingOutput], pooling: str) -> Completion:
+    tokens, values = len(output.prompt_token_ids), output.outputs.data.tolist()
+    if pooling == VECTOR:
+        return Completion(tokens, embedding=values)
+    return Completion(tokens, cached_tokens=output.num_cached_tokens or 0, scores=values)
+
+
+def to_completion(output: vllm.RequestOutput, tokenizer: TokenizerLike) -> Completion:
+    prompt = output.prompt_token_ids or []
     return Completion(
-        prompt_tokens=len(output.prompt_token_ids),
+        prompt_tokens=len(prompt),
         cached_tokens=output.num_cached_tokens or 0,
-        prompt_logprobs=_logprobs(output.prompt_logprobs, output.prompt_token_ids, tokenizer),
+        prompt_logprobs=_logprobs(output.prompt_logprobs, prompt, tokenizer),
         choices=[
             Choice(
                 text=one.text,
@@ -86,7 +159,9 @@ def to_completion(output: Any, tokenizer: Any) -> Completion:
     )
 
 
-def _logprobs(positions: Sequence[Any] | None, token_ids: Sequence[int], tokenizer: Any) -> Logprobs | None:
+def _logprobs(
+    positions: PromptLogprobs | SampleLogprobs | None, token_ids: Sequence[int], tokenizer: TokenizerLike
+) -> Logprobs | None:
     if positions is None:
         return None
     return [

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.engines.protocol import Completion, EngineNeeds, Request
 from airflow_provider_rayllm.errors import ConfigError, RowError
+from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.task import RequestSettings
 from airflow_provider_rayllm.tasks import task_of
@@ -63,6 +64,9 @@ class RunFunction(Task):
                 f"Remove {' and '.join(used)}."
             )
         self._of_calls, self._numbers = task_of(settings_of_calls(settings)), itertools.count()
+
+    def settings_from(self, model: ModelConfig) -> dict[str, Any]:
+        return self._of_calls.settings_from(model)
 
     def needs(self, row_fields: Collection[str]) -> EngineNeeds:
         return self._of_calls.needs(())

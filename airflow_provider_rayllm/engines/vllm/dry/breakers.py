@@ -1,12 +1,17 @@
 """Which tokens end a repeat."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
-def token_texts(vllm_config: Any) -> list[str]:
+
+def token_texts(vllm_config: VllmConfig) -> list[str]:
     """The text of each token id that the model can produce."""
     from vllm.tokenizers import get_tokenizer
 

@@ -1,17 +1,17 @@
 """Chooses how DRY enters the installed vLLM."""
 
-from importlib.util import find_spec
-from typing import Any
+from __future__ import annotations
 
-from airflow_provider_rayllm.engines.vllm import attention
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
 from airflow_provider_rayllm.errors import ConfigError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 _V1_PROCESSOR = f"{__package__}.runner_v1:DryProcessor"
 _V2_PROCESSOR = f"{__package__}.runner_v2:DryProcessor"
-_DRY_WORKERS = {
-    attention.VLLMS_WORKER: f"{__package__}.worker.DryWorker",
-    attention.WORKER: f"{__package__}.worker.DryBatchWorker",
-}
 
 
 def processor_path() -> str:
@@ -19,25 +19,23 @@ def processor_path() -> str:
     return _V1_PROCESSOR if _has("vllm.v1.sample.logits_processor") else _V2_PROCESSOR
 
 
-def install(config: Any) -> None:
-    """Add DRY to a ``VllmConfig``, and keep the model runner that vLLM chose if that is possible."""
-    import vllm
-
+def install(config: VllmConfig) -> None:
+    """Add DRY, and keep the model runner that vLLM chose if that is possible."""
     if config.speculative_config is not None:
         raise ConfigError("DRY cannot go with speculative decoding. Remove one of them.")
     model, others = config.model_config, config.model_config.logits_processors or []
-    if getattr(config, "use_v2_model_runner", False):
-        if vllm.__version__.startswith("0.26.") and config.parallel_config.worker_cls in _DRY_WORKERS:
-            # Here any registered processor would switch the engine to the older, slower runner.
-            config.parallel_config.worker_cls = _DRY_WORKERS[config.parallel_config.worker_cls]
+    if _has("vllm.v1.worker.gpu.sample.logits_processor"):
+        model.logits_processors = [*others, _V2_PROCESSOR]
+        if _uses_v2_runner(config):
             return
-        if _has("vllm.v1.worker.gpu.sample.logits_processor"):
-            model.logits_processors = [*others, _V2_PROCESSOR]
-            if config.use_v2_model_runner:
-                return
     model.logits_processors = [*others, processor_path()]
-    if processor_path() == _V1_PROCESSOR and getattr(config, "use_v2_model_runner", False):
+    if processor_path() == _V1_PROCESSOR and _uses_v2_runner(config):
         raise ConfigError("This vLLM's V2 model runner would ignore DRY. Unset VLLM_USE_V2_MODEL_RUNNER.")
+
+
+def _uses_v2_runner(config: VllmConfig) -> bool:
+    """A vLLM that no longer says so has no other."""
+    return getattr(config, "use_v2_model_runner", True)
 
 
 def _has(module: str) -> bool:

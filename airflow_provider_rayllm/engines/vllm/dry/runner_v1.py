@@ -9,7 +9,7 @@ from airflow_provider_rayllm.engines.vllm.dry.breakers import token_texts
 from airflow_provider_rayllm.engines.vllm.dry.rows import DryRows
 
 
-class DryProcessor(LogitsProcessor):  # type: ignore[misc]
+class DryProcessor(LogitsProcessor):  # type: ignore[misc, unused-ignore]
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         self._rows = DryRows(token_texts(vllm_config), vllm_config.scheduler_config.max_num_seqs, device)
 

@@ -1,9 +1,14 @@
 """One request's DRY settings, and their way to the sampler through vLLM's ``extra_args``."""
 
+from __future__ import annotations
+
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_provider_rayllm.spec.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    import vllm
 
 _KEY = "rayllm_dry"
 _LOG_OF_FLOAT32_MAX = 88.7228391
@@ -35,10 +40,10 @@ def extra_args(sampling: SamplingParams) -> dict[str, Any]:
     }
 
 
-def read_settings(vllm_sampling: Any) -> DrySettings | None:
+def read_settings(vllm_sampling: vllm.SamplingParams) -> DrySettings | None:
     """``None`` for a request without DRY. This runs in the engine's step, where an exception is fatal."""
     try:
-        multiplier, base, allowed_length, window, breakers = vllm_sampling.extra_args[_KEY]
+        multiplier, base, allowed_length, window, breakers = (vllm_sampling.extra_args or {})[_KEY]
         allowed_length, window = (max(1, min(int(one), _ANY_LENGTH)) for one in (allowed_length, window))
         return DrySettings(float(multiplier), float(base), allowed_length, window, tuple(map(str, breakers)))
     except (TypeError, KeyError, ValueError, OverflowError):

@@ -11,10 +11,10 @@ import signal
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import forkserver
 from multiprocessing.context import ForkServerContext, ForkServerProcess
-from typing import Any
 
 _SINGLE_NODE_EXECUTORS = ("vllm.v1.executor.uniproc_executor", "vllm.v1.executor.multiproc_executor")
 
@@ -32,16 +32,15 @@ def start_importing() -> None:
 
 @functools.cache
 def use_for_engine_cores() -> None:
-    """If a vLLM has no such hook, it starts its process in its own way."""
     from vllm.v1.engine import utils
 
-    if vllms_choice := getattr(utils, "get_mp_context", None):
+    vllms_choice: Callable[[], object] = utils.get_mp_context
 
-        def choose() -> Any:
-            vllms_choice()  # it sets variables that the core needs
-            return _Context()
+    def choose() -> ForkServerContext:
+        vllms_choice()  # it sets variables that the core needs
+        return _Context()
 
-        utils.get_mp_context = choose
+    utils.get_mp_context = choose
 
 
 class _CoreProcess(ForkServerProcess):
@@ -72,7 +71,7 @@ def _die_with_the_worker() -> None:
 
 
 def _meet_in_a_file(folder: str) -> None:
-    # Ranks that meet over TCP listen on every interface, and engines that start together race for a port.
+    # In vLLM 0.26 the ranks meet over TCP: they listen on every interface, and engines race for a port.
     # vLLM names its shared memory by what follows the last colon.
     for name in _SINGLE_NODE_EXECUTORS:
         if hasattr(module := sys.modules.get(name), "get_distributed_init_method"):

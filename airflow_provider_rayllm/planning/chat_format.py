@@ -1,0 +1,80 @@
+"""How vLLM writes the chats of a model whose format is its own code. An upgrade can change that.
+
+A Jinja template needs none of this: it is among the model's files, and so in the model's fingerprint.
+"""
+
+import logging
+import re
+from contextlib import suppress
+from typing import Any
+
+from airflow_provider_rayllm.checkpoint.envelope import digest
+from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
+from airflow_provider_rayllm.engines.vllm.install import version
+from airflow_provider_rayllm.errors import RayLLMError, describe
+from airflow_provider_rayllm.inference.renderer import Renderer
+from airflow_provider_rayllm.models.config import ModelConfig
+from airflow_provider_rayllm.models.fetch import cache_folder, without_weights
+from airflow_provider_rayllm.models.identity import ModelIdentity
+from airflow_provider_rayllm.planning.fingerprint import CHAT_FORMAT
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.inference import InferenceSpec
+from airflow_provider_rayllm.spec.prompts import RawPromptConfig
+from airflow_provider_rayllm.storage.router import Storage
+from airflow_provider_rayllm.tasks.prompt import PromptBuilder
+
+log = logging.getLogger(__name__)
+
+OWN_FORMATS = re.compile("Deepseek(V32|V4)|Ergo|HYV4VL|Inkling|KimiK3|Qwen4Moe|UnlimitedOCR")
+"""By architecture. Mistral's goes by the model's files."""
+_THINKS_UNASKED = "thinking (vLLM's default for this model)"
+_ASKS_FOR_THINKING = {"thinking", "enable_thinking", "reasoning_effort"}
+# Stored fingerprints depend on these.
+_CHAT = (("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "Q"))
+
+
+def chat_format(spec: InferenceSpec, identity: ModelIdentity, access: Access) -> dict[str, Any]:
+    """What to add to the settings that change answers."""
+    config = spec.prompt_config
+    if isinstance(config, RawPromptConfig) or getattr(config, "chat_template", None):
+        return {}
+    trial = PromptBuilder(spec).trial()
+    if not (trial.messages or trial.chat_if_possible) or not _has_own_format(spec, identity, access):
+        return {}
+    try:
+        text = _sample_chat(EngineSetup(spec, access, revision=identity.revision), identity, trial)
+    except Exception as error:  # a head node need not have vLLM
+        log.warning(
+            "The job's driver cannot tell whether this vLLM writes the model's chats as the one that made "
+            "stored answers did. Install vLLM on the head node too. %s",
+            describe(error),
+        )
+        return {}
+    # An output with no sample may be of vLLM 0.26, where no such format thought unless it was asked to.
+    thinks_unasked = text.endswith("<think>") and not _ASKS_FOR_THINKING & {
+        *(trial.chat_template_kwargs or ())
+    }
+    return {CHAT_FORMAT: text} | ({_THINKS_UNASKED: True} if thinks_unasked else {})
+
+
+def _has_own_format(spec: InferenceSpec, identity: ModelIdentity, access: Access) -> bool:
+    if (mode := spec.vllm_kwargs.get("tokenizer_mode", "auto")) != "auto":
+        return mode not in ("hf", "slow")
+    architectures = ModelConfig(spec, identity, access).values.get("architectures") or ()
+    return identity.has_own_format or any(map(OWN_FORMATS.match, architectures))
+
+
+def _sample_chat(setup: EngineSetup, identity: ModelIdentity, trial: Request) -> str:
+    """Kept on this node's disk, since importing vLLM takes longer than a warm engine's whole start."""
+    key = digest([version(), identity.fingerprint, setup.settings.vllm_kwargs, trial.chat_template_kwargs])
+    file, storage = str(cache_folder().with_name("chats") / key), Storage()
+    with suppress(RayLLMError):
+        if found := storage.read(file):
+            return found[0].decode()
+    with without_weights(setup.settings.model, setup.access) as model:
+        renderer = Renderer(setup, model, has_own_template=False)
+        chat = renderer.chat([{"role": role, "content": text} for role, text in _CHAT], trial)
+    text = chat if isinstance(chat, str) else renderer.tokenizer.decode(chat, skip_special_tokens=False)
+    with suppress(RayLLMError):
+        storage.write(file, text.encode())
+    return text
