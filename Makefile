@@ -10,20 +10,24 @@ NEWEST_VLLM := .compat/newest-vllm/.installed
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate $(UPGRADE)
 UV_INSTALL := $(BIN)/uv pip install --compile-bytecode
-APART := $(addprefix --ignore tests/,benchmarks compat)
-WITHOUT_ENGINES := $(addprefix tests/,checkpoint deployment dry images inputs models operators outputs \
+APART := $(addprefix --ignore tests/,benchmarks compat gpu)
+WITHOUT_ENGINES := $(addprefix tests/,checkpoint deployment dry engines images inputs models operators outputs \
 	prompts sensors storage bench/test_plan.py bench/test_runner.py endpoint/test_replies.py \
 	job/test_engine_faults.py job/test_overlap.py job/test_repair.py job/test_resume.py \
 	pool/test_placement.py pool/test_warm.py report/test_in_a_browser.py report/test_real_jobs.py \
 	row_function/test_code.py row_function/test_jobs.py tables/test_input.py workloads/test_parsers.py)
+ON_A_SHARED_GPU := tests/engines/test_kernels.py tests/gpu/test_attention.py \
+	$(patsubst %,tests/workloads/test_%.py,text_model thinking_model vision_model embedding_model encoders)
 COMPAT_WITHOUT_ENGINES := quick_tests_pass or renders_prompts
 
+ifneq ($(MAKECMDGOALS),test-gpu)
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+endif
 # The tests start hundreds of processes, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test-with-engines test-without-engines test-tools test-compat-with-engines test-compat-without-engines
-.PHONY: help install demo docs lint test test-quick test-faults test-peers test-compat compat-environments lock
+.PHONY: help install demo docs lint test test-quick test-faults test-gpu test-peers test-compat compat-environments lock
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -65,6 +69,12 @@ test-quick: $(INSTALLED) ## Run the tests that start no server and no engine
 test-faults: $(INSTALLED) ## Run the full fault campaign
 	$(BIN)/python scripts/provision.py libnuma text-model seaweedfs
 	RAYLLM_FAULT_CAMPAIGN=full $(BIN)/pytest tests/faults
+
+# In an environment of the GPU's own: pip install -e ".[vllm,airflow]" --group test peft pytest-xdist
+test-gpu: ## Run the workloads, our kernels, Ray and Airflow on this machine's GPU, with $(PYTHON)'s vLLM
+	$(PYTHON) scripts/provision.py text-model other-models
+	$(PYTHON) -m pytest -n 6 --dist loadfile $(ON_A_SHARED_GPU)
+	$(PYTHON) -m pytest tests/gpu/test_on_a_cluster.py
 
 test-peers: $(INSTALLED) ## Check that the peers of rayllm bench do the same work as the product
 	$(BIN)/python scripts/provision.py libnuma text-model

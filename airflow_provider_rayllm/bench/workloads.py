@@ -8,6 +8,35 @@ from typing import Any
 
 _QUESTIONS_PER_DOCUMENT = 6
 _LABELS = ["bill", "ship", "product", "other"]
+# With SmolLM2's tokenizer these 77 form a tree like that of Banking77's labels: 17 forks, the first of 44
+# ways, with 48 tokens on the paths to them.
+_STEMS = {
+    "box_not_here_after_": 2,
+    "order_": 7,
+    "order_price_": 3,
+    "gift_voucher_": 2,
+    "returned_": 3,
+    "size_": 3,
+    "find_": 2,
+    "finding_": 2,
+    "late_or_lost_": 2,
+    "open_": 4,
+    "pick-up_": 1,
+    "pick_up_": 3,
+    "pick_up_by_": 3,
+    "store_": 4,
+    "check_": 3,
+    "wrong_": 2,
+}
+_ENDINGS = ["not_working", "fee_charged", "limit", "came_late", "went_wrong", "question", "is_missing"]
+_SUBJECTS = """
+    account address age app bag bank brand call cash color coupon date door email fee help home law list mail
+    name news phone photo plan point review sale tax team time
+""".split()  # noqa: SIM905
+_INTENTS = [
+    *(stem + ending for stem, endings in _STEMS.items() for ending in _ENDINGS[:endings]),
+    *(f"{subject}_is_not_working" for subject in _SUBJECTS),
+]
 # Every field is bounded, since random weights would never end a free text.
 _TICKET = {
     "topic": {"enum": _LABELS},
@@ -106,6 +135,9 @@ WORKLOADS = {
     "shared-prefix-spread": replace(_SHARED_PREFIX, files=8, legs=("rayllm", "vllm-sorted", "vllm-tuned")),
     "long-tail": Workload("llama-3.1-8b", rows=3000, max_tokens=2000, make_prompts=_long_tail),
     "classify": replace(_TICKETS, settings={"task": "classify", "labels": _LABELS}),
+    "classify-77": replace(
+        _TICKETS, settings={"task": "classify", "labels": _INTENTS}, legs=("rayllm", "vllm-tuned")
+    ),
     "extract": replace(
         _TICKETS,
         rows=4000,

@@ -50,10 +50,11 @@ def run_and_report(work: JobSpec | RetrySpec, args: argparse.Namespace) -> int:
 
 def format_summary(summary: Summary) -> str:
     """One line for each field that has something to say."""
-    apart = {"error", "first_request_at", "seconds_by_phase", "failed_shards", "warnings"}
+    apart = {"error", "first_request_at", "seconds_by_phase", "failed_shards", "warnings", "accelerations"}
     fields = summary.model_dump(exclude=apart)
     shown = {name: value for name, value in fields.items() if value or name.startswith("rows_")}
     lines = [f"{name:<22}{_format_value(value)}" for name, value in shown.items()]
+    lines += [f"{name:<22}{state}" for name, state in summary.accelerations.items()]
     lines += [f"warning: {text}" for text in summary.warnings]
     return "\n".join([*lines, *(f"failed: {name}: {cause}" for name, cause in summary.failed_shards.items())])
 

@@ -3,8 +3,8 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
 from airflow_provider_rayllm.engines.vllm.install import check_arguments
@@ -18,8 +18,6 @@ from airflow_provider_rayllm.planning.model import fit_to_the_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.tasks import task_of
-
-_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
 class Count(NamedTuple):
@@ -75,8 +73,7 @@ def load_counter(spec: JobSpec, access: Access, *, required: bool) -> TokenCount
         try:
             renderer = TransformersRenderer if encoder else _renderer_class()
             tokenizer = PromptTokenizer(renderer(setup, source, has_own_template), spec, spec.model)
-            length = encoder.max_model_len if encoder else _given_length(spec)
-            length = length or _own_length(ModelConfig(spec, identity, access).values)
+            length = (encoder or ModelConfig(spec, identity, access)).max_model_len
         except RayLLMError:
             raise
         except Exception as error:  # transformers raises whatever its loaders do
@@ -91,13 +88,3 @@ def _renderer_class() -> type[Renderer]:
     os.environ["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"  # standard output is for the rows
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     return Renderer
-
-
-def _given_length(spec: JobSpec) -> int | None:
-    text = str(spec.vllm_kwargs.get("max_model_len"))
-    return int(text) if text.isdecimal() else None
-
-
-def _own_length(config: Mapping[str, Any]) -> int | None:
-    config = config.get("text_config") or config
-    return min((config[key] for key in _LENGTH_KEYS if isinstance(config.get(key), int)), default=None)

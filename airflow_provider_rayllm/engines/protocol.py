@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -21,7 +21,13 @@ if TYPE_CHECKING:
 Message = dict[str, Any]
 VECTOR = "embed"
 """The `EngineNeeds.pooling` that gives an embedding. Any other gives scores."""
+ON = "on"
 _NAME_OTHER_MODELS = ("tokenizer", "hf_config_path", "speculative_config", "trust_remote_code")
+
+
+def state_of(why_off: str | None) -> str:
+    """Of a speed-up, for the log and the summary."""
+    return f"off: {why_off}" if why_off else ON
 
 
 class EngineDiedError(RayLLMError):
@@ -174,6 +180,8 @@ class EngineLimits:
     """If set, it is a `BatchEngine`, and takes up to this many requests in a call."""
     could_use_fp8: bool = False
     """Its card computes in FP8, and its model is large and still in 16 bits."""
+    accelerations: Mapping[str, str] = field(default_factory=dict)
+    """Each has a `state_of`."""
     warnings: Sequence[str] = ()
 
 
@@ -232,6 +240,8 @@ class EngineSetup:
     revision: str | None = None
     """The hub commit that the job planned with, so that every worker loads the same weights."""
     weight_bytes: int | None = None
+    grammar_context_bytes: int | None = None
+    """Set if every answer follows a grammar: what the model's whole context takes of the cache."""
     cpus: float | None = None
     workers: int = 1
     """On a CPU, an engine without ``cpus`` takes its share of the cores among this many."""

@@ -16,6 +16,7 @@ from airflow_provider_rayllm.storage.router import Storage
 
 WITH_HEAD: dict[str, Any] = {"convert": "classify"}
 """The engine argument for a model whose classification head is to answer."""
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
 class ModelConfig:
@@ -44,6 +45,28 @@ class ModelConfig:
     def values(self) -> Mapping[str, Any]:
         """``config.json``, as the engine will see it."""
         return {**self.file("config.json"), **self.arguments.get("hf_overrides", {})}
+
+    @property
+    def max_model_len(self) -> int | None:
+        """As far as the settings and the files tell it."""
+        if (given := str(self.arguments.get("max_model_len"))).isdecimal():
+            return int(given)
+        text = self.values.get("text_config") or self.values
+        return min((text[key] for key in _LENGTH_KEYS if isinstance(text.get(key), int)), default=None)
+
+    @property
+    def context_bytes(self) -> int | None:
+        """The most that the whole context takes of a cache in 16 bits."""
+        match self.values.get("text_config") or self.values, self.max_model_len:
+            case {
+                "num_hidden_layers": int(layers),
+                "num_attention_heads": int(heads),
+                "hidden_size": int(width),
+                **rest,
+            }, int(tokens):
+                head_size = rest.get("head_dim") or width // heads
+                return int(4 * tokens * layers * (rest.get("num_key_value_heads") or heads) * head_size)
+        return None
 
     @property
     def generation_defaults(self) -> Mapping[str, Any]:

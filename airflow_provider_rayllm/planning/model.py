@@ -37,6 +37,7 @@ class ResolvedModel:
     """Kept apart from the settings, since adding an adapter changes no answer."""
     max_lora_rank: int | None
     encoder: EncoderModel | None
+    grammar_context_bytes: int | None
 
     def description(self) -> str:
         """What made an answer, as JSON."""
@@ -60,6 +61,7 @@ class ResolvedModel:
             executor=executor,
             revision=self.identity.revision,
             weight_bytes=self.identity.weight_bytes,
+            grammar_context_bytes=self.grammar_context_bytes,
             cpus=None if gpus else spec.cpus_per_worker,
             workers=1 if gpus else spec.max_workers,
             encoder=self.encoder,
@@ -98,6 +100,7 @@ def resolve_model(spec: InferenceSpec, access: Access) -> ResolvedModel:
     settings = answer_settings(spec, identity.fingerprint, adapters.fingerprints if adapters else {})
     if not spec.endpoint:
         settings |= chat_format(spec, identity, access)
+    has_grammars = spec.sampling_params.structured_outputs and not spec.endpoint
     return ResolvedModel(
         spec=spec,
         access=access,
@@ -106,4 +109,5 @@ def resolve_model(spec: InferenceSpec, access: Access) -> ResolvedModel:
         adapters_under_root=adapters.under_root if adapters else {},
         max_lora_rank=adapters.max_rank if adapters else None,
         encoder=encoder,
+        grammar_context_bytes=ModelConfig(spec, identity, access).context_bytes if has_grammars else None,
     )

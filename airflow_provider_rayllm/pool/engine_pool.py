@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from typing import Protocol
 
-from airflow_provider_rayllm.engines.protocol import EngineLimits, EngineSetup
+from airflow_provider_rayllm.engines.protocol import EngineLimits, EngineSetup, state_of
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.pool.backend import Backend, Reservation, WorkerHandle
 from airflow_provider_rayllm.pool.failure import (
@@ -171,9 +172,10 @@ class EnginePool:
         rows = self._workload.rows_expected // self._settings.min_workers
         # The first one measures the card. If it stays alone, the rest of the reservation is its own anyway.
         first = reservation.launch(MOST_ENGINES)
-        engines, reason = engines_per_card(await first.card(), setup.weight_bytes, rows)
+        engines, reason = engines_per_card(await first.card(), setup, rows)
         if explain:
             log.info("Running %d engine(s) on each GPU: %s. gpus_per_worker overrides this.", engines, reason)
+        self._meter.accelerations["two_engines"] = state_of(None if engines > 1 else reason)
         return [first, *(reservation.launch(engines) for _ in range(engines - 1))]
 
     async def _keep_an_engine(
@@ -230,10 +232,17 @@ class EnginePool:
                 return started
             await tenancy.has_started(worker, setup, started, of=engines)
             self._meter.could_use_fp8 = started.could_use_fp8
+            self._note(started.accelerations)
             with self._meter.counting("serving"):
                 return await self._workload.serve(worker, started, place)
         finally:
             self._processes -= 1
+
+    def _note(self, accelerations: Mapping[str, str]) -> None:
+        for name, state in accelerations.items():
+            if self._meter.accelerations.get(name) != state:
+                self._meter.accelerations[name] = state
+                log.info("The speed-up %s is %s.", name, state)
 
     async def _start(self, worker: WorkerHandle, setup: EngineSetup) -> EngineLimits | EngineFailure:
         limit = self._settings.timeouts.engine_start

@@ -42,6 +42,7 @@ class Meter:
         self.started_at, self._started = time.time(), time.monotonic()
         self.rows = self.unsaved_rows = self.generated_tokens = self.engine_restarts = self.engines_reused = 0
         self.engine_start_seconds, self.could_use_fp8 = 0.0, False
+        self.accelerations: dict[str, str] = {}
         self.engines = Counter[str]()
         """How many are placed, and of those, how many are starting or serving."""
         self._stage, self._most_engines = "planning", 0
@@ -155,7 +156,7 @@ class Meter:
         summary.idle_gpu_seconds = round(max(0, self._idle_gpu_seconds), 1)
         summary.gpu_seconds = round(self._gpu_seconds + summary.idle_gpu_seconds, 1)
         summary.total_seconds, summary.engines_reused = round(self.seconds, 1), self.engines_reused
-        summary.gpus = self._most_gpus
+        summary.gpus, summary.accelerations = self._most_gpus, dict(self.accelerations)
         summary.first_request_at = (
             self._first_request and self.started_at + self._first_request - self._started
         )

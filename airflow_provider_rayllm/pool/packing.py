@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from airflow_provider_rayllm.engines.protocol import EngineSetup
 from airflow_provider_rayllm.engines.vllm.gpu_memory import GIB, cache_bytes
 from airflow_provider_rayllm.pool.placement import Placement
 from airflow_provider_rayllm.spec.pool import PoolSettings
@@ -10,6 +11,8 @@ from airflow_provider_rayllm.spec.pool import PoolSettings
 # and a third would only take cache from them.
 MOST_ENGINES = 2
 _LARGEST_WEIGHT_SHARE = 0.09
+# With a grammar for each answer, it is slower even with an 8B model.
+_LARGEST_WEIGHT_SHARE_WITH_GRAMMARS = 0.2
 _CORES_PER_ENGINE = 3
 _ROWS_PER_ENGINE = 2000
 
@@ -29,16 +32,21 @@ def may_pack(spec: PoolSettings, placement: Placement) -> bool:
     return placement.gpus == 1 and placement.executor != "ray" and spec.gpus_per_worker is None and not sized
 
 
-def engines_per_card(card: Card, weight_bytes: int | None, rows: int) -> tuple[int, str]:
+def engines_per_card(card: Card, setup: EngineSetup, rows: int) -> tuple[int, str]:
     """The number, and the reason for the log."""
+    weight_bytes, context_bytes = setup.weight_bytes, setup.grammar_context_bytes
     if not (card.memory and weight_bytes):
         return 1, "the size of the card or of the model is not known"
     share = weight_bytes / card.memory
     sizes = f"the weights take {share:.0%} of the card's {card.memory / GIB:.0f} GiB"
-    if share > _LARGEST_WEIGHT_SHARE or not cache_bytes(0.9 * card.memory / MOST_ENGINES, weight_bytes):
+    cache = cache_bytes(0.9 * card.memory / MOST_ENGINES, weight_bytes) or 0
+    fits_with_grammars = (
+        context_bytes and context_bytes <= cache and share <= _LARGEST_WEIGHT_SHARE_WITH_GRAMMARS
+    )
+    if not (fits_with_grammars or (cache and share <= _LARGEST_WEIGHT_SHARE)):
         return 1, f"{sizes}, so more would not be faster"
     if card.cores < MOST_ENGINES * _CORES_PER_ENGINE:
         return 1, f"the card has only {card.cores:g} cores"
     if rows < MOST_ENGINES * _ROWS_PER_ENGINE:
         return 1, f"about {rows} rows are too few for more"
-    return MOST_ENGINES, f"{sizes}, and one engine cannot keep a card busy with so small a model"
+    return MOST_ENGINES, f"{sizes}, and one engine cannot keep a card busy with this job"

@@ -59,6 +59,8 @@ class Summary(BaseModel):
     seconds_by_phase: dict[str, float] = Field(default_factory=dict)
     limited_by: str | None = None
     advice: str | None = None
+    accelerations: dict[str, str] = Field(default_factory=dict)
+    """For each speed-up, ``on``, or ``off:`` and the reason."""
     projection: Projection | None = None
     engines: int = 0
     engines_reused: int = 0

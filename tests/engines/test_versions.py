@@ -1,14 +1,18 @@
 """What depends on the version of vLLM, and what must not."""
 
+import asyncio
 import json
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from packaging.requirements import Requirement
 
 from airflow_provider_rayllm.engines.protocol import EngineNeeds, EngineSetup
 from airflow_provider_rayllm.engines.vllm import install
+from airflow_provider_rayllm.engines.vllm.accelerations import Accelerations
 from airflow_provider_rayllm.engines.vllm.arguments import engine_arguments
 from airflow_provider_rayllm.planning.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
@@ -65,6 +69,28 @@ def test_cuda_graphs_cover_a_full_batch_and_no_more_than_it_needs(installed):
         assert graphs(**settings) == []
     installed("0.26.0")
     assert graphs() == []
+
+
+@pytest.mark.parametrize(
+    ("version", "gpus", "vllm_kwargs", "why"),
+    [
+        ("0.26.0", 1, {}, f"off: it needs vLLM {install.NEWEST}, and the cluster has 0.26.0"),
+        ("9.0.0", 1, {}, f"off: it needs vLLM {install.NEWEST}, and the cluster has 9.0.0"),
+        (install.NEWEST, 0, {}, "off: it needs a GPU"),
+        (install.NEWEST, 1, {"attention_backend": "FLASH_ATTN"}, "off: vllm_kwargs sets attention_backend"),
+        (install.NEWEST, 2, {}, "off: the engine has several GPUs"),
+        (install.NEWEST, 1, {}, "on"),
+    ],
+)
+def test_our_attention_goes_only_into_the_newest_vllm_and_says_why_not(
+    installed, version, gpus, vllm_kwargs, why
+):
+    installed(version)
+    parallel = SimpleNamespace(worker_cls="vllm.v1.worker.gpu_worker.Worker", world_size=gpus)
+    setup = EngineSetup(EngineSettings(model="m", vllm_kwargs=vllm_kwargs), Access(), gpus=gpus)
+    accelerations = Accelerations(setup, SimpleNamespace(parallel_config=parallel))
+    states = asyncio.run(accelerations.states(SimpleNamespace(collective_rpc=AsyncMock(return_value=[None]))))
+    assert (states["decode_attention"], parallel.worker_cls.endswith("BatchWorker")) == (why, why == "on")
 
 
 def test_vllms_new_name_for_fp8_keeps_the_answers(job):

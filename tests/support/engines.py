@@ -12,6 +12,7 @@ import pytest
 
 from airflow_provider_rayllm.cli.options import read_yaml
 from airflow_provider_rayllm.engines.vllm.engine import VLLMEngine
+from airflow_provider_rayllm.engines.vllm.gpu_memory import card_bytes
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
 from airflow_provider_rayllm.inference import pipeline
 from airflow_provider_rayllm.planning.model import resolve_model
@@ -36,7 +37,12 @@ POOLING_OF_VERSION_6 = {
 }
 WORKLOAD_DOCS = Path(__file__).parents[2] / "docs" / "workloads"
 
-needs_vllm = pytest.mark.skipif(not is_cpu_build(), reason="needs vLLM's CPU build")
+ON_A_GPU = not is_cpu_build() and card_bytes() is not None
+# A GPU computes in 16 bits, and the references in 32.
+ROUNDING = 50 if ON_A_GPU else 1
+
+needs_vllm = pytest.mark.skipif(not (is_cpu_build() or ON_A_GPU), reason="needs vLLM's CPU build, or a GPU")
+needs_a_gpu = pytest.mark.skipif(not ON_A_GPU, reason="make test-gpu runs this")
 
 
 def code_blocks(page, language):
@@ -119,8 +125,11 @@ class SharedEngine:
 
 @contextmanager
 def shared_engine(folders, enable_dry=False, **settings):
+    if ON_A_GPU:  # with a cache of a given size, engines can start side by side
+        small = {"dtype": "float16", "kv_cache_memory_bytes": 2**31}
+        settings["vllm_kwargs"] = small | settings.get("vllm_kwargs", {})
     spec = InferenceSpec.parse({"input_column": "q", **settings})
-    setup = resolve_model(spec, Access()).engine_setup(gpus=0, executor=None)
+    setup = resolve_model(spec, Access()).engine_setup(gpus=0.05 if ON_A_GPU else 0, executor=None)
     with asyncio.Runner() as runner, mock.patch.dict("os.environ"):
         engine = VLLMEngine(replace(setup, needs=replace(setup.needs, dry=enable_dry)))
         runner.run(engine.start(PromptBuilder(spec).trial()))

@@ -15,6 +15,7 @@ from airflow_provider_rayllm.cluster.embedded import embedded_ray
 from tests.support.engines import code_blocks, needs_vllm
 from tests.support.fake_engine import FakeModel
 from tests.support.jobs import questions, read_output
+from tests.support.ray_cluster import connected_to
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 
@@ -27,22 +28,8 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def ray(cluster):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_AUTH_MODE", "token")
-        patch.setenv("RAY_AUTH_TOKEN", cluster.cluster.token)
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        import ray
-
-        # Ray read those variables when it was first imported, which another test may have done.
-        patch.setattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False)
-        ray._raylet.Config.initialize("")
-        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
-        ray.init(
-            address=(cluster.folder / "ray_current_cluster").read_text().strip(), _node_ip_address="127.0.0.1"
-        )
-        ray.data.DataContext.get_current().enable_progress_bars = False
+    with connected_to(cluster) as ray:
         yield ray
-        ray.shutdown()
 
 
 @pytest.fixture

@@ -1,13 +1,11 @@
 """What needs no real model. `test_text_model` and `test_encoders` compare the numbers with transformers."""
 
 import json
-import math
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_provider_rayllm.engines.vllm.labels import LabelTree
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.planning.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
@@ -21,42 +19,6 @@ SENTIMENT = ["NEGATIVE", "POSITIVE"]
 def give_a_head(job, labels):
     config = {"architectures": ["XForSequenceClassification"], "id2label": dict(enumerate(labels))}
     (job.model.folder / "config.json").write_text(json.dumps(config))
-
-
-def letters(label):
-    return list(label.lower().encode())
-
-
-def weigh(labels, next_letters):
-    tree = LabelTree(labels, letters)
-    asked = [(bytes(path).decode(), wanted) for path, wanted in tree.questions]
-    answers = [[math.log(next_letters[path][chr(one)]) for one in wanted] for path, wanted in asked]
-    return [path for path, _ in asked], tree.probabilities(answers)
-
-
-def test_labels_whose_first_tokens_differ_take_one_question():
-    assert weigh(["yes", "no"], {"": {"y": 0.3, "n": 0.1}}) == ([""], pytest.approx([0.75, 0.25]))
-
-
-def test_labels_that_start_alike_divide_their_share_where_they_part():
-    model = {"": {"c": 0.4, "d": 0.1}, "ca": {"t": 0.1, "r": 0.3}, "car": {"d": 0.2}}
-    asked, found = weigh(["cat", "dog", "car", "cards"], model)
-    assert asked == ["", "ca", "car"]
-    assert found == pytest.approx([0.8 * 0.25, 0.2, 0.8 * 0.75 * 0.8, 0.8 * 0.75 * 0.2])
-
-
-def test_more_labels_than_vllm_takes_at_once_and_all_of_them_unlikely():
-    tree = LabelTree([str(number) for number in range(200)], lambda label: [int(label)])
-    assert [len(wanted) for _, wanted in tree.questions] == [128, 72]
-    for _ in range(8):
-        assert not tree.warnings
-        assert tree.probabilities([[-2000] * 128, [-2000] * 72]) == pytest.approx([1 / 200] * 200)
-    assert "hardly ever start" in tree.warnings[0]
-
-
-def test_labels_with_equal_tokens_are_refused():
-    with pytest.raises(ConfigError, match="cannot tell 'yes' from 'Yes'"):
-        LabelTree(["Yes", "yes"], letters)
 
 
 @pytest.mark.parametrize("output_format", ["parquet", "jsonl"])

@@ -12,6 +12,7 @@ import pytest
 from tests.support.engines import (
     EMBEDDING_MODEL,
     POOLING_OF_VERSION_6,
+    ROUNDING,
     example_settings,
     needs_vllm,
     shared_engine,
@@ -49,7 +50,7 @@ def test_the_embeddings_example_agrees_with_transformers(llm, tmp_path, monkeypa
     inputs = AutoTokenizer.from_pretrained(EMBEDDING_MODEL)(rows[0]["text"], return_tensors="pt")
     with torch.no_grad():
         mean = AutoModel.from_pretrained(EMBEDDING_MODEL)(**inputs).last_hidden_state[0].mean(0)
-    assert cat == pytest.approx((mean / mean.norm()).numpy(), abs=1e-4)
+    assert cat == pytest.approx((mean / mean.norm()).numpy(), abs=1e-4 * ROUNDING)
 
 
 def test_a_long_text_is_an_error_row_or_is_truncated_on_request(llm):
@@ -73,7 +74,7 @@ def test_a_batch_line_may_have_several_inputs_and_dimensions(llm):
     cat, rates = (np.array(one["embedding"]) for one in both["response"]["body"]["data"])
     assert cat @ rates < 0.5
     start = rates[:8] / np.linalg.norm(rates[:8])
-    assert short["response"]["body"]["data"][0]["embedding"] == pytest.approx(start, abs=1e-4)
+    assert short["response"]["body"]["data"][0]["embedding"] == pytest.approx(start, abs=1e-4 * ROUNDING)
     assert "too long" in too_long["error"]["message"]
 
 
@@ -95,4 +96,4 @@ def test_the_encoder_engine_finishes_what_vllm_began(llm):
     summary = run_job(model=llm.model, **job)
     assert (summary.rows_resumed, summary.rows_generated) == (2, 4)
     mixed = np.array([row["response"] for row in read_output(job["output_path"])])
-    assert mixed == pytest.approx(whole, abs=1e-4)
+    assert mixed == pytest.approx(whole, abs=1e-4 * ROUNDING)

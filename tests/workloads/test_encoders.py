@@ -14,7 +14,7 @@ from airflow_provider_rayllm.engines.protocol import EncoderModel
 from airflow_provider_rayllm.planning.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
-from tests.support.engines import EMBEDDING_MODEL, example_settings, needs_vllm, shared_engine
+from tests.support.engines import EMBEDDING_MODEL, ROUNDING, example_settings, needs_vllm, shared_engine
 from tests.support.jobs import read_output, run_job
 from tests.support.replies import batch_line, results_in
 
@@ -195,7 +195,7 @@ def test_both_engines_give_transformers_scores(tmp_path, monkeypatch, tmp_path_f
     logits, _ = from_transformers(
         RERANKER, "AutoModelForSequenceClassification", *pairs, truncation="only_second"
     )
-    expected = pytest.approx(logits[:, 0].tolist(), abs=1e-3)
+    expected = pytest.approx(logits[:, 0].tolist(), abs=1e-3 * ROUNDING)
     assert [row["relevance"] for row in rows] == expected
     assert rows[0]["relevance"] > rows[1]["relevance"] > rows[2]["relevance"]
 

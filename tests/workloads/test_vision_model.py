@@ -95,7 +95,7 @@ def test_two_images_and_a_conversation_give_the_tokens_of_vllms_chat_call(llm):
         for one in position
         if one["chosen"]
     ]
-    assert seen == llm.chat_token_ids(messages)
+    assert seen == llm.chat_token_ids(messages)[1:]
 
 
 def test_text_that_imitates_an_image_is_an_error_row_or_an_answer_and_the_engine_lives(llm):

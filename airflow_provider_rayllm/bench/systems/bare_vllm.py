@@ -30,6 +30,9 @@ def measure_on(llm: Any, leg: Leg) -> Measurement:
     else:
         for_labels = _label_sampling(leg, llm.get_tokenizer()) if leg.spec.labels else None
         sampling = [_sampling(for_labels or request["sampling_params"]) for request in requests]
+        # This product's clock starts after its warm-up request too.
+        warm_up = _sampling((for_labels or requests[0]["sampling_params"]) | {"max_tokens": 1})
+        llm.chat([{"role": "user", "content": "Hello"}], warm_up, use_tqdm=False)
         first_request_at = time.time()
         outputs = answers = llm.chat(conversations, sampling, use_tqdm=False)
     last_result_at = time.time()
@@ -44,11 +47,11 @@ def measure_on(llm: Any, leg: Leg) -> Measurement:
 
 
 def _label_sampling(leg: Leg, tokenizer: Any) -> dict[str, Any]:
-    """A grammar of the labels is the usual way. A tuned script asks for their first token alone."""
+    """A grammar of the labels is the usual way. A tuned script asks for one token, if that will do."""
     labels = list(leg.spec.labels or ())
-    if leg.system != "vllm-tuned":
-        return {"temperature": 0, "max_tokens": 32, "structured_outputs": {"choice": labels}}
     first_tokens = [tokenizer.encode(label, add_special_tokens=False)[0] for label in labels]
+    if leg.system != "vllm-tuned" or len(set(first_tokens)) < len(labels):
+        return {"temperature": 0, "max_tokens": 32, "structured_outputs": {"choice": labels}}
     return {"temperature": 0, "max_tokens": 1, "allowed_token_ids": first_tokens}
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from airflow_provider_rayllm.engines.protocol import (
+    ON,
     Completion,
     EncoderModel,
     EngineDiedError,
@@ -42,6 +43,7 @@ class EncoderEngine:
         setup = self._setup
         rows = int(setup.settings.vllm_kwargs.get("max_num_seqs") or (_GPU_ROWS if setup.gpus else _CPU_ROWS))
         self.limits = EngineLimits(
+            accelerations={"batched_encoder": ON},
             max_sequences=rows,
             max_model_len=self._encoder.max_model_len,
             embedding_size=None if self._encoder.pooling == "head" else self._network.width,

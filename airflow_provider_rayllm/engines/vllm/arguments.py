@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_provider_rayllm.engines.cores import usable_cores
 from airflow_provider_rayllm.engines.protocol import EngineNeeds, EngineSetup
 from airflow_provider_rayllm.engines.vllm.gpu_memory import GIB, cache_bytes
-from airflow_provider_rayllm.engines.vllm.install import is_newest
+from airflow_provider_rayllm.engines.vllm.install import NEWEST, is_newest, version
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -60,6 +60,7 @@ def _cpu_threads(setup: EngineSetup) -> int:
 def engine_arguments(setup: EngineSetup, model: str, card_bytes: int | None) -> dict[str, Any]:
     needs = setup.needs
     arguments: dict[str, Any] = {"disable_log_stats": True, "use_tqdm_on_load": False}
+    arguments["scheduling_policy"] = "priority"  # for a row's follow-up requests; all others are equal
     if needs.context_may_shrink:
         arguments["max_model_len"] = -1  # the model's own, or as much of it as the cache holds
     if not setup.gpus:
@@ -83,9 +84,22 @@ def engine_arguments(setup: EngineSetup, model: str, card_bytes: int | None) -> 
         arguments.setdefault("tokenizer_revision", "main")  # vLLM would give it the model's revision
     if 0 < setup.gpus < 1:
         arguments |= _share_of_the_card(setup, arguments, card_bytes)
-    if setup.gpus and is_newest() and not needs.pooling and not _CHOOSE_GRAPHS & arguments.keys():
+    if not why_no_larger_graphs(setup):
         arguments["compilation_config"] = graph_sizes(arguments.get("max_num_seqs") or 1024)
     return arguments
+
+
+def why_no_speed_ups(setup: EngineSetup) -> str | None:
+    if not setup.gpus:
+        return "it needs a GPU"
+    if setup.needs.pooling:
+        return "it is for generative models"
+    return None if is_newest() else f"it needs vLLM {NEWEST}, and the cluster has {version()}"
+
+
+def why_no_larger_graphs(setup: EngineSetup) -> str | None:
+    chosen = sorted(_CHOOSE_GRAPHS & setup.settings.vllm_kwargs.keys())
+    return why_no_speed_ups(setup) or (f"vllm_kwargs sets {chosen[0]}" if chosen else None)
 
 
 def graph_sizes(sequences: int) -> dict[str, list[int]]:

@@ -8,11 +8,13 @@ import itertools
 import os
 import time
 from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from airflow_provider_rayllm.engines.protocol import (
+    ON,
     Completion,
     EngineDiedError,
     EngineLimits,
@@ -20,17 +22,18 @@ from airflow_provider_rayllm.engines.protocol import (
     EngineSetup,
     Request,
 )
+from airflow_provider_rayllm.engines.vllm.accelerations import LABEL_TREES, Accelerations
 from airflow_provider_rayllm.engines.vllm.arguments import could_use_fp8, engine_environment
+from airflow_provider_rayllm.engines.vllm.classifier import Classifier
 from airflow_provider_rayllm.engines.vllm.install import is_untested, require_vllm, version_warnings
 from airflow_provider_rayllm.engines.vllm.internals import core_process
 from airflow_provider_rayllm.engines.vllm.labels import LabelTree
 from airflow_provider_rayllm.engines.vllm.launch import engine_config, launch
 from airflow_provider_rayllm.engines.vllm.log import ErrorLog
 from airflow_provider_rayllm.engines.vllm.nodes import OtherNodes
-from airflow_provider_rayllm.engines.vllm.parsers import check_parsers, needs_parsing
+from airflow_provider_rayllm.engines.vllm.parsers import ReasoningArguments, check_parsers, needs_parsing
 from airflow_provider_rayllm.engines.vllm.requests import (
     Generation,
-    next_token_params,
     pooling_params,
     refusals,
     to_completion,
@@ -38,11 +41,12 @@ from airflow_provider_rayllm.engines.vllm.requests import (
 )
 from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.models.adapters import Adapter
-from airflow_provider_rayllm.spec.sampling import SamplingParams as Sampling
+from airflow_provider_rayllm.waiting import all_or_none
 
 if TYPE_CHECKING:
+    from vllm import RequestOutput, SamplingParams
     from vllm.config import VllmConfig
-    from vllm.inputs import TokensPrompt
+    from vllm.inputs import EngineInput, TokensPrompt
     from vllm.lora.request import LoRARequest
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -68,14 +72,15 @@ class VLLMEngine:
         self._in_flight: dict[int, tuple[str, dict[str, int]]] = {}
         """By ``id(request)``: its name in vLLM, and the tokens last seen of each of its answers."""
         self._adapters: dict[Adapter, asyncio.Future[LoRARequest]] = {}
-        self._label_questions = functools.lru_cache(maxsize=8)(self._questions_for)
+        self._classifier = functools.lru_cache(maxsize=8)(self._classifier_for)
 
     async def start(self, trial: Request) -> None:
         try:
             if self._is_running:
                 await asyncio.to_thread(_check_trial, trial, self._llm.vllm_config)
             else:
-                await asyncio.to_thread(self._launch, trial)
+                accelerations = await asyncio.to_thread(self._launch, trial)
+                self._accelerations = await accelerations.states(self._llm)
             # What vLLM refuses or dies of here, it would for every row.
             sampling = trial.sampling.model_copy(update=_ONE_TOKEN)
             warm_up = await self.answer(replace(trial, sampling=sampling, token_ids=[0]))
@@ -88,58 +93,73 @@ class VLLMEngine:
             cache_tokens=config.cache_config.kv_cache_size_tokens,
             embedding_size=warm_up.dimensions or None,
             could_use_fp8=could_use_fp8(self._setup, config),
+            accelerations=self._accelerations,
             warnings=version_warnings(),
         )
 
-    def _launch(self, trial: Request) -> None:
+    def _launch(self, trial: Request) -> Accelerations:
         self._other_nodes = OtherNodes(self._setup)
         self._other_nodes.copy_folder(self._errors.folder)
         config = engine_config(self._setup, self._other_nodes.fetch_model())
         _check_trial(trial, config)  # before the minutes that a start can take
+        accelerations = Accelerations(self._setup, config)
         self._llm = launch(self._setup, config, self.load, self._errors)
         self._model_defaults, self._is_running = config.model_config.get_diff_sampling_param(), True
+        return accelerations
 
     async def answer(self, request: Request) -> Completion:
-        if request.options.labels and not self._setup.needs.pooling:
-            return await self._weigh_labels(request)
-        first, *others = await self._answer_all([request, *request.further])
-        first.add_further(others)
-        return first
-
-    async def _weigh_labels(self, request: Request) -> Completion:
-        tree, questions = self._label_questions(request.options.labels)
-        prompt = request.token_ids or []
-        # After the first, each question finds the prompt in the cache.
-        answers = await self._answer_all(
-            [
-                replace(request, sampling=sampling, token_ids=prompt + path, images=list(request.images))
-                for path, sampling in questions
-            ]
-        )
-        scores = tree.probabilities([answer.scores for answer in answers])
-        cached = min(answers[0].cached_tokens, len(prompt))
-        return Completion(len(prompt), cached_tokens=cached, warnings=tree.warnings, scores=scores)
-
-    def _questions_for(self, labels: Sequence[str]) -> tuple[LabelTree, list[tuple[list[int], Sampling]]]:
+        if pooling := self._setup.needs.pooling:
+            first, *others = await all_or_none(
+                [self._pool(one, pooling) for one in (request, *request.further)]
+            )
+            first.add_further(others)
+            return first
+        if labels := request.options.labels:
+            return await self._classifier(labels).classify(request)
         tokenizer = self._llm.renderer.get_tokenizer()
+        generation = Generation(request, self._llm.vllm_config, tokenizer, self._model_defaults)
+        output = await self._generate(request, generation.params, reasoning=generation.reasoning)
+        if output.prompt_logprobs or output.outputs[0].logprobs:
+            completion = await asyncio.to_thread(to_completion, output, tokenizer)
+        else:
+            completion = to_completion(output, tokenizer)
+        if parser := generation.parser:
+            completion.warnings = parser.warnings
+            for one in output.outputs:
+                parser.split(completion.choices[one.index], list(one.token_ids))
+        return completion
+
+    def _classifier_for(self, labels: Sequence[str]) -> Classifier:
+        tokenizer, longest = self._llm.renderer.get_tokenizer(), self._llm.model_config.max_model_len - 1
         tree = LabelTree(labels, lambda label: tokenizer.encode(label, add_special_tokens=False))
-        return tree, [(list(path), Sampling(logprob_token_ids=wanted)) for path, wanted in tree.questions]
+        return Classifier(tree, self._generate, longest if self._accelerations[LABEL_TREES] == ON else 0)
 
-    async def _answer_all(self, requests: Sequence[Request]) -> list[Completion]:
-        if len(requests) == 1:
-            return [await self._answer_or_abort(requests[0])]
-        tasks = [asyncio.ensure_future(self._answer_or_abort(one)) for one in requests]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+    async def _pool(self, request: Request, pooling: str) -> Completion:
+        async with self._sending(request) as (prompt, name, lora):
+            output = await _last(self._llm.encode(prompt, pooling_params(request, pooling), name, lora))
+        return to_pooled_completion(output, pooling)
 
-    async def _answer_or_abort(self, request: Request) -> Completion:
+    async def _generate(
+        self,
+        request: Request,
+        params: SamplingParams,
+        priority: int = 0,
+        reasoning: ReasoningArguments | None = None,
+    ) -> RequestOutput:
+        reasoning = reasoning or {}
+        async with self._sending(request) as (prompt, name, lora):
+            return await _last(
+                self._llm.generate(prompt, params, name, lora_request=lora, priority=priority, **reasoning)
+            )
+
+    @asynccontextmanager
+    async def _sending(self, request: Request) -> AsyncIterator[tuple[EngineInput, str, LoRARequest | None]]:
+        """Gives the prompt, a name and the adapter. An error or a cancellation ends the request in vLLM."""
         name = str(next(self._request_ids))
         self._in_flight[id(request)] = name, {}
         try:
-            return await self._answer(request, name)
+            prompt = await self._render(request)
+            yield prompt, name, await self._lora_request(request.adapter) if request.adapter else None
         except (Exception, asyncio.CancelledError) as error:
             is_dead = self._llm.errored or type(error).__name__ == "EngineDeadError"
             if not is_dead:  # vLLM aborts a request itself only once it has finished adding it
@@ -159,45 +179,16 @@ class VLLMEngine:
         seen |= generated_tokens(self._llm, name)  # the sum must not fall when one of n answers ends
         return sum(seen.values())
 
-    async def _answer(self, request: Request, name: str) -> Completion:
-        llm = self._llm
+    async def _render(self, request: Request) -> EngineInput:
         prompt: TokensPrompt = {"prompt_token_ids": list(request.token_ids or ())}
         if request.images:
             prompt["multi_modal_data"] = {"image": request.images}
         # The renderer prepares images on a thread. Given a plain prompt, the engine would do it on the loop.
         with refusals(Exception if request.images else ValueError):  # image processors raise many kinds
             try:
-                rendered = await llm.renderer.process_for_engine_async(prompt, time.time())
+                return await self._llm.renderer.process_for_engine_async(prompt, time.time())
             finally:
                 request.images.clear()  # makes room for those of later rows
-        adapter = await self._lora_request(request.adapter) if request.adapter else None
-        if pooling := self._setup.needs.pooling:
-            params = pooling_params(request, pooling)
-            pooled = await _last(llm.encode(rendered, params, name, lora_request=adapter))
-            return to_pooled_completion(pooled, pooling)
-        if request.options.labels:
-            wanted = request.sampling.logprob_token_ids or []
-            output = await _last(
-                llm.generate(rendered, next_token_params(wanted), name, lora_request=adapter)
-            )
-            found = (output.outputs[0].logprobs or [])[0]
-            logprobs = [found[token].logprob for token in wanted]
-            return Completion(0, cached_tokens=output.num_cached_tokens or 0, scores=logprobs)
-
-        tokenizer = llm.renderer.get_tokenizer()
-        generation = Generation(request, llm.vllm_config, tokenizer, self._model_defaults)
-        output = await _last(
-            llm.generate(rendered, generation.params, name, lora_request=adapter, **generation.reasoning)
-        )
-        if output.prompt_logprobs or output.outputs[0].logprobs:
-            completion = await asyncio.to_thread(to_completion, output, tokenizer)
-        else:
-            completion = to_completion(output, tokenizer)
-        if parser := generation.parser:
-            completion.warnings = parser.warnings
-            for one in output.outputs:
-                parser.split(completion.choices[one.index], list(one.token_ids))
-        return completion
 
     def _lora_request(self, adapter: Adapter) -> asyncio.Future[LoRARequest]:
         if adapter not in self._adapters:

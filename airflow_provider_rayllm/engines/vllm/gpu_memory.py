@@ -35,7 +35,7 @@ def cache_bytes(budget: float, weight_bytes: int) -> int | None:
     Engines whose caches are given can start together.
     """
     cache = int(budget) - weight_bytes - _CONTEXT_BYTES - _WORKING_BYTES
-    return cache if cache >= budget / 2 else None
+    return cache if cache >= budget / 3 else None
 
 
 @contextmanager

@@ -1,20 +1,16 @@
 """Each label's probability as the start of a generative model's answer, with no grammar."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from airflow_provider_rayllm.errors import ConfigError
 
 Tokens = tuple[int, ...]
+Answers = Mapping[Tokens, Sequence[float]]
+"""For each fork that was asked, the logprobs of its ways on."""
 
-_MOST_IDS = 128  # in vLLM's logprob_token_ids
-_UNLIKELY, _ROWS_TO_WARN = 0.001, 8
-_LABELS_ARE_UNLIKELY = (
-    "For several rows the model would hardly ever start its answer with one of the labels, so their "
-    "probabilities say little. Name the labels in the prompt, spell them as the model would, and turn off "
-    "its thinking."
-)
+TOLERANCE = 0.01
 
 
 class LabelTree:
@@ -22,6 +18,7 @@ class LabelTree:
 
     At each such fork its probabilities for the ways on are renormalised, as a grammar would have them. A
     label that ends at a fork, being the start of another, gets whatever does not go on to a longer one.
+    The labels behind a fork that was not asked get equal parts of what reaches it.
     """
 
     def __init__(self, labels: Sequence[str], encode: Callable[[str], Sequence[int]]) -> None:
@@ -35,40 +32,61 @@ class LabelTree:
             self._labels[tokens] = label
             for at, token in enumerate(tokens):
                 ways[tokens[:at]].add(token)
-        self._forks = {path: sorted(on) for path, on in ways.items() if len(on) > 1 or path in self._labels}
-        self.questions = [
-            (path, on[at : at + _MOST_IDS])
-            for path, on in self._forks.items()
-            for at in range(0, len(on), _MOST_IDS)
-        ]
-        """The tokens to add to the prompt, and those whose logprobs are wanted after them."""
-        self._unlikely_in_a_row = 0
-
-    def probabilities(self, answers: Sequence[Sequence[float]]) -> list[float]:
-        """``answers`` has the logprobs for each of `questions`."""
-        logprobs: dict[Tokens, dict[int, float]] = defaultdict(dict)
-        for (path, tokens), answer in zip(self.questions, answers, strict=True):
-            logprobs[path] |= dict(zip(tokens, answer, strict=True))
-        is_unlikely = () in logprobs and sum(map(math.exp, logprobs[()].values())) < _UNLIKELY
-        self._unlikely_in_a_row = self._unlikely_in_a_row + 1 if is_unlikely else 0
-        shares = {path: _shares(found, path in self._labels) for path, found in logprobs.items()}
-        return [
-            math.prod(
-                shares[tokens[:at]][on] for at, on in enumerate((*tokens, None)) if tokens[:at] in shares
-            )
+        self.forks = {path: sorted(on) for path, on in ways.items() if len(on) > 1 or path in self._labels}
+        """The tokens that can follow each."""
+        self.first_fork = min(self.forks)
+        self._routes = [
+            [
+                (tokens[:at], self._way(tokens, at))
+                for at in range(len(tokens) + 1)
+                if tokens[:at] in self.forks
+            ]
             for tokens in self._labels
         ]
+        self._labels_behind = Counter(fork for route in self._routes for fork, _ in route)
 
-    @property
-    def warnings(self) -> list[str]:
-        """About the latest rows."""
-        return [_LABELS_ARE_UNLIKELY] if self._unlikely_in_a_row >= _ROWS_TO_WARN else []
+    def _way(self, tokens: Tokens, at: int) -> int:
+        """To end there is the last way."""
+        return self.forks[tokens[:at]].index(tokens[at]) if at < len(tokens) else -1
+
+    def weigh(self, answers: Answers) -> tuple[list[float], list[Tokens]]:
+        """Each label's probability, and the forks to ask next.
+
+        Once there are none, each is within `TOLERANCE` of the exact one, and the likeliest is the same.
+        """
+        shares = {fork: _shares(found, fork in self._labels) for fork, found in answers.items()}
+        probabilities, best, unasked = [], 0.0, dict[Tokens, float]()
+        for route in self._routes:
+            probability = 1.0
+            for fork, way in route:
+                if fork not in shares:
+                    unasked[fork] = probability
+                    probability /= self._labels_behind[fork]
+                    break
+                probability *= shares[fork][way]
+            else:
+                best = max(best, probability)
+            probabilities.append(probability)
+        # At worst, one label has all that reaches a fork.
+        inexact = [
+            fork for fork, all_ in unasked.items() if all_ - all_ / self._labels_behind[fork] > TOLERANCE
+        ]
+        return probabilities, inexact or [fork for fork, all_ in unasked.items() if all_ > best]
+
+    def with_those_behind(self, forks: Sequence[Tokens]) -> tuple[Tokens, ...]:
+        asked = set(forks)
+        return tuple(one for one in self.forks if any(one[:at] in asked for at in range(len(one) + 1)))
 
 
-def _shares(logprobs: Mapping[int, float], may_end: bool) -> dict[int | None, float]:
-    top = 0 if may_end else max(logprobs.values())
-    weights: dict[int | None, float] = {token: math.exp(value - top) for token, value in logprobs.items()}
+def nodes_of(forks: Iterable[Tokens]) -> set[Tokens]:
+    """What a model must read to answer at these."""
+    return {path[:length] for path in forks for length in range(1, len(path) + 1)}
+
+
+def _shares(logprobs: Sequence[float], may_end: bool) -> list[float]:
+    top = 0 if may_end else max(logprobs)
+    weights = [math.exp(value - top) for value in logprobs]
     if may_end:
-        weights[None] = max(0.0, 1 - sum(weights.values()))
-    total = sum(weights.values())
-    return {token: weight / total for token, weight in weights.items()}
+        weights.append(max(0.0, 1 - sum(weights)))
+    total = sum(weights)
+    return [weight / total for weight in weights]

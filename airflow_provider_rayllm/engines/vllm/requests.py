@@ -108,7 +108,7 @@ def _sampling_arguments(sampling: SamplingParams, model_defaults: Mapping[str, A
     return arguments
 
 
-def next_token_params(wanted: list[int]) -> vllm.SamplingParams:
+def next_token_params(wanted: list[int] | None) -> vllm.SamplingParams:
     """For the logprobs of these tokens after the prompt: one forward pass, and no text."""
     from vllm import sampling_params as vllm
 
