@@ -57,16 +57,12 @@ class ModelConfig:
     @property
     def context_bytes(self) -> int | None:
         """The most that the whole context takes of a cache in 16 bits."""
-        match self.values.get("text_config") or self.values, self.max_model_len:
-            case {
-                "num_hidden_layers": int(layers),
-                "num_attention_heads": int(heads),
-                "hidden_size": int(width),
-                **rest,
-            }, int(tokens):
-                head_size = rest.get("head_dim") or width // heads
-                return int(4 * tokens * layers * (rest.get("num_key_value_heads") or heads) * head_size)
-        return None
+        text, tokens = self.values.get("text_config") or self.values, self.max_model_len
+        layers, heads, width = map(text.get, ("num_hidden_layers", "num_attention_heads", "hidden_size"))
+        if not (tokens and layers and heads and width):
+            return None
+        per_token = (text.get("num_key_value_heads") or heads) * (text.get("head_dim") or width // heads)
+        return 4 * tokens * layers * per_token if isinstance(per_token, int) else None
 
     @property
     def generation_defaults(self) -> Mapping[str, Any]:

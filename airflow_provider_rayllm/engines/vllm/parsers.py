@@ -125,7 +125,7 @@ class AnswerParser:
         for name in sampling.keys() & shared:
             setattr(self._request, name, sampling[name])
         self._request = request = cast("ChatCompletionRequest", parser.adjust_request(self._request))
-        sampling.update({name: getattr(request, name) for name in shared})
+        sampling.update({name: value for name in shared if (value := getattr(request, name)) is not None})
         if not parser.reasoning_parser:
             return {}
         self._markers = parser.reasoning_parser.reasoning_start_str, parser.reasoning_parser.reasoning_end_str

@@ -22,6 +22,14 @@ from airflow_provider_rayllm.engines.vllm.internals.attention.tree import TreeAt
 class BatchWorker(Worker):
     _parts: tuple[DecodeAttention | TreeAttention, ...] = ()
 
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        # Each row computes anew the part of a shared start that does not fill a block, and vLLM's hold 64.
+        cache, layers = self.cache_config, self.compilation_config.static_forward_context.values()
+        is_plain = all(type(getattr(one, "impl", None)) is FlashAttentionImpl for one in layers)
+        if is_plain and cache.cache_dtype == "auto" and not cache.user_specified_block_size:
+            cache.block_size, cache.user_specified_block_size = 16, True
+
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
         runner = self.model_runner
@@ -76,7 +84,7 @@ def _obstacle(runner: GPUModelRunner) -> str | None:
     is_plain = (
         type(spec) is AttentionSpec
         and cache.manager_config.manager_cls is FullAttentionManager
-        and (cache.block_size, spec.head_size_v) == (16, spec.head_size)
+        and (groups[0].kernel_block_size, spec.head_size_v) == (None, spec.head_size)
         and not (model.rswa_window or model.attention_chunk_size or model.is_diffusion or model.uses_mrope)
         and all(
             (layer.attn_type, layer.sliding_window, layer.logits_soft_cap) == ("decoder", (-1, -1), 0)
