@@ -46,6 +46,7 @@ _TICKET = {
     "wants_refund": {"type": "boolean"},
 }
 _SCHEMA = {"type": "object", "properties": _TICKET, "required": list(_TICKET), "additionalProperties": False}
+_SMALL_BLOCKS = {"block_size": 16}
 _BARE_LEGS = ("rayllm", "vllm", "vllm-tuned")
 
 
@@ -121,8 +122,17 @@ _SHARED_PREFIX = Workload(
     max_tokens=16,
     make_prompts=_shared_prefix,
     vllm_kwargs={"gpu_memory_utilization": 0.3},
+    tuned_kwargs=_SMALL_BLOCKS,
 )
-_TICKETS = Workload("llama-3.1-8b", 10_000, 0, _short_rows(65), instruction_words=1000, legs=_BARE_LEGS)
+_TICKETS = Workload(
+    "llama-3.1-8b",
+    10_000,
+    0,
+    _short_rows(65),
+    instruction_words=1000,
+    legs=_BARE_LEGS,
+    tuned_kwargs=_SMALL_BLOCKS,
+)
 
 WORKLOADS = {
     "chat": _CHAT,
@@ -133,7 +143,9 @@ WORKLOADS = {
     ),
     "shared-prefix": _SHARED_PREFIX,
     "shared-prefix-spread": replace(_SHARED_PREFIX, files=8, legs=("rayllm", "vllm-sorted", "vllm-tuned")),
-    "long-tail": Workload("llama-3.1-8b", rows=3000, max_tokens=2000, make_prompts=_long_tail),
+    "long-tail": Workload(
+        "llama-3.1-8b", rows=3000, max_tokens=2000, make_prompts=_long_tail, tuned_kwargs=_SMALL_BLOCKS
+    ),
     "classify": replace(_TICKETS, settings={"task": "classify", "labels": _LABELS}),
     "classify-77": replace(
         _TICKETS, settings={"task": "classify", "labels": _INTENTS}, legs=("rayllm", "vllm-tuned")
@@ -147,7 +159,7 @@ WORKLOADS = {
             # Random weights would fill every gap with whitespace.
             "structured_outputs": {"json_schema": _SCHEMA, "disable_any_whitespace": True},
         },
-        tuned_kwargs={"max_num_batched_tokens": 2048},
+        tuned_kwargs={"max_num_batched_tokens": 2048, **_SMALL_BLOCKS},
     ),
     "embed": Workload(
         None,

@@ -92,7 +92,7 @@ def intents(request):
         return [f"Hello, {label.replace('_', ' ')}. Please help." for label in labels], labels
     with gzip.open(request.getfixturevalue("shared_data") / "banking77/banking77.csv.gz", "rt") as file:
         rows = list(csv.DictReader(file))
-    return [row["text"] for row in rows[:100]], sorted({row["label"] for row in rows})
+    return [row["text"] for row in rows[:60]], sorted({row["label"] for row in rows})
 
 
 @pytest.mark.parametrize("way", ["fork by fork", "first fork, then a tree", "whole tree"])

@@ -1,11 +1,14 @@
 """Runs a `PackedTree` as if each of its branches alone followed the prompt."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
+from vllm import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -59,6 +62,9 @@ class TreeAttention:
         for new in scheduled.scheduled_new_reqs:  # a preempted request comes anew
             if tree := PackedTree.carried_by(new.sampling_params):
                 self._requests[new.req_id] = _Request(tree, new.prompt_len - len(tree.tokens))
+                # Those ids were for the scheduler, and the runner would upload each request's.
+                new.sampling_params = params = copy.copy(cast(SamplingParams, new.sampling_params))
+                params.prompt_logprob_token_ids = None
 
     def _prepare(self, input_batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
         # The slots in the cache follow from the positions, so those change only afterwards.
@@ -118,11 +124,19 @@ class TreeAttention:
         scores = [
             compute_token_logprobs(logits_fn(hidden_states[at]), ids) for at, ids in zip(*parts, strict=True)
         ]
+        # One copy for the step. It is complete by the time that vLLM reads the step's output.
+        on_the_host = (on_the_card := torch.cat(scores)).to("cpu", non_blocking=True)
         finished = {}
-        for piece, own in zip(self._pieces, torch.cat(scores).split(counts), strict=True):
-            piece.request.scores.append(own[:, : max(map(len, piece.request.tree.wanted))])
-            if piece.nodes.stop == len(piece.request.tree.tokens):
-                finished[piece.name] = torch.cat(self._requests.pop(piece.name).scores)
+        for piece, own, copied in zip(
+            self._pieces, on_the_card.split(counts), on_the_host.split(counts), strict=True
+        ):
+            tree, earlier = piece.request.tree, piece.request.scores
+            width = max(map(len, tree.wanted))
+            if piece.nodes.stop < len(tree.tokens):
+                earlier.append(own[:, :width])
+            else:
+                finished[piece.name] = torch.cat([*earlier, own[:, :width]]) if earlier else copied[:, :width]
+                del self._requests[piece.name]
         return finished
 
     def _upload(self, values: ArrayLike, dtype: torch.dtype = torch.int64) -> torch.Tensor:
