@@ -56,7 +56,8 @@ def run_jobs(legs, card):
                 sys.exit(f"== {title} failed: {done.error}")
             off = {name: state for name, state in done.accelerations.items() if state != "on"}
             more = f"{done.prompt_tokens - done.cached_tokens} + {done.generated_tokens} tokens, "
-            more += f"{done.engines} engine(s), limited by {done.limited_by}, start {done.first_request_at - began:.0f} s {off or ''}"
+            more += f"{done.engines} engine(s), {done.engine_restarts} restart(s), "
+            more += f"start {done.first_request_at - began:.0f} s {off or ''}"
             card.report(
                 title, done.rows_done, done.first_request_at, done.rows_done / done.rows_per_second, more
             )

@@ -1,6 +1,8 @@
 """What a worker reserves, and how engines share a card."""
 
+import json
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -8,10 +10,12 @@ from airflow_provider_rayllm.engines.protocol import EngineSetup
 from airflow_provider_rayllm.engines.vllm.arguments import engine_arguments
 from airflow_provider_rayllm.engines.vllm.gpu_memory import GIB, start_lock
 from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.planning.model import resolve_model
 from airflow_provider_rayllm.pool.packing import Card, engines_per_card
 from airflow_provider_rayllm.pool.placement import plan_placement
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.inference import InferenceSpec
+from airflow_provider_rayllm.spec.job import JobSpec
 from tests.support.jobs import LocalBackend
 
 TWO_BY_TWO = [{"CPU": 8}, {"CPU": 8, "GPU": 2}, {"CPU": 8, "GPU": 2}]
@@ -68,9 +72,28 @@ def test_a_cpu_build_needs_no_flag_and_one_core():
     ],
 )
 def test_engines_share_a_card_only_where_that_is_faster(weights, cores, rows, engines, reason):
-    chosen, why = engines_per_card(Card(80 * GIB, cores), int(weights * GIB), rows)
+    setup = EngineSetup(spec(), Access(), weight_bytes=int(weights * GIB))
+    chosen, why = engines_per_card(Card(80 * GIB, cores), setup, rows)
     assert chosen == engines
     assert reason in why
+
+
+@pytest.mark.parametrize(
+    ("layers", "tokens", "engines"), [(32, 40_960, 2), (32, 262_144, 1), (None, 8192, 1)]
+)
+def test_structured_answers_share_a_card_if_each_engine_holds_the_whole_context(job, layers, tokens, engines):
+    shape = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}
+    config = shape | {"num_hidden_layers": layers, "max_position_embeddings": tokens}
+    (job.model.folder / "config.json").write_text(json.dumps(config))
+    settings = job.settings(sampling_params={"structured_outputs": {"json_object": True}})
+    setup = resolve_model(JobSpec.parse(settings), Access()).engine_setup(1, None)
+    assert engines_per_card(Card(80 * GIB, 16), replace(setup, weight_bytes=15 * GIB), 10_000)[0] == engines
+
+
+def test_an_engine_leaves_some_of_a_whole_card_free():
+    assert (
+        engine_arguments(EngineSetup(spec(), Access(), gpus=1), "m", None)["gpu_memory_utilization"] == 0.92
+    )
 
 
 @pytest.mark.slow
@@ -82,6 +105,7 @@ def test_a_small_model_gets_several_engines_on_its_card_and_the_log_says_why(job
     summary = job.succeed(accelerator_type="H100", backend=LocalBackend(card=Card(80 * GIB, 16)))
     assert [start["gpus"] for start in job.model.events("starts")] == [0.5, 0.5]
     assert "Running 2 engine(s) on each GPU" in caplog.text
+    assert summary.accelerations == {"two_engines": "on"}
     assert 0 < summary.gpu_seconds <= summary.total_seconds
 
 

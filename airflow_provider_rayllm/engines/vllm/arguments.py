@@ -65,6 +65,9 @@ def engine_arguments(setup: EngineSetup, model: str, card_bytes: int | None) -> 
         arguments["max_model_len"] = -1  # the model's own, or as much of it as the cache holds
     if not setup.gpus:
         arguments |= _CPU_ARGUMENTS | {"kv_cache_memory_bytes": _cpu_cache_bytes(setup)}
+    if setup.gpus >= 1:
+        # vLLM 0.36 leaves free only what its warm-up needed, and a step of many short prompts needs more.
+        arguments["gpu_memory_utilization"] = _MEMORY_SHARE
     if setup.executor:
         arguments["distributed_executor_backend"] = setup.executor
     if needs.pooling:

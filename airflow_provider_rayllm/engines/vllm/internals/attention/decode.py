@@ -4,6 +4,7 @@ FlashAttention 3 gives each of them a tile made for 64 or more tokens, and reads
 every sequence that shares it. Here that start is read once, and the rest by a kernel for single tokens.
 """
 
+import sys
 from dataclasses import replace
 
 import torch
@@ -22,6 +23,10 @@ from airflow_provider_rayllm.engines.vllm.internals.attention import hooks, step
 from airflow_provider_rayllm.engines.vllm.internals.attention.decode_kernel import attend
 from airflow_provider_rayllm.engines.vllm.internals.attention.step import Step, StepPlanner
 
+# FlashAttention splits the context of short queries, and keeps a row for each split of each token. Left to
+# itself, it takes over a GiB for a step of 16,384 tokens, whose queries fill the card without any split.
+_SPLIT_ROWS = 16_384
+
 
 class DecodeAttention:
     def __init__(self, runner: GPUModelRunner, layers: list[FlashAttentionImpl]) -> None:
@@ -31,6 +36,11 @@ class DecodeAttention:
         self._planner, self._step = StepPlanner(builder.block_size, self._cache_heads), Step()
         self._singles, self._no_lse = 0, torch.zeros(1, 1, dtype=torch.float32, device=runner.device)
         self._build_for_flash, builder.build = builder.build, self._build  # type: ignore[method-assign]
+        self._builder, self._most_splits, builder.max_cudagraph_size = (
+            builder,
+            builder.max_num_splits,
+            sys.maxsize,
+        )
         hooks.avoid_whole_graphs(runner, lambda: self._step != Step())
         for layer in layers:
             hooks.replace_attention(layer, self._attend)
@@ -60,6 +70,7 @@ class DecodeAttention:
                 num_reqs=batch.num_reqs - singles,
                 num_actual_tokens=batch.num_actual_tokens - singles,
             )
+        self._builder.max_num_splits = max(1, min(self._most_splits, _SPLIT_ROWS // batch.num_actual_tokens))
         return self._build_for_flash(common_prefix_len, batch, fast_build)
 
     def _attend(
