@@ -9,8 +9,8 @@ from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 _FAILED_STARTS = 3
 _HEALTHY_SECONDS = 1800
 _IN_THE_CODE = re.compile(r"(Attribute|Import|ModuleNotFound|Name|Syntax)Error\b")
-# One odd row can cause these too, and is then found and set aside.
-_IN_THE_CODE_OR_A_ROW = re.compile(r"(NotImplemented|Type)Error\b")
+# Later on, one odd row can cause these, and is then found and set aside.
+_IN_THE_CODE_AT_A_START = re.compile(rf"{_IN_THE_CODE.pattern}|(NotImplemented|Type)Error\b")
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,10 @@ class RestartBudget:
     def __init__(self, max_restarts: int) -> None:
         self._max_restarts = max_restarts
         self._restarts = self._failed_starts = 0
-        self._has_answered, self._errors_in_the_code = False, set[str]()
+        self._errors_in_the_code = set[str]()
 
-    def _incurable(self, failure: EngineFailure) -> RayLLMError | None:
-        found = _IN_THE_CODE.match(failure.cause)
-        if not (
-            found := found or (None if self._has_answered else _IN_THE_CODE_OR_A_ROW.match(failure.cause))
-        ):
+    def _incurable(self, failure: EngineFailure, kinds: re.Pattern[str]) -> RayLLMError | None:
+        if not (found := kinds.match(failure.cause)):
             return None
         if found[0] not in self._errors_in_the_code:
             self._errors_in_the_code.add(found[0])
@@ -79,7 +76,7 @@ class RestartBudget:
 
     def after_a_failed_start(self, failure: EngineFailure) -> RayLLMError | None:
         """The reason to give this place up, if there is one."""
-        if error := self._incurable(failure):
+        if error := self._incurable(failure, _IN_THE_CODE_AT_A_START):
             return error
         self._restarts += 1
         self._failed_starts += failure.kind != "lost"
@@ -89,14 +86,14 @@ class RestartBudget:
     def after(self, service: Service) -> RayLLMError | None:
         """The reason to give this place up, if there is one."""
         assert service.failure
-        self._has_answered |= service.windows_saved > 0
-        if error := self._incurable(service.failure):
-            return error
         is_a_loss = service.failure.kind in ("killed", "lost")
         # An engine that dies after every few answers does get further, but at the price of a start each time.
         got_further = service.windows_saved > 0 if is_a_loss else service.windows_saved >= 1
         if got_further or service.found_a_bad_row or service.seconds > _HEALTHY_SECONDS:
             self._restarts = 0
+            self._errors_in_the_code.clear()
+        if error := self._incurable(service.failure, _IN_THE_CODE):
+            return error
         self._restarts, self._failed_starts = self._restarts + 1, 0
         if self._restarts <= self._max_restarts:
             return None

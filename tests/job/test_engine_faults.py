@@ -40,8 +40,8 @@ def test_restarts_are_bounded_and_the_error_is_the_engines(job):
     assert job.model.starts() == 6
 
 
-@pytest.mark.parametrize("cause", ["AttributeError: no num_preempted_reqs", "TypeError: cannot unpack"])
-def test_an_error_in_the_code_fails_the_job_at_its_first_repeat(job, cause):
+def test_an_error_in_the_code_fails_the_job_at_its_first_repeat(job):
+    cause = "AttributeError: no num_preempted_reqs"
     job.write(40)
     job.model.configure(die_after=0, die_always=True, last_words=cause)
     error = job.fail().error
@@ -53,17 +53,19 @@ def test_an_error_in_the_code_fails_the_job_at_its_first_repeat(job, cause):
     job.succeed(max_failed_rows=0)
 
 
-def test_a_missing_module_fails_the_job_at_the_second_start_and_for_good(job, mocker):
-    start = mocker.patch.object(FakeEngine, "start", side_effect=ModuleNotFoundError("No module named 'x'"))
+@pytest.mark.parametrize("kind", [ModuleNotFoundError, TypeError])
+def test_an_error_in_the_code_fails_the_job_at_the_second_start_and_for_good(job, mocker, kind):
+    start = mocker.patch.object(FakeEngine, "start", side_effect=kind("No module named 'x'"))
     job.write(4)
     status = asyncio.run(attempt_for(JobRequest(run=JobSpec.parse(job.settings()))).run())
     assert (start.call_count, status.retryable) == (2, False)
     assert "No module named 'x'" in status.summary.error
 
 
-def test_a_type_error_that_one_row_causes_costs_only_that_row(job):
-    job.write(100)
-    job.model.configure(die_on="question 70", last_words="TypeError: cannot unpack")
+@pytest.mark.parametrize("rows", [2, 100])
+def test_a_type_error_that_one_row_causes_costs_only_that_row(job, rows):
+    job.write(rows)
+    job.model.configure(die_on=f"question {rows - 1}", last_words="TypeError: cannot unpack")
     assert job.succeed().rows_failed == 1
 
 
