@@ -1,6 +1,6 @@
-"""How vLLM writes the chats of a model whose format is its own code. An upgrade can change that.
+"""How a model's chats are written, as far as an upgrade can change it.
 
-A Jinja template needs none of this: it is among the model's files, and so in the model's fingerprint.
+A Jinja template needs no sample: it is among the model's files, and so in the model's fingerprint.
 """
 
 import logging
@@ -16,18 +16,18 @@ from airflow_provider_rayllm.inference.renderer import Renderer
 from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.models.fetch import cache_folder, without_weights
 from airflow_provider_rayllm.models.identity import ModelIdentity
-from airflow_provider_rayllm.planning.fingerprint import CHAT_FORMAT
+from airflow_provider_rayllm.planning.fingerprint import CHAT_FORMAT, NEWER_CHAT_FORMAT, NO_GENERATION_PROMPT
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.prompts import RawPromptConfig
 from airflow_provider_rayllm.storage.router import Storage
+from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 
 log = logging.getLogger(__name__)
 
 OWN_FORMATS = re.compile("Deepseek(V32|V4)|Ergo|HYV4VL|Inkling|KimiK3|Qwen4Moe|UnlimitedOCR")
 """By architecture. Mistral's goes by the model's files."""
-_THINKS_UNASKED = "thinking (vLLM's default for this model)"
 _ASKS_FOR_THINKING = {"thinking", "enable_thinking", "reasoning_effort"}
 # Stored fingerprints depend on these.
 _CHAT = (("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "Q"))
@@ -36,7 +36,17 @@ _CHAT = (("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "Q"))
 def chat_format(spec: InferenceSpec, identity: ModelIdentity, access: Access) -> dict[str, Any]:
     """What to add to the settings that change answers."""
     config = spec.prompt_config
-    if isinstance(config, RawPromptConfig) or getattr(config, "chat_template", None):
+    if isinstance(config, RawPromptConfig):
+        return {}
+    if task_of(spec).pooling:
+        if not config or "add_generation_prompt" in config.chat_template_kwargs:
+            return {}
+        return (
+            {NO_GENERATION_PROMPT: True}
+            if config.chat_template or _has_template(spec, identity, access)
+            else {}
+        )
+    if config and config.chat_template:
         return {}
     trial = PromptBuilder(spec).trial()
     if not (trial.messages or trial.chat_if_possible) or not _has_own_format(spec, identity, access):
@@ -50,11 +60,19 @@ def chat_format(spec: InferenceSpec, identity: ModelIdentity, access: Access) ->
             describe(error),
         )
         return {}
-    # An output with no sample may be of vLLM 0.26, where no such format thought unless it was asked to.
-    thinks_unasked = text.endswith("<think>") and not _ASKS_FOR_THINKING & {
-        *(trial.chat_template_kwargs or ())
-    }
-    return {CHAT_FORMAT: text} | ({_THINKS_UNASKED: True} if thinks_unasked else {})
+    return {CHAT_FORMAT: text} | ({NEWER_CHAT_FORMAT: True} if _is_newer(text, trial) else {})
+
+
+def _is_newer(text: str, trial: Request) -> bool:
+    """Since 0.26, DeepSeek V4 has come to think unasked, and to be told another effort."""
+    is_asked = _ASKS_FOR_THINKING & {*(trial.chat_template_kwargs or ())}
+    has_changed = "Reasoning Effort:" in text or (text.endswith("<think>") and not is_asked)
+    return has_changed and not (version() or "").startswith("0.26.")
+
+
+def _has_template(spec: InferenceSpec, identity: ModelIdentity, access: Access) -> bool:
+    in_the_tokenizer = ModelConfig(spec, identity, access).file("tokenizer_config.json").get("chat_template")
+    return bool(in_the_tokenizer) or any(name.startswith("chat_template.") for name in identity.files)
 
 
 def _has_own_format(spec: InferenceSpec, identity: ModelIdentity, access: Access) -> bool:

@@ -60,6 +60,10 @@ _NEVER_COMPARED = frozenset(
     """.split()  # noqa: SIM905
 )
 CHAT_FORMAT = "the chat format (as vLLM writes it)"
+NEWER_CHAT_FORMAT = "a chat format that vLLM changed after 0.26"
+"""It decides only for an output that has no `CHAT_FORMAT`, which may be of that version."""
+NO_GENERATION_PROMPT = "add_generation_prompt=False (the default for embeddings and heads)"
+_TEMPLATE_ARGUMENTS = "prompt_config.chat_template_kwargs"
 _RENAMED_BY_VLLM = {("vllm_kwargs.quantization", '"fp8_per_tensor"'): '"fp8"'}
 _STRUCTURE = "sampling_params.structured_outputs"
 _FIELD_ORDER = f"{_STRUCTURE} (the order of the schema's fields)"
@@ -108,6 +112,8 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
     names = {*stored, *wanted} - _NEVER_COMPARED
     if not (CHAT_FORMAT in stored and CHAT_FORMAT in wanted):  # it is not always known
         names.discard(CHAT_FORMAT)
+    if CHAT_FORMAT in stored or CHAT_FORMAT not in wanted:
+        names.discard(NEWER_CHAT_FORMAT)
     if _canonical(stored, _STRUCTURE) != _canonical(wanted, _STRUCTURE):
         names.remove(_FIELD_ORDER)  # it would say the same again
     return [
@@ -154,7 +160,13 @@ def changed_adapters(stored: Mapping[str, str], present: Mapping[str, str]) -> l
 def _canonical(settings: Mapping[str, Any], name: str) -> str | None:
     if name not in settings:
         return None
-    text = json.dumps(settings[name], sort_keys=True)
+    value = settings[name]
+    if name == _TEMPLATE_ARGUMENTS and value.get("add_generation_prompt"):
+        # Without `NO_GENERATION_PROMPT`, that is the default.
+        value = {key: value[key] for key in value if key != "add_generation_prompt"}
+        if not value:
+            return None
+    text = json.dumps(value, sort_keys=True)
     return _RENAMED_BY_VLLM.get((name, text), text)
 
 

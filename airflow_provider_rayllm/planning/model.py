@@ -1,6 +1,7 @@
 """Resolves the model and the adapters of a spec, once for the whole job."""
 
 import json
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -21,6 +22,8 @@ from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.task import RequestSettings
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.prompt import check_prompt
+
+log = logging.getLogger(__name__)
 
 Spec = TypeVar("Spec", bound=InferenceSpec)
 
@@ -101,6 +104,11 @@ def resolve_model(spec: InferenceSpec, access: Access) -> ResolvedModel:
     if not spec.endpoint:
         settings |= chat_format(spec, identity, access)
     has_grammars = spec.sampling_params.structured_outputs and not spec.endpoint
+    if has_grammars and (spec.vllm_kwargs.get("speculative_config") or {}).get("method") == "ngram_gpu":
+        log.warning(
+            "The method 'ngram_gpu' is reported to cut structured answers short under load "
+            "(vllm-project/vllm#49694). Use 'ngram'."
+        )
     return ResolvedModel(
         spec=spec,
         access=access,

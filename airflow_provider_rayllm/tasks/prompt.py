@@ -55,6 +55,8 @@ class PromptBuilder:
         self._task, self._answer_columns = task_of(spec), answer_columns
         self._chat_template: str | None = getattr(self._config, "chat_template", None)
         self._chat_arguments: dict[str, Any] = getattr(self._config, "chat_template_kwargs", {})
+        if self._task.pooling:  # as on vLLM's server
+            self._chat_arguments = {"add_generation_prompt": False} | self._chat_arguments
         self._chats_by_default = self._config is None and not self._task.pooling
         texts = spec.prompt_texts
         self._prefix = self._placeholders.with_variables(texts.get("prefix", ""))

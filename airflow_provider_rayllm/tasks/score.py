@@ -41,6 +41,11 @@ class Score(Task):
             )
         if len(head) > 1:
             raise ConfigError(f"The head of {model.name} has {len(head)} outputs. Use task='classify'.")
+        if self.settings.query_column and _has_a_score_template(model):
+            raise ConfigError(
+                f"{model.name} reads a query and a document in a prompt of its own, and not as a plain pair. "
+                "Remove query_column, and write the prompt from the model's card as template."
+            )
         # sentence-transformers 6 saves the activation where vLLM does not look. A sigmoid is the default.
         activation = model.file("config_sentence_transformers.json").get("activation_fn")
         is_known = not activation or activation.rpartition(".")[2] == (model.head_activation or "Sigmoid")
@@ -68,3 +73,9 @@ class Score(Task):
     def cells(self, result: Completion, sampling: SamplingParams | None, schema: pa.Schema) -> dict[str, Any]:
         (score,) = result.scores
         return {self.name: score} if math.isfinite(score) else self.not_a_number()
+
+
+def _has_a_score_template(model: ModelConfig) -> bool:
+    """The two cases in which vLLM's own scorer applies one."""
+    reads_messages = "message" in (model.file("sentence_bert_config.json").get("modality_config") or ())
+    return reads_messages or "JinaVLForRanking" in (model.values.get("architectures") or ())

@@ -39,9 +39,14 @@ def test_other_chats_are_refused_and_overwrite_reuses_none(job, vllm):
 
 @pytest.mark.parametrize(
     ("ending", "arguments", "is_kept"),
-    [("</think>", {}, True), ("<think>", {}, False), ("<think>", {"thinking": True}, True)],
+    [
+        ("</think>", {}, True),
+        ("<think>", {}, False),
+        ("<think>", {"thinking": True}, True),
+        ("Reasoning Effort: high <think>", {"thinking": True}, False),
+    ],
 )
-def test_an_output_with_no_sample_is_kept_unless_the_model_now_thinks_unasked(
+def test_an_output_with_no_sample_is_kept_unless_its_format_is_known_to_have_changed(
     job, vllm, ending, arguments, is_kept
 ):
     settings = {"prompt_config": {"chat_template_kwargs": arguments}}
@@ -49,6 +54,29 @@ def test_an_output_with_no_sample_is_kept_unless_the_model_now_thinks_unasked(
     assert "Install vLLM on the head node" in job.succeed(**settings).warnings[0]
     vllm("2", ending)
     assert job.run(**settings).state == ("succeeded" if is_kept else "failed")
+
+
+def test_answers_are_kept_when_no_sample_can_be_made(job, vllm):
+    vllm("1", "<think>")
+    job.succeed()
+    vllm("2", None)
+    assert job.succeed().rows_resumed == 2
+
+
+@pytest.mark.parametrize("has_a_template", [True, False])
+def test_embeddings_that_were_made_with_a_generation_prompt_are_kept_only_with_one(
+    job, mocker, has_a_template
+):
+    job.write(2)
+    if has_a_template:
+        (job.model.folder / "chat_template.jinja").write_text("{{ messages }}")
+    settings = {"task": "embed", "prompt_config": {"prefix": "query: "}}
+    mocker.patch("airflow_provider_rayllm.planning.model.chat_format", return_value={})
+    job.succeed(**settings)
+    mocker.stopall()
+    assert job.run(**settings).state == ("failed" if has_a_template else "succeeded")
+    settings["prompt_config"]["chat_template_kwargs"] = {"add_generation_prompt": True}
+    assert job.succeed(**settings).rows_resumed == 2
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,12 @@ def deepseek(tmp_path_factory):
     return Model(folder)
 
 
+def test_an_embedded_chat_has_no_generation_prompt(jinja):
+    expected = jinja.chat([QUESTION], add_generation_prompt=False)
+    assert jinja.ours([QUESTION], task="embed") == expected
+    assert jinja.ours(QUESTION["content"], task="embed", prompt_config={"type": "chat"}) == expected
+
+
 def test_the_sample_of_a_format_is_the_chat_that_vllm_writes(deepseek, monkeypatch, tmp_path):
     monkeypatch.setenv("RAYLLM_CACHE", str(tmp_path))
     settings = resolve_model(InferenceSpec(model=deepseek.path, input_column="q"), Access()).settings

@@ -79,6 +79,21 @@ def test_score_reads_the_query_and_tells_rows_apart_by_it(job):
 
 
 @pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("config.json", {"architectures": ["JinaVLForRanking"], "num_labels": 1}),
+        ("sentence_bert_config.json", {"modality_config": {"text": {}, "message": {}}}),
+    ],
+)
+def test_a_reranker_with_a_prompt_of_its_own_gets_no_plain_pair(job, file, content):
+    give_a_head(job, ["LABEL_0"])
+    (job.model.folder / file).write_text(json.dumps(content))
+    job.write([{"question": "a lamp", "query": "lamp"}])
+    assert "Remove query_column, and write the prompt" in job.fail(**SCORE).error
+    job.succeed(task="score", template="{query}: {input}")
+
+
+@pytest.mark.parametrize(
     ("head", "settings", "message"),
     [
         (None, {"task": "classify"}, "needs labels"),

@@ -137,7 +137,7 @@ def test_tools_that_could_not_be_read_are_refused_at_the_start(tokenizer, option
     ("wanted", "arguments", "reason"),
     [
         (True, {}, "not known how this model marks its thinking"),
-        ("qwen", {}, "Did you mean 'qwen3'"),
+        ("qwenn3", {}, "Did you mean 'qwen3'"),
         ("deepseek_r1", {}, "does not fit this model"),
         ("qwen3", {"reasoning_parser": "granite"}, "Keep one"),
     ],

@@ -538,7 +538,8 @@ def test_classify_tells_apart_labels_that_start_alike(llm, reference, tokenizer)
         to_york, to_delhi = (to_new * second[[york, delhi]].softmax(-1)).tolist()
         to_city = to_york * third[city].exp().item()
         expected = [to_york - to_city, to_delhi, to_city, to_paris]
-        assert list(row["response_probabilities"].values()) == pytest.approx(expected, abs=1e-3 * ROUNDING)
+        found = list(row["response_probabilities"].values())
+        assert found == pytest.approx(expected, abs=0.01 + 1e-3 * ROUNDING)  # unlikely forks are not asked
 
 
 @pytest.fixture
