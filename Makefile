@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# For make test-compat. The oldest pyarrow has wheels for Python 3.11 and 3.12 only.
+# For the environments in .compat. The oldest pyarrow has wheels for Python 3.11 and 3.12 only.
 PYTHON_oldest ?= $(BIN)/python
 PYTHON_oldest-vllm ?= $(BIN)/python
 
@@ -10,15 +10,10 @@ NEWEST_VLLM := .compat/newest-vllm/.installed
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate $(UPGRADE)
 UV_INSTALL := $(BIN)/uv pip install --compile-bytecode
-APART := $(addprefix --ignore tests/,benchmarks compat gpu)
-WITHOUT_ENGINES := $(addprefix tests/,checkpoint deployment dry engines images inputs models operators outputs \
-	prompts sensors storage bench/test_plan.py bench/test_runner.py endpoint/test_replies.py \
-	job/test_engine_faults.py job/test_overlap.py job/test_repair.py job/test_resume.py \
-	pool/test_placement.py pool/test_warm.py report/test_in_a_browser.py report/test_real_jobs.py \
-	row_function/test_code.py row_function/test_jobs.py tables/test_input.py workloads/test_parsers.py)
+# Two cores fit one Ray, vLLM or Airflow, and beside it the tests that start none. See tests/conftest.py.
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 ON_A_SHARED_GPU := tests/engines/test_kernels.py tests/gpu/test_attention.py \
 	$(patsubst %,tests/workloads/test_%.py,text_model thinking_model vision_model embedding_model encoders)
-COMPAT_WITHOUT_ENGINES := quick_tests_pass or renders_prompts
 
 ifneq ($(MAKECMDGOALS),test-gpu)
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
@@ -26,8 +21,7 @@ endif
 # The tests start hundreds of processes, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-with-engines test-without-engines test-tools test-compat-with-engines test-compat-without-engines
-.PHONY: help install demo docs lint test test-quick test-faults test-gpu test-peers test-compat compat-environments lock
+.PHONY: help install demo docs lint test test-quick test-faults test-gpu test-peers compat-environments lock
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -49,22 +43,13 @@ lint: $(INSTALLED) $(NEWEST_VLLM) ## Run ruff, mypy against the newest vLLM, and
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test: test-with-engines test-without-engines ## Lint, and run the tests, end to end too. Add -j2 to save time
-
-# Two cores fit one Ray, vLLM or Airflow, and beside it the tests that start none.
-test-with-engines: test-tools
-	$(BIN)/pytest -m slow $(APART) $(addprefix --ignore ,$(WITHOUT_ENGINES))
-
-test-without-engines: test-tools lint
-	$(BIN)/pytest -m "not slow" $(APART)
-	$(BIN)/pytest -m slow $(WITHOUT_ENGINES)
-
-test-tools: $(INSTALLED)
-	$(BIN)/python scripts/provision.py libnuma text-model other-models seaweedfs postgresql azurite chromium
+test: lint compat-environments ## Lint, and run the tests: end to end too, and at both ends of the supported versions
+	$(BIN)/python scripts/provision.py libnuma text-model other-models seaweedfs postgresql azurite chromium docker-compose
+	$(PYTEST) $(ARGS)
 
 test-quick: $(INSTALLED) ## Run the tests that start no server and no engine
 	$(BIN)/python scripts/provision.py text-model
-	$(BIN)/pytest -m "not slow" $(APART)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-faults: $(INSTALLED) ## Run the full fault campaign
 	$(BIN)/python scripts/provision.py libnuma text-model seaweedfs
@@ -79,15 +64,6 @@ test-gpu: ## Run the workloads, our kernels, Ray and Airflow on this machine's G
 test-peers: $(INSTALLED) ## Check that the peers of rayllm bench do the same work as the product
 	$(BIN)/python scripts/provision.py libnuma text-model
 	$(BIN)/pytest tests/benchmarks
-
-test-compat: test-compat-without-engines test-compat-with-engines ## Test the ends of the supported versions, and the compose topology
-
-test-compat-with-engines: test-tools compat-environments
-	$(BIN)/python scripts/provision.py docker-compose
-	$(BIN)/pytest tests/compat -k "not ($(COMPAT_WITHOUT_ENGINES))"
-
-test-compat-without-engines: test-tools compat-environments
-	$(BIN)/pytest tests/compat -k "$(COMPAT_WITHOUT_ENGINES)"
 
 # The project is installed as its users install it: from a wheel, and from a git URL (so as committed).
 compat-environments: .compat/oldest/.installed .compat/oldest-vllm/.installed $(NEWEST_VLLM)

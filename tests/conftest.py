@@ -30,9 +30,16 @@ os.environ.update(
 )
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    """Once started, Airflow takes a good share of two cores, so the files that need it go last."""
+    """One process runs all tests that start Ray, vLLM or Airflow. Other files go to whichever is free."""
+    for item in items:
+        if {"shared_ray", "llm"} & set(item.fixturenames):
+            item.add_marker("engines")
+        item.add_marker(
+            pytest.mark.xdist_group("engines" if item.get_closest_marker("engines") else item.path.stem)
+        )
+    # Once started, Airflow takes a good share of two cores, so the files that need it go last.
     need_airflow = {item.path for item in items if "airflow" in item.fixturenames}
     items.sort(key=lambda item: item.path in need_airflow)
 

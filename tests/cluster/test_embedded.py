@@ -18,7 +18,7 @@ from airflow_provider_rayllm.spec.request import JobRequest
 from tests.support.airflow_jobs import SlowJob, listening_addresses
 from tests.support.airflow_services import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.engines]
 
 
 def test_it_needs_its_token(ray_cluster):

@@ -19,7 +19,7 @@ def needs(*programs):
     return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
 
 
-pytestmark = [pytest.mark.slow, needs("docker-compose")]
+pytestmark = [pytest.mark.slow, pytest.mark.engines, needs("docker-compose")]
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,11 @@ from tests.support.engines import TEXT_MODEL
 
 FOLDER = REPOSITORY / ".compat" / "newest-vllm"
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not FOLDER.exists(), reason="make lint lays it out")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.engines,
+    pytest.mark.skipif(not FOLDER.exists(), reason="make lint lays it out"),
+]
 
 
 def run(*arguments, cwd=REPOSITORY, before=()):

@@ -1,4 +1,4 @@
-"""The lower ends of the supported versions. `make test-compat` builds the two environments.
+"""The lower ends of the supported versions. `make test` builds the two environments.
 
 oldest: from a wheel; Airflow 3.1.0, the lower bound of each dependency, and no Ray.
 oldest-vllm: from a git URL; the oldest Ray and vLLM.
@@ -29,7 +29,7 @@ class Environment:
     def __init__(self, name):
         self.bin = REPOSITORY / ".compat" / name / "bin"
         if not (self.bin / "rayllm").exists():
-            pytest.skip("make test-compat builds this environment")
+            pytest.skip("make test builds this environment")
         # Nothing of the checkout may be importable, or a file that the install lacks would go unnoticed.
         self.variables = {
             **{name: value for name, value in os.environ.items() if name != "_RAYLLM_ENGINE_FACTORY"},
@@ -139,6 +139,7 @@ def test_the_oldest_airflow_backfills_on_a_cluster_from_the_wheel_and_serves_the
     assert_answered(tmp_path / "replies", 6)
 
 
+@pytest.mark.engines
 def test_the_oldest_ray_and_vllm_run_the_demo_dag_from_the_git_url(oldest_vllm, dags, tmp_path):
     settings = {
         "AIRFLOW_HOME": str(tmp_path),
@@ -157,6 +158,7 @@ def test_the_oldest_vllm_renders_prompts_and_parses_answers(oldest_vllm):
     assert " passed" in oldest_vllm.run("python", "-m", "pytest", "-q", *files, "-k", chosen, cwd=REPOSITORY)
 
 
+@pytest.mark.engines
 def test_the_oldest_vllm_takes_dry_logprobs_and_a_json_schema(oldest_vllm, tmp_path):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     no_dry = {"dry_multiplier": 0}

@@ -19,7 +19,7 @@ from tests.support.s3 import Bucket
 IS_FULL = os.environ.get("RAYLLM_FAULT_CAMPAIGN") == "full"
 SEED = int(os.environ.get("RAYLLM_FAULT_SEED", "1"))
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200 if IS_FULL else 600)]
+pytestmark = [pytest.mark.slow, pytest.mark.engines, pytest.mark.timeout(1200 if IS_FULL else 600)]
 
 # How often each kind is dealt: in the short campaign, and in the full one.
 BLOWS = {

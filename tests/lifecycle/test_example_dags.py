@@ -16,7 +16,7 @@ from tests.support.engines import needs_vllm
 from tests.support.fake_engine import FakeModel
 from tests.support.jobs import questions, read_output, write_jsonl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.engines]
 
 
 def test_a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_failed_row(airflow, tmp_path):

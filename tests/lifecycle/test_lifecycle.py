@@ -23,7 +23,7 @@ from tests.support.airflow_services import connection_to, wait_for
 from tests.support.jobs import read_output
 from tests.support.s3 import Bucket
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.engines]
 
 CASES = {}
 CASES_AT_ONCE = 6  # with more on two cores, a Ray that is starting can give up

@@ -15,7 +15,7 @@ from tests.support.airflow_jobs import write_questions
 from tests.support.airflow_services import REPOSITORY, connection_to
 from tests.support.jobs import read_output
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.engines]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # In a process of its own, so that the tests' process does not keep torch and the model.

@@ -13,7 +13,7 @@ from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.storage.router import Storage
 from tests.support.ray_nodes import Nodes, with_own_disk
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.engines]
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from tests.support.fake_engine import FakeModel
 from tests.support.jobs import read_output, write_jsonl
 from tests.support.ray_nodes import is_alive, wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
+pytestmark = [pytest.mark.slow, pytest.mark.engines, pytest.mark.timeout(240)]
 
 
 @pytest.fixture(scope="module")

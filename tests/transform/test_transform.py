@@ -17,7 +17,7 @@ from tests.support.fake_engine import FakeModel
 from tests.support.jobs import questions, read_output
 from tests.support.ray_cluster import connected_to
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
+pytestmark = [pytest.mark.slow, pytest.mark.engines, pytest.mark.timeout(240)]
 
 
 @pytest.fixture(scope="module")

@@ -180,6 +180,7 @@ def test_the_preview_counts_a_pair_as_the_job_would(tmp_path, monkeypatch, capsy
 
 @pytest.mark.slow
 @needs_vllm
+@pytest.mark.engines
 def test_both_engines_give_transformers_scores(tmp_path, monkeypatch, tmp_path_factory):
     monkeypatch.chdir(tmp_path)
     settings = example_settings("score")
