@@ -13,12 +13,13 @@ from airflow_provider_rayllm.errors import ConfigError, did_you_mean
 NEWEST = "0.36.0"
 """The newest vLLM that this release was run on. CONTRIBUTING.md says how to move it."""
 
-# We add to these before vLLM can check them.
+# We read these, or add to them, before vLLM can check them.
 _MAPPINGS: dict[str, Any] = {
     "hf_overrides": dict,
     "override_generation_config": dict,
     "structured_outputs_config": dict,
     "pooler_config": (dict, type(None)),
+    "speculative_config": (dict, type(None)),
 }
 
 
