@@ -2,12 +2,49 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+ErrorCode = Literal[
+    "too_many_failed_rows",
+    "kept_answers_at_risk",
+    "input_changed",
+    "settings_changed",
+    "input_repartitioned",
+    "file_does_not_fit",
+    "budget_spent",
+    "no_room",
+    "packages_do_not_fit",
+    "engine_did_not_start",
+    "workers_lost",
+    "engine_keeps_dying",
+    "ray_did_not_start",
+    "superseded",
+    "newer_format",
+    "unexpected_error",
+    "stopped",
+    "storage_failed",
+    "shards_failed",
+]
+"""The causes that `remedies` has advice for. Outputs store them, so never rename one."""
+
+
+class Cause(NamedTuple):
+    """An error as it is handed on. Its text may quote a user's rows, so only its code decides anything."""
+
+    text: str
+    code: ErrorCode | None = None
 
 
 class RayLLMError(Exception):
     """A failure whose message is enough, so it is shown without a traceback."""
 
     retryable = True
+    code: ErrorCode | None = None
+    """``None`` if the message names its own way out, as that of a wrong setting does."""
+
+    def __init__(self, *args: object, code: ErrorCode | None = None) -> None:
+        super().__init__(*args)
+        self.code = code or self.code
 
 
 class ConfigError(RayLLMError, ValueError):
@@ -31,6 +68,10 @@ class MissingInputError(InputError):
 class StaleOutputError(ConfigError):
     """The output holds answers to other settings or another input."""
 
+    def __init__(self, *args: object, code: ErrorCode | None = None, folder: str | None = None) -> None:
+        super().__init__(*args, code=code)
+        self.folder = folder
+
 
 class StorageError(RayLLMError):
     """A disk or a bucket refused a call."""
@@ -48,6 +89,10 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     hint = f"Did you mean {by_lower_case[nearest[0]]!r}? " if nearest else ""
     shown = ", ".join(names[:40]) + (f" and {len(names) - 40} more" if len(names) > 40 else "")
     return f"{hint}There are: {shown}." if names else "There are none."
+
+
+def code_of(error: BaseException) -> ErrorCode | None:
+    return error.code if isinstance(error, RayLLMError) else "unexpected_error"
 
 
 def describe(error: BaseException) -> str:

@@ -18,6 +18,7 @@ from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.checkpoint.output_state import Inventory, OutputState, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, Shard
 from airflow_provider_rayllm.checkpoint.requests import unused_requests
+from airflow_provider_rayllm.errors import Cause
 from airflow_provider_rayllm.storage.local import TEMPORARY_PREFIX
 from airflow_provider_rayllm.storage.paths import join, name_of
 from airflow_provider_rayllm.storage.router import map_calls
@@ -126,19 +127,27 @@ class Claim:
         if not self._state.interrupted:
             self.update(interrupted=True)
 
-    def record_failure(self, shard: Shard, cause: str, suspects: Sequence[int] = ()) -> None:
-        failure = Failure(key=shard.key, cause=cause, failed_at=time.time(), suspects=list(suspects))
+    def record_failure(self, shard: Shard, cause: Cause, suspects: Sequence[int] = ()) -> None:
+        failure = Failure(
+            key=shard.key,
+            cause=cause.text,
+            error_code=cause.code,
+            failed_at=time.time(),
+            suspects=list(suspects),
+        )
         self.fence.write(self.layout.failure(shard.number), failure.sealed())
 
     def release(self) -> None:
         with suppress(SupersededError):
             self.update(status="stopped")
 
-    def give_up(self, status: Literal["failed", "stopped"], progress: Progress, error: str | None) -> None:
+    def give_up(self, status: Literal["failed", "stopped"], progress: Progress, cause: Cause) -> None:
         # Workers may have been cut off in the middle of a write.
         cut_off = self._state.interrupted or bool(progress.running_shards)
         progress = progress.model_copy(update={"running_shards": []})
-        self.update(status=status, progress=progress, error=error, interrupted=cut_off)
+        self.update(
+            status=status, progress=progress, error=cause.text, error_code=cause.code, interrupted=cut_off
+        )
         self._withdraw_success()
 
     def complete(self, progress: Progress, keep_chunks: bool) -> None:

@@ -88,6 +88,8 @@ class State(Document):
     fingerprint: str
     progress: Progress
     error: str | None = None
+    error_code: str | None = None
+    """An `ErrorCode`, or one of a later release."""
     updated_at: float = 0.0
     stale_files: bool = False
     """The plan replaced an earlier one, whose files may still be there."""
@@ -124,6 +126,7 @@ class Failure(Document):
 
     key: str
     cause: str
+    error_code: str | None = None
     failed_at: float
     suspects: list[int] = Field(default_factory=list)
     """Their positions in the order of sending, the likeliest first. The next try runs them alone."""

@@ -30,7 +30,8 @@ def unseal(data: bytes, path: str) -> bytes | None:
     if version > FORMAT_VERSION:
         raise ConfigError(
             f"{path} has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade airflow-provider-rayllm."
+            "Upgrade airflow-provider-rayllm.",
+            code="newer_format",
         )
     return body
 

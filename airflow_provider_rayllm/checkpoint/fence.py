@@ -13,6 +13,8 @@ TRIES = 8
 
 
 class SupersededError(RayLLMError):
+    code = "superseded"
+
     def __init__(self, folder: str) -> None:
         super().__init__(f"Another run took over {folder}, so this one stopped writing there.")
 

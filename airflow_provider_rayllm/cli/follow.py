@@ -12,7 +12,6 @@ from airflow_provider_rayllm.cluster.prepare import add_local_aws_keys
 from airflow_provider_rayllm.cluster.progress import ProgressLines
 from airflow_provider_rayllm.cluster.run import run_job
 from airflow_provider_rayllm.errors import RayLLMError
-from airflow_provider_rayllm.remedies import with_advice
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
 from airflow_provider_rayllm.status.summary import JobStatus, Summary
@@ -30,14 +29,13 @@ def run_and_report(work: JobSpec | RetrySpec, args: argparse.Namespace) -> int:
     try:
         run_job(request, access.secrets, cluster, on_line=display.show_line, on_status=display.show_status)
     except RayLLMError as error:
-        display.summary.state, display.summary.error = "failed", str(error)
+        display.summary.end("failed", str(error), error.code)
     except KeyboardInterrupt:
         display.summary.state, exit_code = "stopped", 130
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
         display.bar.close()
     summary = display.summary
-    summary.error = summary.error and with_advice(summary.error)
     if args.json:
         print(summary.model_dump_json())
     elif summary.state == "succeeded" or summary.rows_total:

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from airflow_provider_rayllm import __version__
 from airflow_provider_rayllm.errors import RayLLMError
+from airflow_provider_rayllm.remedies import advice_line
 
 # Each is a module with `add_parser`. Their handlers import what is heavy, so `--help` is quick.
 COMMANDS = [
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(args.handler(args))
     except RayLLMError as error:
-        print(f"rayllm: {error}", file=sys.stderr)
+        print(f"rayllm: {error}{advice_line(error.code)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

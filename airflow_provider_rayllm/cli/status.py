@@ -60,7 +60,7 @@ def _lines(overview: Overview, advice: Advice) -> Iterator[str]:
         yield from (f"  {count:>7,}  {cause}" for cause, count in causes.items())
     if overview.failures:
         yield from ("", "Failed shards:")
-        yield from (f"  {name}: {cause}" for name, cause in overview.failures.items())
+        yield from (f"  {name}: {cause}" for name, cause in overview.shard_causes.items())
     yield from ("", f"{advice.headline}.")
     if advice.action:
         yield advice.action

@@ -18,7 +18,6 @@ from typing import IO
 from airflow_provider_rayllm.cluster.api import Cluster, ClusterError, JobsApi
 from airflow_provider_rayllm.cluster.keeper import kept
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.remedies import with_advice
 
 _START_SECONDS = 180
 # A node dies if its agent needs over 15 s to start, which no setting changes. Ray then says this.
@@ -104,7 +103,7 @@ def embedded_ray(
                 if _TOO_SLOW not in str(error):
                     raise
         else:
-            raise ClusterError(with_advice(f"The private Ray {_TOO_SLOW}, {_STARTS} times."))
+            raise ClusterError(f"The private Ray {_TOO_SLOW}, {_STARTS} times.", code="ray_did_not_start")
         yield ray
 
 

@@ -83,8 +83,9 @@ class JobWatch(BaseModel, defer_build=True):
                 outcome = f"{name} was told to stop"
         except ClusterError as error:
             outcome = f"{name} may still be running: {str(error).rstrip('.')}"
-        self.end("stopped", f"{reason}, and {outcome}. Finished rows are kept for the next try.")
-        return [*poll.lines, str(self.status.summary.error)]
+        text = f"{reason}, and {outcome}. Finished rows are kept for the next try."
+        self.end("stopped", text)
+        return [*poll.lines, text]
 
     def redact(self, secrets: Secrets) -> None:
         summary = self.status.summary
@@ -194,8 +195,7 @@ class JobWatch(BaseModel, defer_build=True):
             poll.verdict = "done"
 
     def end(self, state: Literal["failed", "stopped"], error: str) -> None:
-        self.status.summary.state = state
-        self.status.summary.error = error
+        self.status.summary.end(state, error, "stopped" if state == "stopped" else None)
         self.status.retryable = True
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 from airflow_provider_rayllm.checkpoint.documents import Marker, Progress, Totals
 from airflow_provider_rayllm.checkpoint.fence import SupersededError
 from airflow_provider_rayllm.checkpoint.layout import shard_name
-from airflow_provider_rayllm.errors import RayLLMError
+from airflow_provider_rayllm.errors import Cause, RayLLMError
 from airflow_provider_rayllm.job.messages import ShardFailure
 from airflow_provider_rayllm.job.work import Saved
 from airflow_provider_rayllm.planning.shard_job import ShardJob, jobs_of
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 class TooManyFailedRowsError(RayLLMError):
     retryable = False
+    code = "too_many_failed_rows"
 
 
 class ShardAccount:
@@ -55,7 +56,7 @@ class ShardAccount:
         if failure.kind == "superseded":
             return self.partition.mark_superseded()
         log.error("Shard %s failed: %s", self.name, failure.cause)
-        self.partition.failures[self._number] = failure.cause
+        self.partition.failures[self._number] = Cause(failure.cause, failure.code)
         self.partition.unrecorded_failures.append(self)
         self.partition.remove(self._number)
 
@@ -110,8 +111,9 @@ class PartitionAccount:
         where = f" in {self.work.name}" if self.work.name else ""
         if unfinished := self.shards - len(self.work.done):
             causes = Counter(self.failures.values()).most_common(1)
-            cause = causes[0][0] if causes else ""
-            return RayLLMError(f"{unfinished} of {self.shards} shards failed{where}. {cause}")
+            cause = causes[0][0] if causes else Cause("")
+            text = f"{unfinished} of {self.shards} shards failed{where}. {cause.text}"
+            return RayLLMError(text, code=cause.code or "shards_failed")
         allowed = allowed_failures(self.work.plan.spec["max_failed_rows"], self.rows)
         if self.totals.failed > allowed:
             causes_text = "; ".join(

@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 from airflow_provider_rayllm.checkpoint.layout import Layout, shard_name
 from airflow_provider_rayllm.checkpoint.plan import decode_schema
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
-from airflow_provider_rayllm.errors import RayLLMError, describe
+from airflow_provider_rayllm.errors import Cause, RayLLMError, StaleOutputError, code_of, describe
 from airflow_provider_rayllm.job.accounts import PartitionAccount
 from airflow_provider_rayllm.job.dispatcher import Demand, Dispatcher
 from airflow_provider_rayllm.job.file_work import FileWork
@@ -36,7 +36,6 @@ from airflow_provider_rayllm.pool.backend import Backend
 from airflow_provider_rayllm.pool.engine_pool import EnginePool
 from airflow_provider_rayllm.pool.meter import Meter
 from airflow_provider_rayllm.pool.placement import plan_placement
-from airflow_provider_rayllm.remedies import with_advice
 from airflow_provider_rayllm.sources.locations import input_folders
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -105,14 +104,14 @@ class Attempt:
             state = "failed" if self._budget_error else "stopped"
             why = "was stopped" if stopping.done() else "reached its deadline (execution_timeout)"
             error = self._budget_error or RayLLMError(
-                f"The job {why}. Finished rows are saved, and the next try resumes."
+                f"The job {why}. Finished rows are saved, and the next try resumes.", code="stopped"
             )
         if self._budget and self._budget_error:  # the engines have saved more since
             error = self._budget.error(self._status().summary) or error
         self._storage.stop_waiting()
         if error:
             for tracker in self._trackers:
-                await tracker.abandon("stopped" if state == "stopped" else "failed", self._text_of(error))
+                await tracker.abandon("stopped" if state == "stopped" else "failed", self._cause_of(error))
         stopping.cancel()
         reporting.cancel()
         return await self._conclude(state, error)
@@ -121,10 +120,12 @@ class Attempt:
         errors = [partition.error for partition in self._partitions() if partition.error]
         status = self._status()
         summary = status.summary
-        summary.state = state if error or errors else "succeeded"
+        summary.state = "succeeded"
         if error or errors:
             more = f"\n{len(errors) - 1} more partition(s) failed." if len(errors) > 1 and not error else ""
-            summary.error = with_advice(self._text_of(error or errors[0]) + more)
+            cause = self._cause_of(error or errors[0])
+            summary.end(state, cause.text + more, cause.code)
+            status.refused_folder = error.folder if isinstance(error, StaleOutputError) else None
             status.retryable = any(getattr(one, "retryable", True) for one in ([error] if error else errors))
         elif summary.projection:
             log.info(
@@ -139,8 +140,8 @@ class Attempt:
         self._emit(status)
         return status
 
-    def _text_of(self, error: BaseException) -> str:
-        return self._access.secrets.redact(describe(error))
+    def _cause_of(self, error: BaseException) -> Cause:
+        return Cause(self._access.secrets.redact(describe(error)), code_of(error))
 
     async def _work(self) -> None:
         try:
@@ -317,7 +318,7 @@ class Attempt:
     def _status(self) -> JobStatus:
         partitions = self._partitions()
         failures = {
-            shard_name(one.work.name, number): self._access.secrets.redact(cause)
+            shard_name(one.work.name, number): self._access.secrets.redact(cause.text)
             for one in partitions
             for number, cause in one.failures.items()
         }

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from airflow_provider_rayllm.errors import ErrorCode
 from airflow_provider_rayllm.job.suspects import Row
 from airflow_provider_rayllm.job.work import Saved, ShardRef
 from airflow_provider_rayllm.pool.failure import EngineFailure
@@ -38,6 +39,7 @@ class ShardFailure:
     """``None`` if it was the publishing that failed."""
     kind: Literal["retryable", "final", "rows_missing", "superseded"]
     cause: str
+    code: ErrorCode | None = None
 
 
 @dataclass

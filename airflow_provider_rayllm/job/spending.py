@@ -8,6 +8,7 @@ from airflow_provider_rayllm.status.summary import Projection, Summary
 
 class BudgetSpentError(RayLLMError):
     retryable = False
+    code = "budget_spent"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from airflow_provider_rayllm.checkpoint.documents import Marker, Progress
 from airflow_provider_rayllm.checkpoint.fence import SupersededError
-from airflow_provider_rayllm.errors import StorageError
+from airflow_provider_rayllm.errors import Cause, StorageError
 from airflow_provider_rayllm.job.accounts import PartitionAccount, ShardAccount
 from airflow_provider_rayllm.job.scheduler import Scheduler
 from airflow_provider_rayllm.job.work import RowsMissingError
@@ -104,7 +104,7 @@ class PartitionTracker:
             return False
         return age > _HEARTBEAT_SECONDS or stored != partition.progress()
 
-    async def abandon(self, status: Literal["failed", "stopped"], error: str) -> None:
+    async def abandon(self, status: Literal["failed", "stopped"], cause: Cause) -> None:
         """The job is ending early: say so in every partition that is still open."""
         suspects: dict[str, list[int]] = {}
         for row in self.scheduler.suspects.known() if status == "failed" else []:
@@ -115,8 +115,8 @@ class PartitionTracker:
             self._record_failures(partition)
             for job in (shard.shard for shard in partition.pending.values()):
                 if job.key in suspects:
-                    partition.work.claim.record_failure(job.shard, error, suspects[job.key])
-            partition.work.claim.give_up(status, progress, error)
+                    partition.work.claim.record_failure(job.shard, cause, suspects[job.key])
+            partition.work.claim.give_up(status, progress, cause)
             partition.ended = status
 
         self._refreshing.shutdown(wait=False, cancel_futures=True)
@@ -169,7 +169,7 @@ class PartitionTracker:
         assert claim
         self._record_failures(partition)
         if error := partition.verdict() or self._completion.prepare(claim, partition.work.done):
-            claim.give_up("failed", progress, str(error))
+            claim.give_up("failed", progress, Cause(str(error), error.code))
             # A retry of named shards has done its part if those succeeded.
             left_out = partition.work.left_out
             is_ours = not left_out or any(number not in left_out for number in partition.failures)

@@ -18,7 +18,7 @@ from airflow_provider_rayllm.engines.protocol import (
     EngineSetup,
     Request,
 )
-from airflow_provider_rayllm.errors import RayLLMError, RowError, StorageError, describe
+from airflow_provider_rayllm.errors import RayLLMError, RowError, StorageError, code_of, describe
 from airflow_provider_rayllm.inference.pipeline import Batch, pipeline_for
 from airflow_provider_rayllm.inference.watchdog import StalledError
 from airflow_provider_rayllm.inference.window import lease_rows
@@ -99,8 +99,8 @@ class Worker:
             await self._pipeline.start()
         except Exception as error:
             retryable = getattr(error, "retryable", True)
-            cause = self._describe(error)
-            return EngineFailure("died" if retryable else "fatal", cause, retryable, installed_versions())
+            cause, versions = self._describe(error), installed_versions()
+            return EngineFailure("died" if retryable else "fatal", cause, retryable, versions, code_of(error))
         self._started_with = setup
         self._feeder = self._spawn(self._feed())
         self._spawn(self._saver.run())
@@ -255,7 +255,8 @@ class Worker:
             log.error("A shard met an unexpected error.", exc_info=error)
         kinds: dict[type, Any] = {SupersededError: "superseded", RowsMissingError: "rows_missing"}
         kind = kinds.get(type(error), "retryable" if getattr(error, "retryable", True) else "final")
-        self._report.shard_failures.append(ShardFailure(shard.key, lease, kind, self._describe(error)))
+        failure = ShardFailure(shard.key, lease, kind, self._describe(error), code_of(error))
+        self._report.shard_failures.append(failure)
         self._news.set()
 
     def _rows_in_flight(self) -> list[Row]:
@@ -275,7 +276,7 @@ class Worker:
             frames = self._work.access.secrets.redact("".join(traceback.format_tb(error.__traceback__)))
             cause = f"The worker met an unexpected error. {cause[:400]}\nIt has {installed_versions()}."
             cause += f"\nTraceback:\n{frames[-1500:]}"
-        return EngineFailure("fatal", cause, getattr(error, "retryable", True))
+        return EngineFailure("fatal", cause, getattr(error, "retryable", True), code=code_of(error))
 
     def _describe(self, error: BaseException) -> str:
         return self._work.access.secrets.redact(describe(error))  # causes are stored with the output

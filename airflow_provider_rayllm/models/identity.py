@@ -86,7 +86,9 @@ def _fingerprint(info: FileInfo, storage: Storage) -> str:
                 file.seek(offset)
                 digest.update(file.read(_SAMPLE_BYTES))
     except OSError as error:
-        raise StorageError(f"Cannot read {info.path}: {error.strerror or error}.") from error
+        raise StorageError(
+            f"Cannot read {info.path}: {error.strerror or error}.", code="storage_failed"
+        ) from error
     return digest.hexdigest()
 
 

@@ -37,7 +37,6 @@ from airflow_provider_rayllm.operators._links import (
     announce_run,
     report_url,
 )
-from airflow_provider_rayllm.remedies import with_advice
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
 from airflow_provider_rayllm.status.summary import JobStatus, Summary
@@ -165,7 +164,7 @@ class JobOperator(BaseOperator):
             watch = submit_or_attach(api, submission, self._log_line, previous)
             self._on_submit(context, connections, cluster, watch)
             if self._is_killed:
-                raise RayLLMError(watch.stop(api, "The task was killed", wait=0)[-1])
+                raise RayLLMError(watch.stop(api, "The task was killed", wait=0)[-1], code="stopped")
         seconds_left = watch.deadline and max(0, watch.deadline - time.time()) + _DEFERRAL_GRACE_SECONDS
         self.defer(
             trigger=RayJobTrigger(connections.as_origin(), watch.model_dump(mode="json"), self.poll_interval),
@@ -203,8 +202,9 @@ class JobOperator(BaseOperator):
             self._log_line(describe_progress(status))
         emit_totals(status.summary, self.dag_id, self.task_id)
         if status.summary.error:
-            status.summary.error = with_advice(status.summary.error)
-            announce_error(context["ti"], status.summary.error)
+            announce_error(
+                context["ti"], status.summary.error, status.summary.error_code, status.refused_folder
+            )
         if status.summary.state != "succeeded" and self.do_xcom_push:  # a task that raises returns nothing
             context["ti"].xcom_push(key=XCOM_RETURN_KEY, value=status.summary.model_dump(mode="json"))
 
@@ -215,11 +215,13 @@ class JobOperator(BaseOperator):
             yield
         except RayLLMError as error:
             status = status or JobStatus(summary=Summary(output_path=str(self.output_path)))
-            status.summary.state, status.summary.error = "failed", str(error)
+            status.summary.end("failed", str(error), error.code)
             status.retryable = error.retryable
             self._finish(context, status)
         except Exception as error:
-            announce_error(context["ti"], f"The task met an unexpected error. {describe(error)}")
+            announce_error(
+                context["ti"], f"The task met an unexpected error. {describe(error)}", "unexpected_error"
+            )
             raise
 
     def _log_line(self, line: str) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 RUN_XCOM_KEY = "rayllm_run"
 """Holds ``output_path``, the stores' connections and ``ray_job_url``, from the start of a try."""
 ERROR_XCOM_KEY = "rayllm_error"
-"""Holds the ``try_number`` and the ``error`` of a try that failed."""
+"""Holds the ``try_number``, ``error``, ``error_code`` and ``refused_folder`` of a try that failed."""
 
 
 class ReportLink(BaseOperatorLink):
@@ -47,8 +47,9 @@ def announce_run(instance: Any, output_path: str, stores: StoreConnections, ray_
         instance.xcom_push(key=RayJobLink().xcom_key, value=ray_job_url)
 
 
-def announce_error(instance: Any, error: str) -> None:
-    instance.xcom_push(key=ERROR_XCOM_KEY, value={"try_number": instance.try_number, "error": redact(error)})
+def announce_error(instance: Any, error: str, code: str | None, refused_folder: str | None = None) -> None:
+    failure = {"error": redact(error), "error_code": code, "refused_folder": refused_folder}
+    instance.xcom_push(key=ERROR_XCOM_KEY, value={"try_number": instance.try_number, **failure})
 
 
 def report_url(instance: Any) -> str:

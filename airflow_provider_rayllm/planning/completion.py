@@ -31,7 +31,9 @@ class Completion:
             except SupersededError:
                 raise
             except RayLLMError as error:
-                return type(error)(f"{error}\nThe answers are stored, so another try only commits them.")
+                return type(error)(
+                    f"{error}\nThe answers are stored, so another try only commits them.", code=error.code
+                )
         return None
 
 

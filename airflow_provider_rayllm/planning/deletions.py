@@ -34,7 +34,8 @@ def protect_kept_answers(storage: Store, diff: PlanDiff) -> None:
     if lost := [file.path for file in missing if any(shard.number in done for shard in file.shards)]:
         raise StaleOutputError(
             f"{folder} would have to be written anew, but {lost[0]} is gone and missing_input='keep' "
-            f"protects its answers. What differs:\n{listed(diff.reasons)}"
+            f"protects its answers. What differs:\n{listed(diff.reasons)}",
+            code="kept_answers_at_risk",
         )
 
 

@@ -11,7 +11,7 @@ from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import OutputState, read_output_state, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, Split
-from airflow_provider_rayllm.errors import StaleOutputError
+from airflow_provider_rayllm.errors import ErrorCode, StaleOutputError
 from airflow_provider_rayllm.planning.fingerprint import differences
 from airflow_provider_rayllm.sources.contract import InputFile, InputPartition, Scan, Source
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -130,10 +130,10 @@ def diff_partition(
     elif plan is None:
         if found.fingerprint not in (None, fingerprint):
             diff.start_over(["the settings (the plan that lists them is damaged)"], answers_still_hold=False)
-            _refuse_to_mix(storage, spec, diff)
+            _refuse_to_mix(storage, spec, diff, "settings_changed")
     elif changes := changes_in(plan):
         diff.start_over(changes, answers_still_hold=False)
-        _refuse_to_mix(storage, spec, diff)
+        _refuse_to_mix(storage, spec, diff, "settings_changed")
     else:
         _keep_unchanged_files(source, spec, diff, plan)
         if changes := differences(plan.selection.selection, spec.selection):
@@ -141,7 +141,7 @@ def diff_partition(
         # A table's log says that rows were deleted on purpose, which a missing file does not.
         follows_its_table = partition.snapshot and partition.snapshot.follows(plan.snapshot) and not changes
         if not (is_a_trial or follows_its_table):  # what a trial has answered is carried over
-            _refuse_to_mix(storage, spec, diff)
+            _refuse_to_mix(storage, spec, diff, "settings_changed" if changes else "input_changed")
     return diff
 
 
@@ -194,15 +194,13 @@ def _has_answers(storage: Store, found: OutputState) -> bool:
     )
 
 
-def _refuse_to_mix(storage: Store, spec: JobSpec, diff: PlanDiff) -> None:
+def _refuse_to_mix(storage: Store, spec: JobSpec, diff: PlanDiff, code: ErrorCode) -> None:
     if not diff.reasons or spec.overwrite or not _has_answers(storage, diff.found):
         return
     cost = "" if diff.answers_still_hold else "Replacing them means paying for every row again."
-    raise StaleOutputError(
-        f"{diff.found.layout.folder} holds answers that this run would not give. What differs:\n"
-        + listed(diff.reasons)
-        + cost
-    )
+    folder = diff.found.layout.folder
+    text = f"{folder} holds answers that this run would not give. What differs:\n{listed(diff.reasons)}{cost}"
+    raise StaleOutputError(text, code=code, folder=folder)
 
 
 def listed(reasons: list[str]) -> str:

@@ -60,7 +60,8 @@ def require_unchanged(storage: Store, file: PlannedFile) -> None:
         and info.version != file.version
         and _content(storage, source, info) != file.fingerprint
     ):
-        raise InputError(f"{file.path} {'changed' if info else 'went missing'} after the job was planned.")
+        what = "changed" if info else "went missing"
+        raise InputError(f"{file.path} {what} after the job was planned.", code="input_changed")
 
 
 def _content(storage: Store, source: Source[Any], info: FileInfo) -> str:

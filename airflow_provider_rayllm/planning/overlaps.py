@@ -51,7 +51,8 @@ def refuse_repartitioned_input(storage: Store, output: str, planned: list[Output
             ):
                 raise StaleOutputError(
                     f"{folder} holds answers to input that is no longer there. If that input was partitioned "
-                    "anew, its rows would be in the output twice."
+                    "anew, its rows would be in the output twice.",
+                    code="input_repartitioned",
                 )
 
     map_calls(check, sorted(related - ours))

@@ -190,7 +190,8 @@ def _refuse_other_answers(plan: Plan, model: ResolvedModel) -> None:
     if changes := differences(plan.settings, model.settings) + adapters:
         raise StaleOutputError(
             "A retry must give the answers that the original job would have given. What differs:\n"
-            + "\n".join(f"  {change}" for change in changes)
+            + "\n".join(f"  {change}" for change in changes),
+            code="settings_changed",
         )
 
 

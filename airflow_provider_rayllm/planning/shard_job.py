@@ -105,7 +105,7 @@ class ShardJob:
                     rows.append(SelectedRow(number, cells, line, error, key))
         rows = rows[: self.shard.selected]
         if len(rows) < (self.shard.selected or 0):
-            raise InputError(f"{file.path} gives other rows than when it was planned.")
+            raise InputError(f"{file.path} gives other rows than when it was planned.", code="input_changed")
         is_whole = len(rows) == len(records.rows)
         table = (
             records.table

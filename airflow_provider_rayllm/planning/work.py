@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import cast
 
 from airflow_provider_rayllm.checkpoint.answers import totals_of, with_bookkeeping
 from airflow_provider_rayllm.checkpoint.chunks import Chunks, key_of
@@ -12,7 +13,7 @@ from airflow_provider_rayllm.checkpoint.documents import Failure, Marker, Totals
 from airflow_provider_rayllm.checkpoint.fence import TRIES, SupersededError
 from airflow_provider_rayllm.checkpoint.output_state import Inventory, OutputState, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
-from airflow_provider_rayllm.errors import RayLLMError, StorageError
+from airflow_provider_rayllm.errors import Cause, ErrorCode, RayLLMError, StorageError
 from airflow_provider_rayllm.storage.proof import prove_conditional_writes
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
@@ -27,7 +28,7 @@ class PartitionWork:
     """``None`` if the partition is complete, and so is left as it is."""
     saved: dict[int, Totals] = field(default_factory=dict)
     """What the chunks of unpublished shards hold."""
-    left_out: dict[int, str | None] = field(default_factory=dict)
+    left_out: dict[int, Cause | None] = field(default_factory=dict)
     """Unpublished shards that a retry did not name, each with its stored failure."""
     suspects: dict[int, list[int]] = field(default_factory=dict)
     """As in `Failure`."""
@@ -144,7 +145,9 @@ def _work_under(claim: Claim, draft: NextPlan, inventory: Inventory) -> Partitio
         has_failed = pending and failure_path in inventory.marker_files
         failure = Failure.load(claim.fence.storage, failure_path) if has_failed else None
         if pending and only is not None and shard.number not in only:
-            work.left_out[shard.number] = failure.cause if failure else None
+            work.left_out[shard.number] = (
+                Cause(failure.cause, cast(ErrorCode, failure.error_code)) if failure else None
+            )
             continue
         if failure and failure.key == shard.key:
             work.suspects[shard.number] = failure.suspects

@@ -40,6 +40,8 @@ class TaskRun(BaseModel):
 class _Error(BaseModel):
     try_number: int
     error: str
+    error_code: str | None = None
+    refused_folder: str | None = None
 
 
 def read_try(task: TaskKey) -> TaskTry | None:
@@ -50,9 +52,11 @@ def read_try(task: TaskKey) -> TaskTry | None:
         return None
     # Airflow wipes a try's XComs only when the next one starts.
     failure = _read_xcom(task, ERROR_XCOM_KEY, _Error)
-    error = failure.error if failure and failure.try_number == row.try_number else None
+    error = (
+        failure.model_dump(exclude={"try_number"}) if failure and failure.try_number == row.try_number else {}
+    )
     started_at, ended_at = (date.timestamp() if date else 0 for date in (row.start_date, row.end_date))
-    return TaskTry(row.state, row.try_number, started_at, ended_at, error)
+    return TaskTry(row.state, row.try_number, started_at, ended_at, **error)
 
 
 def read_task_run(task: TaskKey) -> TaskRun | None:

@@ -20,7 +20,6 @@ from airflow_provider_rayllm.pool.meter import Meter
 from airflow_provider_rayllm.pool.packing import MOST_ENGINES, engines_per_card, may_pack
 from airflow_provider_rayllm.pool.placement import TP_ACROSS_NODES, Placement, splits_a_tensor_group
 from airflow_provider_rayllm.pool.tenancy import Tenancy
-from airflow_provider_rayllm.remedies import with_advice
 from airflow_provider_rayllm.spec.pool import PoolSettings
 from airflow_provider_rayllm.waiting import wait_at_most
 
@@ -31,6 +30,8 @@ _EXPLAIN_AFTER_SECONDS = 15
 
 class NoRoomError(RayLLMError):
     """No worker got a place on the cluster."""
+
+    code = "no_room"
 
 
 class Workload(Protocol):
@@ -118,7 +119,7 @@ class EnginePool:
                 self._scale_up()
             elif (waited := time.monotonic() - last_active) > limit:
                 cause = f"The cluster had no room for a worker in {limit:g} s. {self._the_wait()}"
-                raise self._gave_up or NoRoomError(with_advice(cause))
+                raise self._gave_up or NoRoomError(cause)
             elif waited > _EXPLAIN_AFTER_SECONDS and not explained:
                 explained = True
                 log.warning("Waiting for resources. %s", self._the_wait())

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from airflow_provider_rayllm.errors import ConfigError, RayLLMError
+from airflow_provider_rayllm.errors import ConfigError, ErrorCode, RayLLMError
 
 _FAILED_STARTS = 3
 _HEALTHY_SECONDS = 1800
@@ -24,15 +24,18 @@ class EngineFailure:
     """Whether another try of the task could mend it."""
     versions: str = ""
     """Of what is installed on the worker's node."""
+    code: ErrorCode | None = None
 
-    def error(self, context: str = "") -> RayLLMError:
-        return (RayLLMError if self.retryable else ConfigError)(f"{context} {self.cause}".lstrip())
+    def error(self, context: str = "", code: ErrorCode | None = None) -> RayLLMError:
+        kind = RayLLMError if self.retryable else ConfigError
+        return kind(f"{context} {self.cause}".lstrip(), code=code or self.code)
 
 
 class IncurableError(RayLLMError):
     """The installed packages do not fit each other, so every worker would meet it."""
 
     retryable = False
+    code = "packages_do_not_fit"
 
 
 class WorkerLostError(Exception):
@@ -81,7 +84,9 @@ class RestartBudget:
         self._restarts += 1
         self._failed_starts += failure.kind != "lost"
         is_spent = self._failed_starts >= _FAILED_STARTS or self._restarts > self._max_restarts
-        return failure.error("The engine did not start.") if is_spent or failure.kind == "stalled" else None
+        if is_spent or failure.kind == "stalled":
+            return failure.error("The engine did not start.", "engine_did_not_start")
+        return None
 
     def after(self, service: Service) -> RayLLMError | None:
         """The reason to give this place up, if there is one."""
@@ -99,5 +104,6 @@ class RestartBudget:
             return None
         return service.failure.error(
             f"{'A worker was lost' if is_a_loss else 'The engine died'} {self._restarts} time(s) without "
-            "getting further, more than max_engine_restarts allows."
+            "getting further, more than max_engine_restarts allows.",
+            "workers_lost" if is_a_loss else "engine_keeps_dying",
         )

@@ -209,7 +209,9 @@ def _mark_the_log(_actor: object, job_id: str) -> None:
 def _failure_behind(error: Exception) -> EngineFailure:
     text = str(error).strip()
     if isinstance(error, ray.exceptions.RayTaskError) or getattr(error, "actor_init_failed", False):
-        return EngineFailure("fatal", f"The worker met an unexpected error. {text[-1800:]}")
+        return EngineFailure(
+            "fatal", f"The worker met an unexpected error. {text[-1800:]}", code="unexpected_error"
+        )
     if isinstance(error, ray.exceptions.OutOfMemoryError):
         return EngineFailure(
             "killed", "Ray killed the worker because its node ran out of memory. Lower rows_per_shard."

@@ -58,7 +58,7 @@ class BlockAccount:
         self.result.set_result((answers.select(self.shard.answer_schema.names), result))
 
     def mark_failed(self, failure: ShardFailure) -> None:
-        self.result.set_exception(RayLLMError(failure.cause))
+        self.result.set_exception(RayLLMError(failure.cause, code=failure.code))
 
 
 class BlockWork:

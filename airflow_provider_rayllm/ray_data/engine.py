@@ -19,6 +19,7 @@ from airflow_provider_rayllm.pool.meter import Meter
 from airflow_provider_rayllm.pool.ray_backend import RayBackend
 from airflow_provider_rayllm.ray_data.blocks import BlockAccount, BlockWork
 from airflow_provider_rayllm.ray_data.plan import Plan
+from airflow_provider_rayllm.remedies import advice_line
 
 Result = TypeVar("Result")
 
@@ -72,7 +73,8 @@ class SharedEngine:
         except NoRoomError as error:
             raise RayLLMError(
                 f"{error} Chained transforms run at the same time: call materialize() between them to let "
-                "them take turns."
+                f"them take turns.{advice_line(error.code)}",
+                code=error.code,
             ) from None
         finally:
             self._closed.set()

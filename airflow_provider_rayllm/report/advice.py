@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_provider_rayllm import remedies
 from airflow_provider_rayllm.planning.work import allowed_failures
+from airflow_provider_rayllm.remedies import REDO_FAILED_ROWS, REMEDIES, Remedy, remedy_for
 from airflow_provider_rayllm.report.files import load_plan
 from airflow_provider_rayllm.report.formats import counted, duration, percent
 from airflow_provider_rayllm.status.overview import Overview
@@ -29,6 +29,7 @@ class Advice:
     """The fields of the retry that helps, if one does."""
     settings: list[str] = field(default_factory=list)
     """Those that the action names."""
+    error_code: str | None = None
 
 
 def advise(storage: Store, overview: Overview) -> Advice:
@@ -52,25 +53,27 @@ def advise(storage: Store, overview: Overview) -> Advice:
             action = "Run the original job again. It keeps every shard that is whole."
             return Advice(state, headline, action=action)
         if summary.rows_failed and state == "succeeded":
-            retry = retry_for(remedies.TOO_MANY_FAILED_ROWS, None, overview)
-            return Advice(state, headline, action=remedies.REDO_FAILED_ROWS, retry=retry)
+            retry = retry_for(REMEDIES["too_many_failed_rows"], overview)
+            return Advice(state, headline, action=REDO_FAILED_ROWS, retry=retry)
         return Advice(state, headline)
 
-    groups = overview.shards_by_cause
-    cause = overview.failures[groups[0][0]] if groups else summary.error
-    usual = remedies.FAILED_SHARDS if cause else remedies.STOPPED
-    remedy = remedies.remedy_for(cause) or (remedies.TOO_MANY_FAILED_ROWS if has_too_many else usual)
+    cause, code = summary.error, summary.error_code
+    if groups := overview.shards_by_cause:
+        failure = overview.failures[groups[0][0]]
+        cause, code = failure.cause, failure.error_code
+    general = "shards_failed" if groups or states["failed"] else "stopped"
+    remedy = remedy_for(code) or REMEDIES["too_many_failed_rows" if has_too_many else general]
     action = f"Wait for the job to end. {remedy.advice}" if state == "running" else remedy.advice
-    return Advice(state, headline, cause, action, retry_for(remedy, cause, overview), remedy.settings)
+    return Advice(state, headline, cause, action, retry_for(remedy, overview), remedy.settings, code)
 
 
-def retry_for(remedy: remedies.Remedy, cause: str | None, overview: Overview) -> dict[str, Any] | None:
+def retry_for(remedy: Remedy, overview: Overview, refused_folder: str | None = None) -> dict[str, Any] | None:
     """``overwrite`` drops the answers to files that are gone, so it is kept to the partitions concerned."""
     if not (remedy.retry and remedy.retry.get("overwrite")) or len(overview.partitions) == 1:
         return remedy.retry
     idle = [one for one in overview.partitions if not one.has_a_live_job(overview.read_at)]
     concerned = (
-        [one for one in idle if (cause or "").startswith(f"{one.layout.folder} ")]
+        [one for one in idle if one.layout.folder == refused_folder]
         or [one for one in idle if one.status != "complete"]
         or [one for one in idle if one.progress.totals.failed]
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from airflow_provider_rayllm.remedies import remedy_for, without_advice
+from airflow_provider_rayllm.remedies import advice_line, remedy_for
 from airflow_provider_rayllm.report.advice import Advice, retry_for
 from airflow_provider_rayllm.status.overview import Overview
 
@@ -21,6 +21,8 @@ class TaskTry:
     started_at: float = 0
     ended_at: float = 0
     error: str | None = None
+    error_code: str | None = None
+    refused_folder: str | None = None
 
     @property
     def has_failed(self) -> bool:
@@ -60,10 +62,11 @@ def lead_with(task: TaskTry, overview: Overview | None = None, output: Advice | 
     if not task.has_failed:
         return Advice("waiting", f"The task is {(task.state or 'not scheduled yet').replace('_', ' ')}")
 
-    cause = without_advice(task.error or (own and own.cause) or _NO_CAUSE)
+    code = own.error_code if own and not task.error else task.error_code
+    cause = (task.error or (own and own.cause) or _NO_CAUSE).removesuffix(advice_line(code)).rstrip()
     lead = Advice("failed", "The task failed", cause)
-    if remedy := remedy_for(cause):
-        retry = retry_for(remedy, cause, overview) if overview else None
+    if remedy := remedy_for(code):
+        retry = retry_for(remedy, overview, task.refused_folder) if overview else None
         lead = Advice("failed", remedy.title, cause, remedy.advice, retry, remedy.settings)
     if task.state == "up_for_retry":
         return replace(lead, headline=f"{lead.headline}, and Airflow will try again", retry=None)

@@ -115,7 +115,10 @@ class Source(ABC, Generic[Columns]):
 
     def check_fits(self, path: str, scan: Scan[Columns], schema: pa.Schema) -> None:
         if self.schema({path: scan}, schema) != schema:
-            raise InputError(f"{path} does not fit the columns of the output that is already written.")
+            raise InputError(
+                f"{path} does not fit the columns of the output that is already written.",
+                code="file_does_not_fit",
+            )
 
     def describe(self, dialect: Mapping[str, Any]) -> str:
         """For the preview."""

@@ -26,6 +26,7 @@ class PartitionMetrics(Counts):
     share: float
     """Of the rows, those in published files, which are the ones that a reader sees."""
     error: str | None
+    error_code: str | None
     updated_at: float | None
 
 
@@ -40,13 +41,15 @@ def metrics_of(name: str, path: str, parts: list[PartitionStatus], now: float) -
         one.stale_files or one.progress.is_a_trial for one in stored
     )
     published = sum(one.progress.rows_published for one in parts) if is_readable else 0
+    ended = next((one for one in stored if one.error and one.status == state), None)
     return PartitionMetrics(
         partition=name,
         path=path,
         state=state,
         share=1.0 if state == "complete" else published / max(counts["rows_total"], 1),
         **counts,
-        error=next((one.error for one in stored if one.error and one.status == state), None),
+        error=ended.error if ended else None,
+        error_code=ended.error_code if ended else None,
         updated_at=stored[0].updated_at if stored else None,
     )
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from airflow_provider_rayllm.checkpoint.documents import cause_of, most_frequent
+from airflow_provider_rayllm.checkpoint.documents import Failure, cause_of, most_frequent
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.status.metrics import PartitionMetrics, metrics_of
 from airflow_provider_rayllm.status.partitions import (
@@ -34,8 +34,8 @@ class NoOutputError(RayLLMError):
 class Overview:
     summary: Summary
     partitions: list[PartitionStatus]
-    failures: dict[str, str]
-    """The cause of every failed shard, by the shard's name."""
+    failures: dict[str, Failure]
+    """By the name of each failed shard."""
     latest_run: Run | None
     read_at: float
 
@@ -59,10 +59,14 @@ class Overview:
         return [metrics_of(one.name, one.layout.folder, [one], self.read_at) for one in self.partitions]
 
     @property
+    def shard_causes(self) -> dict[str, str]:
+        return _causes(self.failures)
+
+    @property
     def shards_by_cause(self) -> list[list[str]]:
         """The names of the failed shards, the largest group first."""
         groups: dict[str, list[str]] = {}
-        for name, cause in self.failures.items():
+        for name, cause in self.shard_causes.items():
             groups.setdefault(cause_of(cause), []).append(name)
         return sorted(groups.values(), key=len, reverse=True)
 
@@ -75,7 +79,7 @@ class Overview:
 
     def to_json(self) -> dict[str, Any]:
         summary = self.summary.model_dump(mode="json")
-        return {**summary, "failed_shards": self.failures, "partitions": self.metrics}
+        return {**summary, "failed_shards": self.shard_causes, "partitions": self.metrics}
 
 
 def read_overview(storage: Store, output_path: str) -> Overview:
@@ -87,13 +91,13 @@ def read_overview(storage: Store, output_path: str) -> Overview:
     now = time.time()
     with_failures = [one for one in partitions if one.progress.shards_failed]
     found = map_calls(lambda one: read_failures(storage, one), with_failures)
-    failures = {name: cause for causes in found for name, cause in causes.items()}
+    failures = {name: failure for some in found for name, failure in some.items()}
     run = _latest_run(storage, root, partitions)
 
     summary = run.summary.model_copy() if run else Summary(output_path=root)
-    fill_in_counts(summary, [one.progress for one in partitions], failures)
+    fill_in_counts(summary, [one.progress for one in partitions], _causes(failures))
     whole = metrics_of("", root, partitions, now)
-    summary.output_path, summary.error = root, whole["error"]
+    summary.output_path, summary.error, summary.error_code = root, whole["error"], whole["error_code"]
     summary.partitions_done = sum(one.status == "complete" for one in partitions)
     summary.state = "running" if any(one.has_a_live_job(now) for one in partitions) else _ENDS[whole["state"]]
     return Overview(summary, partitions, failures, run, now)
@@ -106,6 +110,10 @@ _ENDS: dict[str, Literal["succeeded", "failed", "stopped", "incomplete"]] = {
     "silent": "incomplete",
     "missing": "incomplete",
 }
+
+
+def _causes(failures: dict[str, Failure]) -> dict[str, str]:
+    return {name: failure.cause for name, failure in failures.items()}
 
 
 def _newest(partitions: list[PartitionStatus]) -> PartitionStatus:

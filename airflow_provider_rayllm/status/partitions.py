@@ -92,14 +92,14 @@ def read_all_partitions(
     return list(filter(None, map_calls(read, checkpointed_folders(storage, output_path))))
 
 
-def read_failures(storage: Store, partition: PartitionStatus) -> dict[str, str]:
-    """The cause of each failed shard, by the shard's name."""
+def read_failures(storage: Store, partition: PartitionStatus) -> dict[str, Failure]:
+    """By the name of each failed shard."""
     if not partition.progress.shards_failed:
         return {}
     paths = [path for path in partition.marker_paths(storage) if path.endswith(".failed")]
     failures = map_calls(lambda path: Failure.load(storage, path), paths)
     return {
-        shard_name(partition.name, int(name_of(path).removesuffix(".failed"))): failure.cause
+        shard_name(partition.name, int(name_of(path).removesuffix(".failed"))): failure
         for path, failure in zip(paths, failures, strict=True)
         if failure
     }

@@ -6,6 +6,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from airflow_provider_rayllm.errors import ErrorCode
+from airflow_provider_rayllm.remedies import advice_line
+
 MAX_LISTED = 5
 _STATUS_PREFIX = "RAYLLM_STATUS "
 
@@ -73,8 +76,13 @@ class Summary(BaseModel):
     failed_shards: dict[str, str] = Field(default_factory=dict)
     """The first few, each with its cause. ``rayllm status`` lists them all."""
     error: str | None = None
+    error_code: str | None = None
+    """An `ErrorCode`, or one of a later release."""
     warnings: list[str] = Field(default_factory=list)
     """The first few of this attempt. The log has them all."""
+
+    def end(self, state: Literal["failed", "stopped"], error: str, code: ErrorCode | None) -> None:
+        self.state, self.error, self.error_code = state, error + advice_line(code), code
 
 
 class JobStatus(BaseModel):
@@ -94,6 +102,8 @@ class JobStatus(BaseModel):
     finished_partitions: list[str] = Field(default_factory=list)
     """In the last status only: the complete partitions, as folders below ``output_path``."""
     is_a_trial: bool = False
+    refused_folder: str | None = None
+    """The partition whose stored answers the job would not replace."""
 
     def to_line(self) -> str:
         return _STATUS_PREFIX + self.model_dump_json()

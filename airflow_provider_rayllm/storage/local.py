@@ -148,5 +148,5 @@ def _explained(action: str, path: str) -> Iterator[None]:
         is_limited = error.errno in (errno.ENOSYS, errno.EOPNOTSUPP)
         hint = " If this is a mounted bucket, give the bucket's own address." if is_limited else ""
         raise (StorageError if may_pass else refusal)(
-            f"Cannot {action} {path}: {error.strerror or error}.{hint}"
+            f"Cannot {action} {path}: {error.strerror or error}.{hint}", code="storage_failed"
         ) from error

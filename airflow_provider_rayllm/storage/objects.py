@@ -153,7 +153,7 @@ class ObjectStore(ABC):
                 kind = UnavailableNameError
             elif re.search("InvalidPath|InvalidCertificate", str(error)):
                 kind = RefusedError
-            raise kind(f"Cannot {action} {path}: {cause}") from None
+            raise kind(f"Cannot {action} {path}: {cause}", code="storage_failed") from None
 
 
 def _version(meta: Any) -> str:

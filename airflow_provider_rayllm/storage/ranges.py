@@ -15,7 +15,7 @@ ReadRange = Callable[[str, int, int], tuple[bytes, str]]
 def open_in_ranges(store: Store, path: str, read_range: ReadRange) -> BinaryIO:
     info = store.stat(path)
     if info is None:
-        raise UnavailableNameError(f"Cannot read {path}: there is no such object.")
+        raise UnavailableNameError(f"Cannot read {path}: there is no such object.", code="storage_failed")
     return io.BufferedReader(_RangeReader(info, read_range), _READ_AHEAD)
 
 

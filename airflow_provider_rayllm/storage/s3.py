@@ -226,7 +226,10 @@ def _explained(action: str, path: str) -> Iterator[None]:
         kind = StorageError if may_pass else RefusedError
         if _code(error) in _OF_THE_NAME:
             kind = UnavailableNameError
-        raise kind(f"Cannot {action} {path}: S3 answered {_code(error)}.{hint}") from None
+        raise kind(
+            f"Cannot {action} {path}: S3 answered {_code(error)}.{hint}", code="storage_failed"
+        ) from None
     except BotoCoreError as error:
         is_lasting = isinstance(error, ParamValidationError) or "CERTIFICATE_VERIFY_FAILED" in str(error)
-        raise (RefusedError if is_lasting else StorageError)(f"Cannot {action} {path}: {error}") from None
+        kind = RefusedError if is_lasting else StorageError
+        raise kind(f"Cannot {action} {path}: {error}", code="storage_failed") from None

@@ -21,7 +21,8 @@ def no_credentials(path: str, settings: str) -> RefusedError:
     return RefusedError(
         f"Cannot read or write {path}: no credentials were found. Set {settings}. A remote cluster uses its "
         "own identity, unless forward_credentials is on. A private Ray uses its machine's only with "
-        "RAYLLM_INSTANCE_METADATA=true."
+        "RAYLLM_INSTANCE_METADATA=true.",
+        code="storage_failed",
     )
 
 

@@ -21,4 +21,4 @@ def explained(action: str, table_format: str, table: str) -> Iterator[None]:
             "job's driver runs, which on a cluster is the head node."
         ) from None
     except Exception as error:  # each catalog and each store has exceptions of its own
-        raise StorageError(f"{failure}: {describe(error)}") from None
+        raise StorageError(f"{failure}: {describe(error)}", code="storage_failed") from None

@@ -50,18 +50,18 @@ def test_a_ray_that_cannot_start_says_why():
 
 
 @pytest.mark.parametrize(
-    ("causes", "message"),
+    ("causes", "message", "code"),
     [
-        (["timed out during startup"] * 3, "3 times.\n.*too busy"),
-        (["timed out during startup", "other"], "other"),
+        (["timed out during startup"] * 3, "3 times", "ray_did_not_start"),
+        (["timed out during startup", "other"], "other", None),
     ],
 )
-def test_only_a_start_that_timed_out_is_tried_again(causes, message, mocker):
+def test_only_a_start_that_timed_out_is_tried_again(causes, message, code, mocker):
     commands = [[sys.executable, "-c", f"exit({cause!r})"] for cause in causes]
     start = mocker.patch.object(embedded, "_start_command", side_effect=commands)
-    with pytest.raises(ClusterError, match=message), embedded_ray():
+    with pytest.raises(ClusterError, match=message) as raised, embedded_ray():
         pass
-    assert start.call_count == len(causes)
+    assert (start.call_count, raised.value.code) == (len(causes), code)
 
 
 def test_rayllm_run_stays_on_loopback_saves_its_rows_on_sigterm_and_leaves_nothing(tmp_path):

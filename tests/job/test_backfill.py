@@ -99,7 +99,8 @@ def test_a_failed_shard_stops_no_other_and_a_retry_needs_only_the_output(days):
     assert list(statuses(days).values()) == ["failed", "complete", "complete"]
     failures = read_failures(Storage(), read_partition(Storage(), str(days.output), DAYS[0]))
     assert list(failures) == [f"{DAYS[0]}/part-000001"]
-    assert "Cannot write" in failures[f"{DAYS[0]}/part-000001"]
+    [failure] = failures.values()
+    assert ("Cannot write" in failure.cause, failure.error_code) == (True, "storage_failed")
     assert not list((days.output / DAYS[0]).rglob("000001.done"))
 
     summary = days.retry(overrides={"num_workers": 2})

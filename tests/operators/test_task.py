@@ -65,6 +65,14 @@ def test_a_task_that_fails_before_its_job_tells_the_report_its_output_and_its_er
     assert run.xcom["rayllm_error"]["error"].startswith("num_workers")
 
 
+def test_the_code_of_a_failure_reaches_the_summary_and_the_report(task, dashboard):
+    dashboard.on_submit = lambda job: job.fail("No room.", error_code="no_room")
+    run = task()
+    with pytest.raises(AirflowException):
+        run.finish()
+    assert [run.xcom[key]["error_code"] for key in ("return_value", "rayllm_error")] == ["no_room"] * 2
+
+
 def test_progress_bars_stay_out_of_the_log(task, dashboard):
     bars = [
         "(Host pid=7) Loading safetensors checkpoint shards:   0% Completed | 0/1 [00:00<?, ?it/s]",

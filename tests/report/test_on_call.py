@@ -7,7 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from airflow_provider_rayllm.remedies import TOO_MANY_FAILED_ROWS
+from airflow_provider_rayllm.remedies import REMEDIES
 from tests.support.airflow_services import connection_to
 from tests.support.browser import downloaded_text, log_in, open_as
 from tests.support.fake_engine import FakeModel
@@ -63,7 +63,7 @@ def test_a_newcomer_repairs_a_backfill_and_pays_only_for_the_mended_rows(
     log_in(page, airflow, "admin")
     run.task("each_day.wait", 0).wait_for_state("failed")
     run.task("answer").wait_for_state("failed")
-    assert TOO_MANY_FAILED_ROWS.advice in run.task("answer").log()
+    assert REMEDIES["too_many_failed_rows"].advice in run.task("answer").log()
 
     page.goto(f"{airflow.url}/dags/rayllm_backfill/runs/{run.run_id}/tasks/answer/details")
     page.goto(page.get_by_role("link", name="Report").get_attribute("href"))

@@ -13,6 +13,7 @@ from airflow_provider_rayllm.report.page import render_notice, render_report
 from airflow_provider_rayllm.status.runs import Run
 from airflow_provider_rayllm.status.summary import Summary
 from airflow_provider_rayllm.storage.router import Storage
+from tests.support.jobs import job_status
 from tests.support.outputs import Attempt, write_questions
 
 MARKUP = '"></p><script>document.title="ran"</script><img src="x">{{ 7 * 7 }}'
@@ -210,7 +211,7 @@ def test_the_wait_for_resources_is_mentioned_only_while_it_lasts(tmp_path, outpu
     assert "Limited by" not in page
 
 
-NO_ROOM = "The cluster had no room for a worker in 900 s."
+NO_ROOM = {"error": "The cluster had no room for a worker in 900 s.", "error_code": "no_room"}
 LONG_AGO, LATER = {"started_at": 1, "ended_at": 2}, {"started_at": 4e9, "ended_at": 4e9}
 
 
@@ -220,9 +221,9 @@ LONG_AGO, LATER = {"started_at": 1, "ended_at": 2}, {"started_at": 4e9, "ended_a
     [
         (TaskTry("failed", error="No column 'q'.", **LATER), "failed The task failed No column 'q'."),
         (TaskTry("failed", **LATER), "failed The task failed The task left no cause."),
-        (TaskTry("up_for_retry", error=NO_ROOM, **LATER), "failed The cluster had no room, and Airflow will"),
+        (TaskTry("up_for_retry", **NO_ROOM, **LATER), "failed The cluster had no room, and Airflow will"),
         (TaskTry("deferred", **LATER), "running The job is starting"),
-        (TaskTry("queued", error=NO_ROOM, **LATER), "waiting The task is queued"),
+        (TaskTry("queued", **NO_ROOM, **LATER), "waiting The task is queued"),
     ],
 )
 def test_a_tasks_page_leads_with_this_try_and_never_with_an_older_run(
@@ -252,7 +253,10 @@ def test_the_retry_for_changed_input_is_kept_to_the_partition_that_was_refused(j
         job.write(2, f"dt={day}/a.jsonl")
     job.succeed()
     job.write(3, "dt=2/a.jsonl")
-    live = LivePage("answer", this_try=TaskTry("failed", error=job.fail().error, **LATER))
+    status = job_status(**job.settings())
+    failure = status.summary.model_dump(include={"error", "error_code"})
+    this_try = TaskTry("failed", **failure, refused_folder=status.refused_folder, **LATER)
+    live = LivePage("answer", this_try=this_try)
     assert f"rayllm retry {job.output} --overwrite --shard dt=2 " in section(
         page_of(job.output, live=live), "lead"
     )
@@ -260,6 +264,6 @@ def test_the_retry_for_changed_input_is_kept_to_the_partition_that_was_refused(j
 
 def test_a_failed_task_whose_output_was_repaired_since_says_what_is_left_to_do(tmp_path, output):
     Attempt(write_questions(tmp_path / "in", [""], 1), output).complete()
-    page = page_of(output, live=LivePage("answer", this_try=TaskTry("failed", error=NO_ROOM, **LONG_AGO)))
+    page = page_of(output, live=LivePage("answer", this_try=TaskTry("failed", **NO_ROOM, **LONG_AGO)))
     assert "has been repaired since" in section(page, "lead")
     assert 'id="clear" type="button" class="primary"' in page

@@ -1,23 +1,30 @@
 """Each cause has one piece of advice: in the error, the report, the status, the runbook and the form."""
 
 import copy
+import json
 import re
 import runpy
 from html import unescape
 from pathlib import Path
+from typing import get_args
 from unittest import mock
 
 import pytest
 
 from airflow_provider_rayllm.cli.main import main
-from airflow_provider_rayllm.remedies import REMEDIES, remedy_for, with_advice
+from airflow_provider_rayllm.errors import ErrorCode, InputError, StorageError
+from airflow_provider_rayllm.job.file_work import FileWork
+from airflow_provider_rayllm.remedies import REMEDIES
+from airflow_provider_rayllm.report.live import LivePage, TaskTry
 from airflow_provider_rayllm.report.page import render_report
 from airflow_provider_rayllm.spec.request import RetrySpec
 from airflow_provider_rayllm.storage.router import Storage
 from tests.support.airflow_tasks import TaskRun
 from tests.support.jobs import retry_job
+from tests.support.outputs import Attempt, write_questions
 
 ROOT = Path(__file__).parents[2]
+MISLEADING = "Cannot read my invoice, which was renamed, and max_failed_rows allows it"
 
 
 @pytest.fixture(scope="module")
@@ -34,20 +41,17 @@ def example_dags():
     return {dag.dag_id: dag for (dag,), _ in entered.call_args_list}
 
 
-def test_the_runbook_has_each_piece_of_advice_word_for_word():
-    rows = re.findall(r"^\| (.*?) \| `(.*?)`.*? \| (.*) \|$", (ROOT / "docs/runbook.md").read_text(), re.M)
-    assert rows == [(one.title, one.signs[0], one.advice) for one in REMEDIES]
-
-
-def test_each_sign_is_a_message_that_the_product_has():
-    sources = [path for path in (ROOT / "airflow_provider_rayllm").rglob("*.py") if path.stem != "remedies"]
-    texts = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in sources))  # joins a message's lines
-    put_together = {"Cannot write"}
-    assert {sign for one in REMEDIES for sign in one.signs if sign not in texts} <= put_together
+def test_the_runbook_has_each_code_and_its_advice_word_for_word():
+    table = (ROOT / "docs/runbook.md").read_text().partition("## The task failed")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (.*) \|$", table, re.M)[1:]
+    assert rows == [(code, REMEDIES[code].title, REMEDIES[code].advice) for code in get_args(ErrorCode)]
+    assert len(rows) == len(REMEDIES)
 
 
 def test_the_form_has_every_setting_that_a_retry_is_advised_to_take(example_dags):
-    advised = {name for one in REMEDIES if one.retry is not None for name in [*one.settings, *one.retry]}
+    advised = {
+        name for one in REMEDIES.values() if one.retry is not None for name in [*one.settings, *one.retry]
+    }
     assert advised <= set(example_dags["rayllm_retry"].params)
 
 
@@ -57,30 +61,81 @@ def test_every_field_of_every_form_says_what_it_is_for(example_dags):
     assert [(dag.dag_id, name) for dag, name in fields if not dag.params.get_param(name).description] == []
 
 
-def test_advice_is_added_once_and_a_quoted_cause_does_not_mislead():
-    error = with_advice("2 of 3 rows failed, and max_failed_rows allows 1: 2 x Cannot read the image")
-    assert with_advice(error) == error
-    assert remedy_for(error).title == "Too many rows failed"
-    assert with_advice("There is no column 'q'.") == "There is no column 'q'."
+def page_of(job, **options):
+    return unescape(re.sub("</?code>", "`", render_report(Storage(), str(job.output), **options)))
+
+
+def advice_in(text):
+    """The codes whose advice it holds, each as often as it does."""
+    return [code for code, one in REMEDIES.items() for _ in range(text.count(one.advice))]
+
+
+def assert_advised_everywhere(job, capsys, summary, code):
+    main(["status", str(job.output), "--json"])
+    assert (summary.error_code, json.loads(capsys.readouterr().out)["error_code"]) == (code, code)
+    main(["status", str(job.output)])
+    this_try = TaskTry("failed", error=summary.error, error_code=summary.error_code, ended_at=4e9)
+    lead = page_of(job, live=LivePage(this_try=this_try)).partition("</header>")[0]
+    texts = summary.error, capsys.readouterr().out, page_of(job).partition("</header>")[0], lead
+    assert list(map(advice_in, texts)) == [[code]] * 4
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "title"),
+    ("behaviour", "code"),
     [
-        ({"max_prompt_words": 1}, "Too many rows failed"),
-        ({"start_error": "CUDA out of memory"}, "The engine did not start"),
+        ({"max_prompt_words": 1}, "too_many_failed_rows"),
+        ({"start_error": MISLEADING}, "engine_did_not_start"),
+        ({"die_after": 0, "die_always": True, "last_words": MISLEADING}, "engine_keeps_dying"),
+        ({"die_after": 0, "die_always": True, "last_words": "ImportError: x"}, "packages_do_not_fit"),
     ],
 )
-def test_the_error_the_status_and_the_report_give_the_same_advice(job, capsys, behaviour, title):
+def test_the_error_the_status_and_the_report_give_the_same_advice(job, capsys, behaviour, code):
     job.write(3)
     job.model.configure(**behaviour)
-    [advice] = [one.advice for one in REMEDIES if one.title == title]
+    assert_advised_everywhere(job, capsys, job.fail(max_engine_restarts=1), code)
 
-    error = job.fail().error
+
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (InputError(MISLEADING), "shards_failed"),
+        (InputError(MISLEADING, code="input_changed"), "input_changed"),
+        (StorageError(MISLEADING, code="storage_failed"), "storage_failed"),
+        (KeyError(MISLEADING), "unexpected_error"),
+    ],
+)
+def test_the_code_of_a_workers_error_chooses_the_advice_and_its_words_do_not(
+    job, capsys, mocker, error, code
+):
+    job.write(1)
+    mocker.patch.object(FileWork, "load", side_effect=error)
+    assert_advised_everywhere(job, capsys, job.fail(max_shard_retries=0), code)
+
+
+@pytest.mark.parametrize("words", ["Cannot read my invoice", "2 shards failed", "What to do: pay"])
+def test_a_users_text_never_chooses_the_advice(job, words):
+    job.write([{words: "a"}])
+    summary = job.fail(input_column="question")
+    assert (words in summary.error, summary.error_code, advice_in(summary.error)) == (True, None, [])
+
+
+def test_a_refusal_tells_other_settings_from_other_input(job):
+    job.write(2)
+    job.succeed()
+    assert job.fail(template="{input} has other content").error_code == "settings_changed"
+    assert job.fail(filters=[("id", ">", 0)]).error_code == "settings_changed"
+    job.write(3)
+    assert job.fail().error_code == "input_changed"
+
+
+@pytest.mark.parametrize("code", [None, "of_a_later_release"])
+def test_a_stored_failure_without_a_known_code_shows_its_text_and_the_plain_retry(job, capsys, code):
+    attempt = Attempt(write_questions(job.input, [""]), job.output)
+    attempt.fail_shard("", 0, MISLEADING, code).give_up("", "failed", MISLEADING, code)
     main(["status", str(job.output)])
-    page = unescape(re.sub("</?code>", "`", render_report(Storage(), str(job.output))))
-
-    assert [text.count(advice) for text in (error, capsys.readouterr().out, page)] == [1, 1, 1]
+    text = capsys.readouterr().out
+    assert (MISLEADING in text, advice_in(text)) == (True, ["shards_failed"])
+    assert text.endswith(f"rayllm retry {job.output}\n")
 
 
 @pytest.mark.usefixtures("ray_connection")

@@ -11,6 +11,7 @@ from airflow_provider_rayllm.checkpoint.commit import publish
 from airflow_provider_rayllm.checkpoint.documents import Progress, State, Totals
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import decode_schema
+from airflow_provider_rayllm.errors import Cause
 from airflow_provider_rayllm.outputs import encode_output
 from airflow_provider_rayllm.planning.inputs import find_input
 from airflow_provider_rayllm.planning.planner import Planner
@@ -72,9 +73,11 @@ class Attempt:
             )
         return self.refresh(partition)
 
-    def fail_shard(self, partition, number, cause):
+    def fail_shard(self, partition, number, cause, code=None):
         work = self._work[partition]
-        work.claim.record_failure(next(one for _, one in work.plan.shards() if one.number == number), cause)
+        work.claim.record_failure(
+            next(one for _, one in work.plan.shards() if one.number == number), Cause(cause, code)
+        )
         self._failed[partition].add(number)
         return self.refresh(partition)
 
@@ -88,9 +91,9 @@ class Attempt:
             self._work[partition].claim.complete(self._progress(partition), keep_chunks=False)
         return self
 
-    def give_up(self, partition, status, error=None, **progress):
+    def give_up(self, partition, status, error=None, code=None, **progress):
         self._work[partition].claim.give_up(
-            status, self._progress(partition).model_copy(update=progress), error
+            status, self._progress(partition).model_copy(update=progress), Cause(error, code)
         )
         return self
 

@@ -71,7 +71,7 @@ def records_of(
 ) -> Records:
     """``names`` are the file's own columns. The other arguments are those of `Source.read`."""
     if cells.rows != split["rows"]:
-        raise InputError(f"{path} has changed since the job was planned.")
+        raise InputError(f"{path} has changed since the job was planned.", code="input_changed")
     own_names = {shared: own for own, shared in align(names, schema.names).items()}
     folder_values = {
         name: partition_values[key] for key, name in align(list(partition_values), schema.names).items()

@@ -68,4 +68,6 @@ def check_fits(path: str, scan: Scan[Columns], schema: pa.Schema) -> None:
             continue
         else:
             cause = f"it has the column {field.name!r}, which the output lacks"
-        raise InputError(f"{path} does not fit the output that is already written: {cause}.")
+        raise InputError(
+            f"{path} does not fit the output that is already written: {cause}.", code="file_does_not_fit"
+        )
