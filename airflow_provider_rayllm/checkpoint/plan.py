@@ -14,6 +14,9 @@ from airflow_provider_rayllm.outputs import EXTENSIONS
 from airflow_provider_rayllm.spec.selection import Selection
 from airflow_provider_rayllm.spec.tables import Snapshot
 
+PROMPT_RULES = 2
+"""Stored with the answers. Those under lower rules were made for other prompts, and are never reused."""
+
 
 class Split(BaseModel, extra="allow"):
     """Consecutive rows of a file. Any other field is for its source alone."""
@@ -52,7 +55,11 @@ class PlannedFile(BaseModel):
     lacks_shards: bool = False
     """It left the input before all of it was answered, and only its published shards were kept."""
     prompt_rules: int = 1
-    """The rules by which its first rows became prompts. See `tasks.first_release`."""
+    """The rules by which its first rows became prompts."""
+
+    @property
+    def is_reusable(self) -> bool:
+        return self.prompt_rules >= PROMPT_RULES
 
 
 class Plan(Document):

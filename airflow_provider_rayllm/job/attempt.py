@@ -27,7 +27,6 @@ from airflow_provider_rayllm.planning.preflight import check_run
 from airflow_provider_rayllm.planning.retry import plan_retry
 from airflow_provider_rayllm.planning.warnings import (
     warn_of_days_without_input,
-    warn_of_earlier_prompts,
     warn_of_repeated_ids,
     warn_of_templates,
 )
@@ -165,10 +164,9 @@ class Attempt:
         )
         warn_of_days_without_input(spec, checked.partitions)
         model, scheduler = checked.model, Scheduler(spec.max_shard_retries)
-        origin, has_own_format = self._request.origin, model.identity.has_own_format
         spec = cast(JobSpec, model.spec)
         planner = await asyncio.to_thread(
-            Planner, self._storage, spec, model.settings, model.adapters_under_root, origin, has_own_format
+            Planner, self._storage, spec, model.settings, model.adapters_under_root, self._request.origin
         )
         new_bytes: list[int] = []
         planning = asyncio.create_task(asyncio.to_thread(planner.plan, checked.partitions, new_bytes.append))
@@ -190,13 +188,12 @@ class Attempt:
             folders = input_folders(spec.input_paths, self._storage)
             engines = self._start_engines(spec, model, scheduler, demand, folders)
         tracker, upkeep = await self._track(spec, await planning, scheduler)
-        self._warn(spec, model, tracker)
+        self._warn(spec, tracker)
         await self._serve(engines or await self._engines_for(spec, tracker, model), upkeep)
 
-    def _warn(self, spec: JobSpec, model: ResolvedModel, tracker: PartitionTracker) -> None:
+    def _warn(self, spec: JobSpec, tracker: PartitionTracker) -> None:
         partitions = [partition.work for partition in tracker.partitions]
         warn_of_templates(spec, (work.plan for work in partitions))
-        warn_of_earlier_prompts(spec, partitions, model.identity.has_own_format)
         self._id_checks.append(asyncio.create_task(warn_of_repeated_ids(self._storage, spec, partitions)))
         self._tasks.append(self._id_checks[-1])
 
@@ -234,7 +231,7 @@ class Attempt:
             self._access.patience, engines = spec.timeouts.storage, None
             if not tracker.scheduler.is_finished:
                 model = await asyncio.to_thread(resolve_model, spec, self._access)
-                self._warn(spec, model, tracker)
+                self._warn(spec, tracker)
                 engines = await self._engines_for(cast(JobSpec, model.spec), tracker, model)
             await self._serve(engines, upkeep)
 

@@ -82,12 +82,3 @@ def decode_answers(
             rows = [answer_of(row, output_column) for row in rows]
         tables.append(pa.Table.from_pylist(rows, answer_schema))
     return pa.concat_tables(tables).combine_chunks()
-
-
-def decode_inputs(data: bytes, output_format: str, names: list[str]) -> list[dict[str, Any]]:
-    """Each row's cells in those of these columns that the file has."""
-    if output_format == "jsonl":
-        return [json.loads(line) for line in data.splitlines()]
-    table = pq.ParquetFile(pa.BufferReader(data)).read(names, use_threads=False)
-    columns = {name: python_values(table[name]) for name in table.column_names}
-    return [{name: values[row] for name, values in columns.items()} for row in range(table.num_rows)]

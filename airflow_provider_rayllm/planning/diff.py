@@ -10,14 +10,13 @@ from airflow_provider_rayllm.checkpoint.chunks import Chunks
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import OutputState, read_output_state, take_inventory
-from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, Split
+from airflow_provider_rayllm.checkpoint.plan import PROMPT_RULES, Plan, PlannedFile, Shard, Split
 from airflow_provider_rayllm.errors import ErrorCode, StaleOutputError
 from airflow_provider_rayllm.planning.fingerprint import differences
 from airflow_provider_rayllm.sources.contract import InputFile, InputPartition, Scan, Source
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.storage.paths import join, normalize
 from airflow_provider_rayllm.storage.store import Store
-from airflow_provider_rayllm.tasks.first_release import PROMPT_RULES
 
 _MAX_SHOWN = 12
 

@@ -42,12 +42,10 @@ class MendedInput:
         return partition if diff.new or diff.replaces else None
 
     def draft(
-        self, spec: JobSpec, found: OutputState, plan: Plan, partition: InputPartition, has_own_format: bool
+        self, spec: JobSpec, found: OutputState, plan: Plan, partition: InputPartition
     ) -> NextPlan | PartitionWork:
         """Unchanged files keep their shards, and the rows of the others get every answer that still holds."""
-        planner = Planner(
-            self._storage, _aimed_at(found, spec), plan.settings, plan.adapters, plan.origin, has_own_format
-        )
+        planner = Planner(self._storage, _aimed_at(found, spec), plan.settings, plan.adapters, plan.origin)
         return planner.draft([partition])[0]
 
     def _list(self, spec: JobSpec) -> list[InputPartition]:

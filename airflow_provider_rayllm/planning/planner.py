@@ -43,7 +43,6 @@ class Planner:
         settings: dict[str, Any],
         adapters: dict[str, str],
         origin: dict[str, str],
-        has_own_format: bool = False,
     ) -> None:
         """``adapters`` are the fingerprints of what ``lora_config.root`` holds."""
         self._adapters, self._stored_spec = adapters, spec.as_stored()
@@ -51,7 +50,7 @@ class Planner:
         self._storage, self._spec, self._settings, self._origin = storage, spec, settings, origin
         self._source = source_at(storage, spec.input_paths, spec.input_options)
         self._scans: dict[str, tuple[Scan[Any], str]] = {}
-        self._has_own_format, self._body_fields = has_own_format, set[str]()
+        self._body_fields = set[str]()
         self._looked_up: str | None = None
 
     def plan(
@@ -121,7 +120,7 @@ class Planner:
             diff.retire_names(plan)
             if spec.missing_input == "keep" and not diff.partition.snapshot:
                 protect_kept_answers(storage, diff)
-        reuse = Reuse(storage, spec, plans, self._has_own_format)
+        reuse = Reuse(storage, spec, plans)
         reuse.carry_over(earlier)
         diffs = [diff for diff, _ in plans]
         map_calls(

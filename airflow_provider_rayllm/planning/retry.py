@@ -66,7 +66,6 @@ def plan_retry(
 ) -> list[RetryGroup]:
     partitions, mended = _idle_partitions(storage, retry, now), MendedInput(storage)
     groups: dict[str, RetryGroup] = {}
-    models: dict[str, ResolvedModel] = {}
 
     def draft() -> list[NextPlan | PartitionWork]:
         stored = map_calls(partial(_read_plan, storage), partitions)
@@ -82,17 +81,15 @@ def plan_retry(
             groups[fingerprint] = RetryGroup(_with_overrides(newest.plan, retry), [])
             if not all(complete[one.name] for one in alike):
                 _require_the_code(newest.plan, retry)
-                models[fingerprint] = resolve(groups[fingerprint].spec)
-                _refuse_other_answers(newest.plan, models[fingerprint])
+                _refuse_other_answers(newest.plan, resolve(groups[fingerprint].spec))
         return map_calls(
             lambda one: complete[one.name] or next_plan(one, named[one.name] if named else None), stored
         )
 
     def next_plan(one: _Stored, only: Collection[int] | None) -> NextPlan:
         if one.changed_input:
-            has_own_format = models[one.plan.fingerprint].identity.has_own_format
             spec = _with_overrides(one.plan, retry)
-            anew = mended.draft(spec, one.found, one.plan, one.changed_input, has_own_format)
+            anew = mended.draft(spec, one.found, one.plan, one.changed_input)
             if isinstance(anew, NextPlan):  # its shards have other numbers now, so all are taken
                 return _with_the_retry(storage, retry, one, replace(anew, name=one.name))
         kept = NextPlan(one.name, one.found, one.plan.model_copy(deep=True), False, only)

@@ -16,19 +16,18 @@ from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import read_output_state
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
-from airflow_provider_rayllm.checkpoint.requests import KEY_BYTES, write_requests
+from airflow_provider_rayllm.checkpoint.requests import write_requests
 from airflow_provider_rayllm.errors import ConfigError, StaleOutputError
 from airflow_provider_rayllm.planning.answer_index import AnswerIndex
 from airflow_provider_rayllm.planning.diff import PlanDiff
 from airflow_provider_rayllm.planning.shard_job import SelectedRow, ShardJob, in_batches, jobs_of
-from airflow_provider_rayllm.planning.stored_answers import IN_DOUBT, REQUEST, good_answers
+from airflow_provider_rayllm.planning.stored_answers import REQUEST, good_answers
 from airflow_provider_rayllm.planning.work import chunks_of
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.status.partitions import checkpointed_folders
 from airflow_provider_rayllm.storage.paths import join, normalize
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
-from airflow_provider_rayllm.tasks.first_release import FirstRelease
 
 log = logging.getLogger(__name__)
 
@@ -68,11 +67,8 @@ def earlier_outputs(
 
 
 class Reuse:
-    def __init__(
-        self, storage: Store, spec: JobSpec, plans: list[tuple[PlanDiff, Plan]], has_own_format: bool
-    ) -> None:
-        self._storage, self._spec, self._plans, self._has_own_format = storage, spec, plans, has_own_format
-        self._has_answers_in_doubt, self._redone = False, Counter[str]()
+    def __init__(self, storage: Store, spec: JobSpec, plans: list[tuple[PlanDiff, Plan]]) -> None:
+        self._storage, self._spec, self._plans = storage, spec, plans
         self.rows_in, self.rows_from = Counter[Layout](), Counter[str | None]()
         """How many answers each partition got, and how many of its own were used."""
 
@@ -89,7 +85,6 @@ class Reuse:
         with AnswerIndex() as index:
             for owner, requests, answers in self._offered(earlier):
                 index.add(owner, requests, answers)
-                self._has_answers_in_doubt |= any(len(request) > KEY_BYTES for request in requests)
             index.seal()
             for batch in in_batches(jobs):
                 rows_of = map_calls(lambda job: job.read(self._storage, self._spec).rows, batch)
@@ -97,36 +92,27 @@ class Reuse:
                     self._write, [self._take(index, *pair) for pair in zip(batch, rows_of, strict=True)]
                 )
             self._set_aside(index)
-        for kinds, count in self._redone.items():
-            log.warning(
-                "%d answer(s) of an earlier release are not reused. It sent other prompts for: %s.",
-                count,
-                kinds,
-            )
 
     def _offered(self, earlier: list[Output]) -> Iterator[tuple[str | None, list[bytes], pa.Table]]:
         """The output's own come first. Only they have an owner, since only they are about to go."""
-        for diff, _ in self._plans:
-            if diff.has_answers_to_offer and (old := diff.found.plan):
-                layout = diff.found.layout
-                for answers in good_answers(self._storage, layout, old, diff.replaced_files(), self._spec):
-                    yield layout.folder, *answers
-        for layout, plan in earlier:
-            for answers in good_answers(self._storage, layout, plan, plan.files, self._spec):
-                yield None, *answers
+        own = [
+            (diff.found.layout.folder, diff.found.layout, diff.found.plan, diff.replaced_files())
+            for diff, _ in self._plans
+            if diff.has_answers_to_offer and diff.found.plan
+        ]
+        offers = [*own, *((None, layout, plan, plan.files) for layout, plan in earlier)]
+        if old := sum(not file.is_reusable for *_, files in offers for file in files):
+            log.warning(
+                "The answers to %d file(s) are not reused: the first release sent other prompts.", old
+            )
+        for owner, layout, plan, files in offers:
+            for answers in good_answers(self._storage, layout, plan, files, self._spec):
+                yield owner, *answers
 
     def _take(
         self, index: AnswerIndex, job: ShardJob, rows: list[SelectedRow]
     ) -> tuple[ShardJob, list[bytes], pa.Table]:
         found = {number: answer for number, row in enumerate(rows) if (answer := index.take(row.key))}
-        if self._has_answers_in_doubt:
-            first = FirstRelease(self._spec, job.input_columns, self._has_own_format)
-            for number, row in enumerate(rows):
-                if number not in found and (answer := index.take(row.key + IN_DOUBT)):
-                    if first.may_differ(row.cells):
-                        self._redone[first.kinds_of_row()] += 1
-                    else:
-                        found[number] = answer
         self.rows_in[job.layout] += len(found)
         self.rows_from.update(owner for owner, _ in found.values())
         answers = pa.Table.from_pylist(

@@ -11,16 +11,13 @@ from typing import Any
 
 from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import RayLLMError
-from airflow_provider_rayllm.planning.inputs import may_hold_messages
 from airflow_provider_rayllm.planning.shard_job import jobs_of
 from airflow_provider_rayllm.planning.work import PartitionWork
 from airflow_provider_rayllm.sources.contract import InputPartition
 from airflow_provider_rayllm.sources.partitions import day_of
 from airflow_provider_rayllm.spec.inputs import DateRange
 from airflow_provider_rayllm.spec.job import JobSpec
-from airflow_provider_rayllm.spec.prompts import RawPromptConfig
 from airflow_provider_rayllm.storage.store import Store
-from airflow_provider_rayllm.tasks.first_release import PROMPT_RULES, FirstRelease
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 log = logging.getLogger(__name__)
@@ -51,30 +48,6 @@ def warn_of_templates(spec: JobSpec, plans: Iterable[Plan]) -> None:
     found = (text for plan in examples for text in Placeholders(spec, plan.input_columns).warnings())
     for text in dict.fromkeys(found):
         log.warning("%s", text)
-
-
-def warn_of_earlier_prompts(spec: JobSpec, partitions: list[PartitionWork], has_own_format: bool) -> None:
-    old = [work for work in partitions if _has_answers_of_the_first_release(work)]
-    if not old:
-        return
-    plan = old[0].plan
-    first = FirstRelease(spec, plan.input_columns, has_own_format)
-    is_likely = first.all_rows or isinstance(spec.prompt_config, RawPromptConfig) or may_hold_messages(plan)
-    log.log(
-        logging.WARNING if is_likely else logging.INFO,
-        "%d partition(s) hold answers of an earlier release, which are kept. It sent other prompts for: %s. "
-        "To redo only such rows, run with a new output_path and this one as reuse_from. To redo all in "
-        "place, set resume_from_checkpoint=False in checkpoint_config.",
-        len(old),
-        first.kinds_of_row(),
-    )
-
-
-def _has_answers_of_the_first_release(work: PartitionWork) -> bool:
-    return any(
-        file.prompt_rules < PROMPT_RULES and (shard.number in work.done or shard.number in work.saved)
-        for file, shard in work.plan.shards()
-    )
 
 
 def id_column(spec: JobSpec, columns: Collection[str]) -> str | None:

@@ -6,6 +6,7 @@ PATH/_rayllm/transform-<output column's digest>/<settings' digest>/<random>.chun
 
 from __future__ import annotations
 
+import logging
 import mmap
 import tempfile
 from collections.abc import Iterator
@@ -16,12 +17,14 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.chunks import Chunks, key_of
 from airflow_provider_rayllm.checkpoint.envelope import Document, digest, unseal
+from airflow_provider_rayllm.checkpoint.plan import PROMPT_RULES
 from airflow_provider_rayllm.errors import StaleOutputError
 from airflow_provider_rayllm.planning.fingerprint import differences, settings_to_store
 from airflow_provider_rayllm.ray_data.plan import Plan
 from airflow_provider_rayllm.storage.paths import join
 from airflow_provider_rayllm.storage.router import Storage, map_calls
-from airflow_provider_rayllm.tasks.first_release import PROMPT_RULES
+
+log = logging.getLogger(__name__)
 
 KEY = "rayllm.key"
 _CHUNKS_AT_ONCE = 32
@@ -51,16 +54,13 @@ class Checkpoint:
     def _wanted(self) -> _StoredSettings:
         stored = _StoredSettings.load(self._storage, self._settings_file)
         settings = settings_to_store(stored.settings if stored else None, self._model.settings)
-        return _StoredSettings(settings=settings, adapters_under_root=self._model.adapters_under_root)
+        return _StoredSettings(
+            settings=settings, adapters_under_root=self._model.adapters_under_root, prompt_rules=PROMPT_RULES
+        )
 
     @property
     def _key(self) -> str:
         return digest(self._wanted.settings)
-
-    @property
-    def is_of_the_first_release(self) -> bool:
-        """Valid after `begin`."""
-        return self._wanted.prompt_rules < PROMPT_RULES
 
     def refuse_other_settings(self) -> None:
         stored = _StoredSettings.load(self._storage, self._settings_file)
@@ -82,12 +82,14 @@ class Checkpoint:
         if resume:
             self.refuse_other_settings()
             stored = _StoredSettings.load(self._storage, self._settings_file)
+        if stored and stored.prompt_rules < PROMPT_RULES:
+            log.warning("The answers at %s are not reused: the first release sent other prompts.", self._path)
+            stored = None
         paths = self._chunks.paths()
         usable = [path for path in paths if stored and key_of(path) == self._key]
         self._chunks.drop(set(paths) - set(usable))
         if stored and usable:  # an adapter that is away for now may come back changed
             self._wanted.adapters_under_root = stored.adapters_under_root | self._wanted.adapters_under_root
-        self._wanted.prompt_rules = stored.prompt_rules if stored and usable else PROMPT_RULES
         self._storage.write(self._settings_file, self._wanted.sealed())
         return SavedAnswers(self._read(usable), self._output_column)
 

@@ -12,7 +12,6 @@ from airflow_provider_rayllm.ray_data.plan import Plan
 from airflow_provider_rayllm.ray_data.rows import RowKeys, rows_of
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.columns import answer_schema, refuse_clashes, row_sampling_fields
-from airflow_provider_rayllm.tasks.first_release import FirstRelease
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 log = logging.getLogger(__name__)
@@ -41,7 +40,7 @@ class VLLMIntake:
             for text in placeholders.warnings():
                 log.warning("%s", text)
             self._answers = answer_schema(spec, row_sampling_fields(spec, block.schema))
-            self._begin(block.column_names)
+            self._begin()
         refuse_clashes(block.column_names, self._answers)
         rows = rows_of(block, [*placeholders.columns, *filter(None, [spec.id_column])])
         needs_keys = self._saved is not None or spec.sampling_params.seed is not None
@@ -56,17 +55,9 @@ class VLLMIntake:
         shard = Block("", table.select(range(block.num_columns + 1)), self._answers)
         return table.take(BlockWork(self._plan).requests_of(shard).order.rows)
 
-    def _begin(self, columns: list[str]) -> None:
+    def _begin(self) -> None:
         if checkpoint := open_checkpoint(self._plan):
             self._saved = checkpoint.begin(self._spec.checkpoint_config.resume_from_checkpoint)
-            if checkpoint.is_of_the_first_release:
-                log.warning(
-                    "The checkpoint is of an earlier release, which sent other prompts for: %s. To be sure "
-                    "that such rows are redone, set resume_from_checkpoint=False.",
-                    FirstRelease(
-                        self._spec, columns, self._plan.model.identity.has_own_format
-                    ).kinds_of_row(),
-                )
         if self._spec.min_workers > 1:
             # Ray Data would give the first worker all that it can hold, which may be the whole dataset.
             give_up = time.monotonic() + _WAIT_FOR_WORKERS_SECONDS

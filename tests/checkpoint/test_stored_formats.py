@@ -9,7 +9,7 @@ import pytest
 from airflow_provider_rayllm.checkpoint.envelope import FORMAT_VERSION, unseal
 from airflow_provider_rayllm.status.partitions import read_failures, read_partitions, read_runs
 from airflow_provider_rayllm.storage.router import Storage
-from tests.support.jobs import read_output, write_jsonl
+from tests.support.jobs import questions, write_jsonl
 
 # A backfill of six rows a day, in shards of three. The first day is complete. Of the second, one shard is
 # published, and the other failed with two of its rows in chunks.
@@ -63,19 +63,26 @@ def test_a_retry_reads_its_plan(stored, monkeypatch):
     assert stored.model.answered() == ["Q: question 11"]
 
 
-@pytest.mark.parametrize("has_its_input", [True, False])
-def test_its_answers_are_reused(stored, has_its_input, monkeypatch):
-    if has_its_input:
-        monkeypatch.chdir(stored.folder)
-    rows = [{"question": f"question {number}"} for number in range(12, -1, -1)]
-    today = {
-        "input_path": write_jsonl(stored.folder / "new.jsonl", rows),
-        "output_path": stored.folder / "new",
-    }
-    summary = stored.succeed(**SETTINGS, **today, reuse_from=stored.output)
-    # Only the input tells what the two rows of its unpublished shard asked.
-    assert (summary.rows_reused, summary.rows_total) == (11 if has_its_input else 9, 13)
-    assert [
-        (row["response"], row["response_logprobs"][0][0]["token"])
-        for row in read_output(today["output_path"])
-    ] == [(f"echo: Q: {row['question']}", "echo:") for row in rows]
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_the_first_releases_answers_are_never_reused(stored, is_resumed, monkeypatch):
+    monkeypatch.chdir(stored.folder)
+    if is_resumed:  # which writes a file of requests for the unfinished shard
+        stored.succeed(**SETTINGS)
+    new = {"output_path": stored.folder / "new", "reuse_from": stored.output}
+    summary = stored.succeed(**SETTINGS, **new)
+    assert (summary.rows_reused, summary.rows_generated) == (0, 12)
+    assert summary.warnings == [
+        "The answers to 2 file(s) are not reused: the first release sent other prompts."
+    ]
+
+
+def test_a_changed_file_of_the_first_release_is_answered_anew_and_then_counts_for_reuse(stored):
+    stored.succeed(**SETTINGS)
+    [file] = stored.input.glob("dt=2026-12-02/*")
+    write_jsonl(file, questions(7, first=6))
+    summary = stored.succeed(**SETTINGS, overwrite=True)
+    assert (summary.rows_resumed, summary.rows_reused, summary.rows_generated) == (6, 0, 7)
+    assert (
+        stored.succeed(**SETTINGS, output_path=stored.folder / "new", reuse_from=stored.output).rows_reused
+        == 7
+    )

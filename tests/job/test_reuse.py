@@ -216,20 +216,24 @@ def test_reuse_from_says_what_differs_before_anything_is_spent(job, caplog):
     assert "no job has written" in job.fail(output_path=job.folder / "new", reuse_from=job.input).error
 
 
-@pytest.mark.parametrize("output_format", ["parquet", "jsonl"])
-@pytest.mark.parametrize("column", ["question", "body", "messages"])
-def test_an_output_without_files_of_requests_is_reused_by_its_own_columns(job, output_format, column):
-    def row(number):
-        messages = [{"role": "user", "content": f"q{number}", **({"name": "a"} if number == 1 else {})}]
-        cell = {"question": f"q{number}", "messages": messages, "body": {"messages": messages}}[column]
-        return {"custom_id": str(number), column: cell}
-
-    settings = {"input_column": column, "output_format": output_format, "overwrite": True}
-    job.write(list(map(row, range(4))))
-    job.succeed(**settings)
+def test_answers_whose_file_of_requests_is_lost_are_paid_for_again(job):
+    job.write(4)
+    job.succeed()
     shutil.rmtree(job.output / "_rayllm" / "requests")
-    job.write(list(map(row, range(5))))
-    assert counts(job.succeed(**settings)) == (1, 4, 0)
+    job.write(5)
+    summary = job.succeed(overwrite=True)
+    assert counts(summary) == (5, 0, 0)
+    assert "4 answer(s)" in summary.warnings[0]
+
+
+def test_the_answers_that_a_failed_retry_kept_are_reused(job):
+    job.write([{"question": text} for text in ("a", None, "b", None)])
+    settings = {"max_failed_rows": 2, "rows_per_shard": 2}
+    job.succeed(**settings)
+    job.model.configure(start_error="no GPU")
+    assert job.retry(retry_failed_rows=True).state == "failed"
+    job.model.configure(start_error=None)
+    assert job.succeed(**settings, output_path=job.folder / "new", reuse_from=job.output).rows_reused == 2
 
 
 def test_truncated_rows_alone_are_redone_and_the_daily_task_finds_the_output_finished(job):

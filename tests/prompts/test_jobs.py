@@ -2,12 +2,10 @@
 
 import logging
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 from airflow_provider_rayllm.cli.follow import format_summary
-from airflow_provider_rayllm.planning import diff
 from airflow_provider_rayllm.report.page import render_report
 from airflow_provider_rayllm.storage.router import Storage
 from tests.support.jobs import read_output
@@ -94,41 +92,3 @@ def test_answers_to_other_settings_do_not_count(job, other):
     job.succeed(**settings)
     summary = job.fail(output_path=job.folder / "new", reuse_from=job.output, **settings | other)
     assert f"{next(iter(other))}: was" in summary.error
-
-
-def as_the_first_release(job, rows, **settings):
-    job.write(rows)
-    with mock.patch.object(diff, "PROMPT_RULES", 1):
-        job.succeed(**settings)
-
-
-@pytest.mark.parametrize(
-    ("rows", "settings", "reused", "kind"),
-    [
-        ([{"instruction": "Do", "input": "a"}], ALPACA, 0, "every row, since {input} stood for"),
-        ([{"question": "Hi", "o": {"p": "a"}}], {"template": "{o.p} {input}"}, 0, "every row, since {o.p}"),
-        ([{"question": [HI]}, {"question": [{**HI, "role": "developer"}, HI]}], {}, 1, "a developer message"),
-        ([{"question": "<p>Hi"}, {"question": "<s>Hi"}], {"prompt_config": {"type": "raw"}}, 1, "BOS"),
-    ],
-)
-def test_answers_to_earlier_prompts_stay_and_are_told_of_but_not_reused(job, rows, settings, reused, kind):
-    as_the_first_release(job, rows, **settings)
-    again = job.succeed(**settings)
-    (warning,) = again.warnings
-    assert (again.rows_resumed, kind in warning, "reuse_from" in warning) == (len(rows), True, True)
-    summary = reusing(job, **settings)
-    (warning,) = summary.warnings
-    assert (summary.rows_reused, summary.rows_generated, kind in warning) == (reused, 1, True)
-    assert job.succeed(output_path=job.folder / "new", **settings).warnings == []
-
-
-@pytest.mark.parametrize(("architecture", "reused"), [("Llama", 2), ("DeepseekV32", 0)])
-def test_earlier_answers_to_plain_text_hold_unless_the_model_has_its_own_format(
-    job, mocker, architecture, reused
-):
-    mocker.patch("airflow_provider_rayllm.planning.chat_format._sample_chat", return_value="Q")
-    (job.model.folder / "config.json").write_text(f'{{"architectures": ["{architecture}ForCausalLM"]}}')
-    as_the_first_release(job, 2)
-    assert len(job.succeed().warnings) == (0 if reused else 1)
-    job.write(3)
-    assert job.succeed(overwrite=True).rows_reused == reused
