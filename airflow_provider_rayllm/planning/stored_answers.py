@@ -46,7 +46,7 @@ def good_answers(
     def read(job: ShardJob) -> tuple[list[bytes], pa.Table]:
         marker = done.get(job.shard.number)
         saved = without_errors(saved_answers(storage, job, output_format, marker))
-        requests = _requests(storage, job, marker, spec) if len(saved) else []
+        requests = _requests(storage, job, spec) if len(saved) else []
         if requests is None:
             path = join(layout.folder, job.part_name)
             log.warning(
@@ -62,12 +62,10 @@ def good_answers(
             yield table[REQUEST].to_pylist(), table.drop_columns(REQUEST)
 
 
-def _requests(
-    storage: Store, job: ShardJob, marker: Marker | None, spec: RequestSettings
-) -> list[bytes] | None:
-    if (keys := read_requests(storage, job.layout, job.key)) or marker:
+def _requests(storage: Store, job: ShardJob, spec: RequestSettings) -> list[bytes] | None:
+    if keys := read_requests(storage, job.layout, job.key):
         return keys
-    # A retry gives a shard a new key, which has no file of requests until a worker has loaded it.
+    # The file is lost, or a retry gave the shard a new key, and no worker has loaded it since.
     with suppress(InputError):
         return [row.key for row in job.read(storage, spec).rows]
     return None

@@ -54,9 +54,7 @@ class Checkpoint:
     def _wanted(self) -> _StoredSettings:
         stored = _StoredSettings.load(self._storage, self._settings_file)
         settings = settings_to_store(stored.settings if stored else None, self._model.settings)
-        return _StoredSettings(
-            settings=settings, adapters_under_root=self._model.adapters_under_root, prompt_rules=PROMPT_RULES
-        )
+        return _StoredSettings(settings=settings, adapters_under_root=self._model.adapters_under_root)
 
     @property
     def _key(self) -> str:
@@ -82,14 +80,18 @@ class Checkpoint:
         if resume:
             self.refuse_other_settings()
             stored = _StoredSettings.load(self._storage, self._settings_file)
-        if stored and stored.prompt_rules < PROMPT_RULES:
-            log.warning("The answers at %s are not reused: the first release sent other prompts.", self._path)
-            stored = None
         paths = self._chunks.paths()
         usable = [path for path in paths if stored and key_of(path) == self._key]
         self._chunks.drop(set(paths) - set(usable))
         if stored and usable:  # an adapter that is away for now may come back changed
             self._wanted.adapters_under_root = stored.adapters_under_root | self._wanted.adapters_under_root
+        self._wanted.prompt_rules = stored.prompt_rules if stored and usable else PROMPT_RULES
+        if self._wanted.prompt_rules < PROMPT_RULES:
+            log.warning(
+                "The checkpoint at %s is of the first release, which sent other prompts for some rows. "
+                "To answer every row again, set resume_from_checkpoint=False.",
+                self._path,
+            )
         self._storage.write(self._settings_file, self._wanted.sealed())
         return SavedAnswers(self._read(usable), self._output_column)
 

@@ -1,13 +1,11 @@
 """A transform's checkpoint, without Ray."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
 
-from airflow_provider_rayllm.checkpoint.envelope import seal, unseal
 from airflow_provider_rayllm.errors import ConfigError, StaleOutputError
 from airflow_provider_rayllm.planning.model import resolve_model
 from airflow_provider_rayllm.pool.placement import plan_placement
@@ -18,7 +16,7 @@ from airflow_provider_rayllm.ray_data.spec import TransformSpec
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.tasks.columns import answer_schema
 
-# Written by the first release, from ROWS. Later releases must open it, so never write it again.
+# Written by the first release, from ROWS. Later releases must resume from it, so never write it again.
 FORMAT_1 = Path(__file__).with_name("checkpoint_format_1")
 ROWS = [{"q": "é"}, {"q": "é"}, {"q": [{"role": "user", "content": "Hi", "name": None}]}, {"q": b"\xff"}]
 
@@ -47,20 +45,16 @@ def saved(of, resume=True):
     return [row[0][0].as_py() for key in keys() if (row := answers.get(key)) is not None]
 
 
-def test_the_first_releases_checkpoint_opens_and_gives_way_to_new_answers(tmp_path, caplog):
+def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "saved")
-    assert saved(plan(folder)) == saved(plan(folder)) == []
-    save(plan(folder))
-    assert len(saved(plan(folder))) == 4
-    assert caplog.text.count("not reused") == 1
-
-
-def test_a_checkpoint_of_format_1_resumes_if_its_prompts_are_todays(tmp_path):
-    folder = shutil.copytree(FORMAT_1, tmp_path / "saved")
-    [path] = folder.rglob("settings")
-    stored = json.loads(unseal(path.read_bytes(), str(path)))
-    path.write_bytes(seal(json.dumps(stored | {"prompt_rules": 2}).encode()))
     assert saved(plan(folder)) == [f"answer {number}" for number in range(4)]
+
+
+def test_a_checkpoint_stays_known_as_the_first_releases_until_it_is_replaced(tmp_path, caplog):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "saved")
+    for resume in (True, True, False, True):
+        Checkpoint(plan(folder)).begin(resume)
+    assert caplog.text.count("is of the first release") == 2
 
 
 @pytest.mark.parametrize("change", [{"model": "other"}, {"template": "Q: {input}"}, {"id_column": "id"}])
