@@ -1,4 +1,7 @@
-"""Specs of every kind. `python -m tests.released.fingerprints` prints what this checkout stores for them."""
+"""Specs of every kind.
+
+`PYTHONPATH=RELEASE python tests/released/fingerprints.py` prints what that release stores for the later ones.
+"""
 
 import json
 
@@ -72,12 +75,41 @@ OF_A_JOB = [
     {"partitions": ["dt=1"], "partition_order": "descending", "overwrite": True, "rows_per_shard": 5},
     {"max_failed_rows": 0.5, "max_shard_retries": 0, "gpu_hour_price": 2},
 ]
+# Settings that came after the first release.
+TOOL = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
+LATER_SHARED = [
+    {"task": "classify"},
+    {"task": "classify", "labels": ["b", "a"]},
+    {"task": "score", "query_column": "query"},
+    {"template": "{input} {tone}", "template_vars": {"tone": "brief"}},
+    {"input_is_json": True},
+    {"reasoning": True},
+    {"reasoning": "qwen3", "sampling_params": {"thinking_token_budget": 8}},
+    {"tools": [TOOL]},
+    {"tools": [TOOL], "tool_choice": "required", "tool_parser": "hermes"},
+    {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "f"}}},
+    {"runtime_env": {"pip": ["a==1"], "env_vars": {"REGION": "eu", "MY_TOKEN": "t"}}},
+    {"vllm_kwargs": {"quantization": "fp8", "kv_cache_dtype": "fp8"}},
+]
+LATER_OF_A_JOB = [
+    {"filters": [["id", ">", 1]], "keep_columns": ["id"], "limit": 5, "sample": 0.5},
+    {"reuse_from": "/old", "missing_input": "keep", "max_gpu_hours": 1, "keep_warm": 60},
+    {"output_table": {"format": "delta", "path": "/t"}},
+    {"input_options": {"format": "csv", "columns": ["q"], "escape": "\\"}},
+    {"input_options": {"format": "text"}},
+    {"input_options": {"format": "delta", "version": 7}},
+    {"input_options": {"format": "iceberg", "catalog": "lake"}},
+]
 
 
-def fingerprints():
+def later_fingerprints():
+    return fingerprints(LATER_SHARED, LATER_OF_A_JOB)
+
+
+def fingerprints(shared=SHARED, of_a_job=OF_A_JOB):
     kinds = [
-        (JobSpec, {"input_path": "/in", "output_path": "/out"}, SHARED + OF_A_JOB),
-        (TransformSpec, {}, [*SHARED, {"id_column": "id"}]),
+        (JobSpec, {"input_path": "/in", "output_path": "/out"}, shared + of_a_job),
+        (TransformSpec, {}, [*shared, {"id_column": "id"}]),
     ]
     found = {}
     for kind, needed, cases in kinds:
@@ -89,4 +121,4 @@ def fingerprints():
 
 
 if __name__ == "__main__":
-    print(json.dumps(fingerprints(), indent=0))
+    print(json.dumps(later_fingerprints(), indent=0))
