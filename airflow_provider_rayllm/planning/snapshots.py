@@ -31,7 +31,7 @@ _OF_ONE_JOB = {
 
 def table_partitions(source: TableSource, spec: JobSpec, task_run: str | None) -> list[InputPartition]:
     stored = read_partitions(source.storage, spec.output_path)
-    job = digest({name: value for name, value in spec.as_stored().items() if name in _OF_ONE_JOB})
+    job = _identity(spec)
     listing = _pinned(source, stored, job, task_run) or source.listing(spec.input_paths, spec.input_options)
     listing = replace(
         listing, snapshot=listing.snapshot.model_copy(update={"job": job, "task_run": task_run})
@@ -45,6 +45,13 @@ def table_partitions(source: TableSource, spec: JobSpec, task_run: str | None) -
     return sorted(
         found, key=lambda one: natural_order(one.name), reverse=spec.partition_order == "descending"
     )
+
+
+def _identity(spec: JobSpec) -> str:
+    """Plans store it, so its values must stay as they are."""
+    stored, sampling = spec.as_stored(), spec.sampling_params
+    stored["sampling_params"] |= {name: getattr(sampling, name) for name in sampling.left_to_the_model}
+    return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB})
 
 
 def _plan_of(storage: Store, partition: PartitionStatus) -> Plan | None:

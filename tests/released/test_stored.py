@@ -34,19 +34,8 @@ def names(kind, chosen=lambda job: True):
     return found
 
 
-FORGETS_ITS_SNAPSHOT = pytest.mark.xfail(
-    reason="A snapshot's `job` hashes the stored spec, which now leaves out three sampling defaults.",
-    raises=AssertionError,
-    strict=True,
-)
-
-
 def that_can(action):
-    def case(name):
-        is_broken = name.endswith("-older-snapshot") and action in ("resume", "rewrite")
-        return pytest.param(name, marks=[FORGETS_ITS_SNAPSHOT] if is_broken else [])
-
-    return pytest.mark.parametrize("name", list(map(case, names("jobs", lambda job: action in job["rows"]))))
+    return pytest.mark.parametrize("name", names("jobs", lambda job: action in job["rows"]))
 
 
 @pytest.fixture(scope="module")

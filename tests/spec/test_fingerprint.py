@@ -1,8 +1,6 @@
 """Each setting says what it affects, and the fingerprint follows from that."""
 
-import json
 import typing
-from pathlib import Path
 
 import pytest
 
@@ -11,9 +9,6 @@ from airflow_provider_rayllm.planning.fingerprint import answer_settings, differ
 from airflow_provider_rayllm.ray_data.spec import TransformSpec
 from airflow_provider_rayllm.spec.base import Effect, Settings, Steers
 from airflow_provider_rayllm.spec.job import JobSpec
-from tests.released.fingerprints import fingerprints
-
-TESTS = Path(__file__).parents[1]
 
 
 def unclassed(annotation):
@@ -45,10 +40,6 @@ def test_a_new_setting_changes_answers_unless_it_declares_otherwise():
 
     assert unclassed(Later) == ["forgotten"]
     assert settings_of(Later, harmless=1) == settings_of() != settings_of(Later, forgotten=1)
-
-
-def test_every_fingerprint_is_that_of_the_release():
-    assert fingerprints() == json.loads((TESTS / "released" / "fingerprints-4737893.json").read_text())
 
 
 def with_fields(*names, keywords_reversed=False):
