@@ -46,7 +46,7 @@ def ids(job):
     [
         [("lang", "=", "en")],
         [("lang", "!=", "en")],
-        [("lang", "in", {"de", "fr"})],
+        pytest.param([("lang", "in", {"de", "fr"})], id="a set"),  # it prints in any order
         [("lang", "not in", ["en"])],
         [("lang", "not in", ["de", None])],
         [("lang", "in", ["de", None])],
