@@ -8,6 +8,7 @@ ErrorCode = Literal[
     "too_many_failed_rows",
     "kept_answers_at_risk",
     "input_changed",
+    "input_missing",
     "settings_changed",
     "input_repartitioned",
     "file_does_not_fit",

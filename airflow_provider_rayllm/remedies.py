@@ -19,8 +19,8 @@ class Remedy:
 
 
 REDO_FAILED_ROWS = (
-    "Mend the failed rows in the input, then retry with `overwrite` and `retry_failed_rows`, "
-    "which pays for those rows alone."
+    "Mend the failed rows in the input, then run it again, or retry with `overwrite` and "
+    "`retry_failed_rows`. Either pays for those rows alone."
 )
 
 REMEDIES = {
@@ -38,6 +38,12 @@ REMEDIES = {
         "The input has changed",
         "If the change is meant, retry with `overwrite=True`, which writes the rows of those files anew and "
         "pays only for new requests. If it is not, put the files back and run it again.",
+        retry={"overwrite": True},
+    ),
+    "input_missing": Remedy(
+        "An input file is gone",
+        "Put the file back, and run it again. If its rows are meant to go, retry with `overwrite=True`. "
+        "Where files expire, the task's owner sets missing_input on the task.",
         retry={"overwrite": True},
     ),
     "settings_changed": Remedy(

@@ -27,6 +27,15 @@ def without_errors(saved: pa.Table) -> pa.Table:
     return saved.filter(pc.is_null(saved[f"{saved.column_names[0]}_error"]))
 
 
+def with_earlier_answers(saved: pa.Table, earlier: pa.Table) -> pa.Table:
+    """``earlier`` stands in for the rows that have failed since, or have no answer yet."""
+    if not earlier.num_rows:
+        return saved
+    earlier = earlier.filter(pc.invert(pc.is_in(earlier[ROW], without_errors(saved)[ROW].combine_chunks())))
+    others = saved.filter(pc.invert(pc.is_in(saved[ROW], earlier[ROW].combine_chunks())))
+    return pa.concat_tables([others, earlier]).sort_by(ROW)
+
+
 def totals_of(saved: pa.Table) -> Totals:
     """Of answers with their bookkeeping columns."""
     name = saved.column_names[0]

@@ -5,16 +5,16 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Self
 
 import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.answers import ROW
 from airflow_provider_rayllm.checkpoint.envelope import seal, unseal
+from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.storage.paths import is_remote, join, name_of, parent_of
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
-
-_CHUNK = re.compile(r"[0-9a-f]{32}\.chunk")
 
 
 class Chunks:
@@ -23,15 +23,20 @@ class Chunks:
     They need no fence: each has a name of its own, and any answer under a key is right for that key.
     """
 
-    def __init__(self, storage: Store, folder: str) -> None:
-        self._storage, self._folder = storage, folder
+    def __init__(self, storage: Store, folder: str, kind: str = "chunk") -> None:
+        self._storage, self._folder, self._kind = storage, folder, kind
+
+    @classmethod
+    def set_aside(cls, storage: Store, layout: Layout) -> Self:
+        """Those of answers that have left the output."""
+        return cls(storage, join(layout.checkpoints, "replaced"), "answers")
 
     def write(self, key: str, answers: pa.Table) -> None:
         sink = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_stream(sink, answers.schema, options=options) as writer:
             writer.write_table(answers)
-        path = join(self._folder, key, f"{uuid.uuid4().hex}.chunk")
+        path = join(self._folder, key, f"{uuid.uuid4().hex}.{self._kind}")
         self._storage.write(path, seal(sink.getvalue().to_pybytes()))
 
     def read(self, key: str, schema: pa.Schema) -> pa.Table:
@@ -51,8 +56,11 @@ class Chunks:
         return pa.ipc.open_stream(body).read_all() if body else None
 
     def paths(self, key: str = "") -> list[str]:
-        files = self._storage.list_tree(join(self._folder, key))
-        return [file.path for file in files if _CHUNK.fullmatch(name_of(file.path))]
+        files, ours = (
+            self._storage.list_tree(join(self._folder, key)),
+            re.compile(rf"[0-9a-f]{{32}}\.{self._kind}"),
+        )
+        return [file.path for file in files if ours.fullmatch(name_of(file.path))]
 
     def drop(self, paths: Iterable[str]) -> None:
         paths = list(paths)

@@ -12,11 +12,16 @@ from typing import Any, Literal
 import pyarrow.parquet as pq
 
 from airflow_provider_rayllm.checkpoint.chunks import Chunks, key_of
-from airflow_provider_rayllm.checkpoint.documents import Failure, Progress, State, Success
+from airflow_provider_rayllm.checkpoint.documents import Failure, Marker, Progress, State, Success
 from airflow_provider_rayllm.checkpoint.fence import TRIES, Fence, SupersededError, keeps_changing
 from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.checkpoint.output_state import Inventory, OutputState, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, Shard
+from airflow_provider_rayllm.checkpoint.replacement import (
+    delete_staged_files,
+    delete_stale_files,
+    replace_files,
+)
 from airflow_provider_rayllm.checkpoint.requests import unused_requests
 from airflow_provider_rayllm.errors import Cause
 from airflow_provider_rayllm.storage.local import TEMPORARY_PREFIX
@@ -51,6 +56,19 @@ class Claim:
     def has_a_rival(self) -> bool:
         return self._state.interrupted
 
+    @property
+    def is_staging(self) -> bool:
+        return self._state.stale_files
+
+    def amend(self) -> None:
+        """Give a complete partition this plan, which has the same shards. It keeps ``_SUCCESS`` meanwhile."""
+        assert self._found.state
+        self._state.stale_files = False
+        self._storage.write(self.layout.plan(self.fence.attempt), self.plan.sealed())
+        self._swap_in_the_state()
+        self._storage.delete(self.layout.plan(self._found.state.plan))
+        self.complete(self._found.state.progress, keep_chunks=True)
+
     def take(self) -> Inventory:
         """Take the partition from any earlier attempt, and make it ready for this plan."""
         self._storage.write(self.layout.plan(self.fence.attempt), self.plan.sealed())
@@ -69,6 +87,8 @@ class Claim:
             if before:
                 self._state.epoch = before.epoch + 1
                 self._state.stale_files |= before.stale_files
+                if self._state.stale_files:
+                    self._state.published = before.published if before.stale_files else before.fingerprint
                 self._state.interrupted = before.interrupted or before.status == "running"
             self._state.updated_at = time.time()
             with suppress(WriteConflictError):
@@ -96,25 +116,40 @@ class Claim:
             raise keeps_changing(self.layout.state)
 
     def _prepare(self) -> Inventory:
-        """Withdraw ``_SUCCESS``, then remove what the plan cannot use."""
-        self._withdraw_success()
+        """Leave replaced files as they are, with their ``_SUCCESS``, unless none is worth keeping."""
         inventory = take_inventory(self._storage, self.layout, self.plan)
+        stages = self._state.stale_files and self._has_files_to_keep(inventory)
+        if inventory.damaged or not stages:
+            self._withdraw_success()
         for shard in inventory.damaged:
             log.warning("%s is missing or damaged, and is redone.", self._describe(shard))
-        unusable = {self.plan.part_name(shard) for shard in inventory.damaged}
-        if self._state.stale_files:
-            unusable = set(inventory.parts) - {marker.file for marker in inventory.done.values()}
-        self.fence.delete(inventory.parts.get(name) for name in sorted(unusable))
-        if self._state.stale_files:
-            kept = {self.layout.marker(number) for number in inventory.done}
-            markers = inventory.marker_files.values()
-            self.fence.delete(
-                file for file in markers if file.path.endswith((".done", ".failed")) and file.path not in kept
-            )
-            self.update(stale_files=False)
+        if not stages:
+            self.fence.delete(inventory.parts.get(self.plan.part_name(shard)) for shard in inventory.damaged)
+        if self._state.stale_files and not stages:
+            delete_stale_files(self.fence, inventory)
+            delete_staged_files(self.fence, inventory)
+            self.update(stale_files=False, published=None)
         if self._found.state:
             self._storage.delete(self.layout.plan(self._found.state.plan))
         return inventory
+
+    def _has_files_to_keep(self, inventory: Inventory) -> bool:
+        old, state = self._found.plan, self._found.state
+        # A trial's are not, or the full run could publish nothing until its end.
+        holds_answers = (
+            old is None or (old.rows and not old.selection.is_a_trial) or (state and state.stale_files)
+        )
+        is_half_staged = any(marker.is_staged for marker in inventory.done.values())
+        return bool(holds_answers and inventory.stale_parts) or is_half_staged
+
+    def swap_in_staged_files(self) -> dict[int, Marker]:
+        """Once every shard has its file. Returns the markers, if any changed."""
+        if not self.is_staging:
+            return {}
+        self.update(published=None)
+        done = replace_files(self.fence, self.plan, heartbeat=self.update)
+        self.update(stale_files=False)
+        return done
 
     def _describe(self, shard: Shard) -> str:
         return join(self.layout.folder, shard_name("", shard.number))
@@ -148,9 +183,11 @@ class Claim:
         self.update(
             status=status, progress=progress, error=cause.text, error_code=cause.code, interrupted=cut_off
         )
-        self._withdraw_success()
+        if not self.is_staging:
+            self._withdraw_success()
 
     def complete(self, progress: Progress, keep_chunks: bool) -> None:
+        self.swap_in_staged_files()
         self._clear_leftovers(keep_chunks)
         if progress.is_a_trial:
             return self.update(status="stopped", progress=progress, error=_TRIAL_ENDED)
@@ -179,12 +216,21 @@ class Claim:
         leftovers = [file.path for file in files if name_of(file.path).startswith(TEMPORARY_PREFIX)]
         if not self._found.is_untouched:
             leftovers += unused_requests(self._storage, self.layout, keys)
-        if chunks or leftovers:
+        set_aside = Chunks.set_aside(self._storage, self.layout)
+        expired = [] if self._found.is_untouched else self._expired(set_aside.paths())
+        if chunks or leftovers or expired:
             self.fence.check()
         self.chunks.drop(chunks)
+        set_aside.drop(expired)
         map_calls(self._storage.delete, leftovers)
         if self._state.interrupted and self.plan.retired:
             self._block_retired_names()
+
+    def _expired(self, paths: list[str]) -> list[str]:
+        days = self.plan.spec.get("keep_replaced_days", 0)
+        is_a_trial = self._state.progress.is_a_trial  # the full run may ask for them
+        wanted = {one.key for one in self.plan.set_aside if is_a_trial or not one.has_expired(days)}
+        return [path for path in paths if key_of(path) not in wanted]
 
     def _block_retired_names(self) -> None:
         # An attempt that wakes up may still create a file whose name is free. An empty file takes the name.

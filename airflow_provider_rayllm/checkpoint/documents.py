@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from airflow_provider_rayllm.checkpoint.envelope import Document
+from airflow_provider_rayllm.checkpoint.layout import STAGED
 
 _MAX_CAUSES = 12
 _OTHER_CAUSES = "other causes"
@@ -92,7 +94,9 @@ class State(Document):
     """An `ErrorCode`, or one of a later release."""
     updated_at: float = 0.0
     stale_files: bool = False
-    """The plan replaced an earlier one, whose files may still be there."""
+    """The plan replaced an earlier one, whose files may still be there. New files are staged meanwhile."""
+    published: str | None = None
+    """The fingerprint of those files, while they are untouched."""
     interrupted: bool = False
     """Some attempt never said that it had ended, so it could still wake up and write."""
 
@@ -106,7 +110,7 @@ class Success(Document):
 
 
 class Marker(Document):
-    """A shard's file is published."""
+    """A shard's file is published, or staged."""
 
     key: str
     fingerprint: str
@@ -119,6 +123,15 @@ class Marker(Document):
     finished_at: float
     failed_rows: list[Place] = Field(default_factory=list)
     """In the order of the file."""
+    not_redone: dict[str, int] = Field(default_factory=dict)
+    """Cut-off rows that keep their answer because the longer one failed, by cause."""
+
+    @property
+    def is_staged(self) -> bool:
+        return self.file.startswith(STAGED)
+
+    def vouches_for(self, data: bytes) -> bool:
+        return hashlib.sha256(data).hexdigest() == self.sha256
 
 
 class Failure(Document):

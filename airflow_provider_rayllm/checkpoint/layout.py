@@ -20,6 +20,14 @@ def part_name(number: int, extension: str) -> str:
     return f"part-{number:06d}.rayllm{extension}"
 
 
+STAGED = f"{CHECKPOINT_FOLDER}/staged/"
+
+
+def staged_name(shard_key: str) -> str:
+    """Where a shard's file waits while the files that it replaces are still published."""
+    return f"{STAGED}{shard_key}.part"
+
+
 def is_part(path: str) -> bool:
     return _PART.fullmatch(name_of(path)) is not None
 
@@ -56,8 +64,8 @@ class Layout:
     def plan(self, name: str) -> str:
         return join(self.checkpoints, f"{name}.plan")
 
-    def marker(self, number: int) -> str:
-        return join(self.markers, f"{number:06d}.done")
+    def marker(self, number: int, is_staged: bool = False) -> str:
+        return join(self.markers, f"{number:06d}.{'staged' if is_staged else 'done'}")
 
     def failure(self, number: int) -> str:
         return join(self.markers, f"{number:06d}.failed")

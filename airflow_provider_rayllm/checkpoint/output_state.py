@@ -1,13 +1,14 @@
 """What a partition's output folder holds, found out without changing anything."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from airflow_provider_rayllm.checkpoint.commit import is_intact
 from airflow_provider_rayllm.checkpoint.documents import Marker, State, Success
-from airflow_provider_rayllm.checkpoint.layout import Layout, is_part
+from airflow_provider_rayllm.checkpoint.layout import STAGED, Layout, is_part
 from airflow_provider_rayllm.checkpoint.plan import Plan, Shard
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.storage.paths import name_of
+from airflow_provider_rayllm.storage.paths import join, name_of
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import FileInfo, Store
 
@@ -66,26 +67,41 @@ class Inventory:
     """The published files, held against a plan."""
 
     parts: dict[str, FileInfo] = field(default_factory=dict)
+    staged: dict[str, FileInfo] = field(default_factory=dict)
     marker_files: dict[str, FileInfo] = field(default_factory=dict)
     done: dict[int, Marker] = field(default_factory=dict)
     damaged: list[Shard] = field(default_factory=list)
-    """Marked as published, but the file is missing or differs."""
+    """Marked as published or staged, but the file is missing or differs."""
+
+    @property
+    def stale_parts(self) -> list[FileInfo]:
+        vouched_for = {marker.file for marker in self.done.values()}
+        return [self.parts[name] for name in sorted(self.parts.keys() - vouched_for)]
 
 
 def take_inventory(storage: Store, layout: Layout, plan: Plan) -> Inventory:
     # Markers first: a file is written before its marker, so every marker found has its file listed.
     marker_files = {file.path: file for file in storage.list_folder(layout.markers).files}
-    files = storage.list_folder(layout.folder).files
-    inventory = Inventory({name_of(file.path): file for file in files if is_part(file.path)}, marker_files)
+    parts = {name_of(one.path): one for one in storage.list_folder(layout.folder).files if is_part(one.path)}
+    inventory = Inventory(parts, marker_files=marker_files)
+    if any(path.endswith(".staged") for path in marker_files):
+        files = storage.list_folder(join(layout.folder, STAGED.rstrip("/"))).files
+        inventory.staged = {STAGED + name_of(one.path): one for one in files if one.path.endswith(".part")}
 
     def check(shard: Shard) -> None:
-        marker = Marker.load(storage, layout.marker(shard.number))
-        if marker and marker.key == shard.key:
-            if is_intact(storage, marker, inventory.parts.get(marker.file)):
+        markers = markers_of(storage, layout, shard, marker_files)
+        for marker in markers:
+            if is_intact(storage, marker, parts.get(marker.file) or inventory.staged.get(marker.file)):
                 inventory.done[shard.number] = marker
-            else:
-                inventory.damaged.append(shard)
+                return
+        inventory.damaged.extend([shard] if markers else [])
 
-    marked = (shard for _, shard in plan.shards() if layout.marker(shard.number) in marker_files)
-    map_calls(check, marked)
+    map_calls(check, (shard for _, shard in plan.shards()) if marker_files else ())
     return inventory
+
+
+def markers_of(storage: Store, layout: Layout, shard: Shard, present: Container[str]) -> list[Marker]:
+    """That of its published file, and then that of a staged one."""
+    paths = (layout.marker(shard.number, is_staged) for is_staged in (False, True))
+    markers = (Marker.load(storage, path) for path in paths if path in present)
+    return [marker for marker in markers if marker and marker.key == shard.key]

@@ -1,6 +1,7 @@
 """The frozen list of a partition's shards."""
 
 import base64
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +40,11 @@ class Shard(BaseModel):
     def rows(self) -> int:
         return self.slice.rows if self.selected is None else self.selected
 
+    @property
+    def cut_off_key(self) -> str:
+        """Of the chunks with the answers that are redone, which stay if the longer ones fail."""
+        return f"cut-{self.key}"
+
 
 class PlannedFile(BaseModel):
     name: str
@@ -62,6 +68,19 @@ class PlannedFile(BaseModel):
         return self.prompt_rules >= PROMPT_RULES
 
 
+class SetAside(BaseModel):
+    """Answers that have left the output, without their input. They count for reuse."""
+
+    key: str
+    settings: dict[str, Any]
+    adapters: dict[str, str]
+    answer_schema: str
+    replaced_at: float
+
+    def has_expired(self, days: float) -> bool:
+        return time.time() >= self.replaced_at + days * 86_400
+
+
 class Plan(Document):
     """Never edited: a late file or a replacement makes a new plan, and the state points to it."""
 
@@ -78,8 +97,9 @@ class Plan(Document):
     files: list[PlannedFile]
     retired: list[str] = Field(default_factory=list)
     """Output files that earlier plans had and this one has not."""
+    set_aside: list[SetAside] = Field(default_factory=list)
     spare: str | None = None
-    """The key of chunks with earlier answers that no shard has a use for. They stay until ``_SUCCESS``."""
+    """Only in plans of release 7d99990: the key of chunks that it set aside, with this plan's settings."""
     looked_up: str | None = None
     """A mark of the outputs under ``reuse_from``, as they were when the rows were looked up there."""
     snapshot: Snapshot | None = None

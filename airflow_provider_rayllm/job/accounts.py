@@ -50,6 +50,10 @@ class ShardAccount:
         partition.totals = partition.totals - self.totals + result.totals
         partition.work.done[self._number] = result
         partition.rows_published += result.totals.rows
+        for cause, count in result.not_redone.items():
+            log.warning(
+                "%d row(s) of %s stay cut off, since redoing them failed: %s", count, self.name, cause
+            )
         partition.remove(self._number)
 
     def mark_failed(self, failure: ShardFailure) -> None:
@@ -80,7 +84,9 @@ class PartitionAccount:
         if work.claim is None:
             self.ended = "complete"
             return
-        for job in jobs_of(plan, work.claim.layout, plan.files, work.claim.fence.attempt):
+        for job in jobs_of(
+            plan, work.claim.layout, plan.files, work.claim.fence.attempt, work.claim.is_staging
+        ):
             if job.shard.number not in work.done and job.shard.number not in work.left_out:
                 self.pending[job.shard.number] = ShardAccount(self, job)
 

@@ -7,7 +7,7 @@ from itertools import compress
 
 import pyarrow as pa
 
-from airflow_provider_rayllm.checkpoint.answers import ROW, totals_of, with_bookkeeping
+from airflow_provider_rayllm.checkpoint.answers import ROW, totals_of, with_bookkeeping, with_earlier_answers
 from airflow_provider_rayllm.checkpoint.chunks import Chunks
 from airflow_provider_rayllm.checkpoint.commit import publish, published_marker
 from airflow_provider_rayllm.checkpoint.documents import Marker
@@ -77,14 +77,18 @@ class FileWork:
         self, storage: Store, job: ShardJob, loaded: LoadedShard | None, limits: EngineLimits | None
     ) -> Marker:
         # A worker may have published it and died before it could say so.
-        marker = published_marker(storage, job.layout, job.shard)
+        marker = published_marker(storage, job.layout, job.shard, job.is_staged)
         spec, fence = self.spec, Fence(storage, job.layout, job.attempt)
         if marker is None:
             saved = _saved(storage, job)
             if missing := job.shard.rows - saved.num_rows:
                 fence.check()  # a newer attempt may have cleaned up
                 raise RowsMissingError(f"The checkpoint of {missing} row(s) is missing or damaged.")
-            answers = saved.select(decode_schema(job.answer_schema).names)
+            with_errors = totals_of(saved)
+            if job.shard.max_tokens and with_errors.failed:
+                cut_off = Chunks(storage, job.chunk_folder).read(job.shard.cut_off_key, saved.schema)
+                saved = with_earlier_answers(saved, cut_off)
+            totals, answers = totals_of(saved), saved.select(decode_schema(job.answer_schema).names)
             inputs = loaded or job.read(storage, spec)
             data = encode_output(
                 inputs.table,
@@ -97,7 +101,8 @@ class FileWork:
                 made_by=self.made_by,
             )
             failed = compress(inputs.places, saved[f"{spec.output_column}_error"].is_valid().to_pylist())
-            marker = publish(fence, job.shard, job.part_name, data, totals_of(saved), list(failed))
+            not_redone = (with_errors - totals).errors
+            marker = publish(fence, job.shard, job.part_name, data, totals, list(failed), not_redone)
         if spec.checkpoint_config.cleanup_checkpoint:
             chunks = Chunks(storage, job.chunk_folder)
             chunks.drop(chunks.paths(job.key))

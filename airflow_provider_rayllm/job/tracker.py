@@ -168,7 +168,9 @@ class PartitionTracker:
         claim = partition.work.claim
         assert claim
         self._record_failures(partition)
-        if error := partition.verdict() or self._completion.prepare(claim, partition.work.done):
+        if not (error := partition.verdict()):
+            error = self._completion.prepare(claim, claim.swap_in_staged_files() or partition.work.done)
+        if error:
             claim.give_up("failed", progress, Cause(str(error), error.code))
             # A retry of named shards has done its part if those succeeded.
             left_out = partition.work.left_out

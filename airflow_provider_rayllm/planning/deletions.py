@@ -1,14 +1,17 @@
-"""Says which paid answers a run is about to delete, and refuses to delete those that the user keeps."""
+"""Says which paid answers are about to leave the output, and refuses to delete those that the user keeps."""
 
 import logging
 
 from airflow_provider_rayllm.checkpoint.answers import totals_of
 from airflow_provider_rayllm.checkpoint.output_state import take_inventory
+from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import StaleOutputError
 from airflow_provider_rayllm.planning.diff import PlanDiff, listed
 from airflow_provider_rayllm.planning.shard_job import jobs_of
 from airflow_provider_rayllm.planning.stored_answers import saved_answers
 from airflow_provider_rayllm.planning.work import chunks_of
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.storage.paths import name_of
 from airflow_provider_rayllm.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -28,7 +31,7 @@ def protect_kept_answers(storage: Store, diff: PlanDiff) -> None:
         return
     present = {file.name for file in diff.partition.files}
     missing = [file for file in old.files if file.name not in present]
-    if diff.answers_still_hold:  # the others were renamed
+    if diff.answers_still_hold:  # the others have moved
         missing = [file for file in missing if file.path in diff.gone]
     done = take_inventory(storage, diff.found.layout, old).done if missing else {}
     if lost := [file.path for file in missing if any(shard.number in done for shard in file.shards)]:
@@ -39,14 +42,30 @@ def protect_kept_answers(storage: Store, diff: PlanDiff) -> None:
         )
 
 
+def protect_files_without_a_plan(storage: Store, spec: JobSpec, diff: PlanDiff, plan: Plan) -> None:
+    """Nothing tells which requests they answer, so their answers cannot be set aside."""
+    layout = diff.found.layout
+    if diff.found.plan or not diff.found.has_parts:
+        return
+    inventory = take_inventory(storage, layout, plan)
+    ours = {plan.empty_part, *map(plan.part_name, inventory.damaged)}
+    if not (unknown := [file for file in inventory.stale_parts if name_of(file.path) not in ours]):
+        return
+    text = f"{len(unknown)} output file(s) in {layout.folder} have lost their plan"
+    is_allowed = spec.overwrite or not spec.checkpoint_config.resume_from_checkpoint
+    if spec.missing_input == "keep" or not is_allowed:
+        raise StaleOutputError(
+            f"{text}, and may hold answers that this run would not give again. Restore "
+            f"{layout.checkpoints}, or choose another output_path. To replace them, set overwrite=True, "
+            "without missing_input='keep'."
+        )
+    log.warning("%s. They are deleted once their replacement is complete.", text)
+
+
 def announce_deletions(storage: Store, diff: PlanDiff, reused: int) -> None:
     layout, old = diff.found.layout, diff.found.plan
-    if not diff.replaces:
+    if not (diff.replaces and old):
         return
-    if old is None:
-        return log.warning(
-            "%s: every stored answer is deleted, because:\n%s", layout.folder, listed(diff.reasons)
-        )
     done = take_inventory(storage, layout, old).done
     totals = [
         done[job.shard.number].totals

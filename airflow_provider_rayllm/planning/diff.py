@@ -1,8 +1,9 @@
 """Holds a partition's input against its stored plan, and makes the next plan."""
 
 import itertools
+import math
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +11,10 @@ from airflow_provider_rayllm.checkpoint.chunks import Chunks
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import OutputState, read_output_state, take_inventory
-from airflow_provider_rayllm.checkpoint.plan import PROMPT_RULES, Plan, PlannedFile, Shard, Split
+from airflow_provider_rayllm.checkpoint.plan import PROMPT_RULES, Plan, PlannedFile, SetAside, Shard, Split
 from airflow_provider_rayllm.errors import ErrorCode, StaleOutputError
 from airflow_provider_rayllm.planning.fingerprint import differences
+from airflow_provider_rayllm.planning.wanted import Wanted
 from airflow_provider_rayllm.sources.contract import InputFile, InputPartition, Scan, Source
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.storage.paths import join, normalize
@@ -33,6 +35,18 @@ class PlanDiff:
     answers_still_hold: bool = True
     gone: set[str] = field(default_factory=set)
     """Files that have left the input, and whose answers are to stay."""
+    missing: list[PlannedFile] = field(default_factory=list)
+    """All files that have left it, unless a table's log or the user has said that they may."""
+    arrived: list[InputFile] = field(default_factory=list)
+    """The files that are new or edited."""
+    set_aside: list[SetAside] = field(default_factory=list)
+    """Without those whose time is over."""
+
+    def let_go(self, file: PlannedFile) -> None:
+        self.gone.remove(file.path)
+        self.kept = [one for one in self.kept if one.name != file.name]
+        self.reasons.append(f"the rows of {file.path} have moved")
+        self.replaces = True
 
     def start_over(self, reasons: list[str], answers_still_hold: bool = True) -> None:
         self.kept, self.new, self.reasons = [], self.partition.files, [*self.reasons, *reasons]
@@ -52,10 +66,23 @@ class PlanDiff:
         ]
 
     @property
-    def has_answers_to_offer(self) -> bool:
-        old = self.found.plan
-        is_spare_left = bool(old and old.spare and not self.found.claims_to_be_complete)
-        return self.answers_still_hold and (is_spare_left or bool(self.replaced_files()))
+    def rows_kept(self) -> int:
+        return sum(shard.rows for file in self.kept for shard in file.shards)
+
+    @property
+    def has_spare_answers(self) -> bool:
+        return bool(self.found.plan and self.found.plan.spare and not self.found.claims_to_be_complete)
+
+    @property
+    def may_have_answers_to_offer(self) -> bool:
+        return bool(
+            self.set_aside or (self.answers_still_hold and (self.has_spare_answers or self.replaced_files()))
+        )
+
+    @property
+    def has_moved_files(self) -> bool:
+        paths = {file.name: file.path for file in self.found.plan.files} if self.found.plan else {}
+        return any(paths[file.name] != file.path for file in self.kept)
 
     @property
     def has_unanswered_shards(self) -> bool:
@@ -107,49 +134,60 @@ class PlanDiff:
             plan.retired = sorted({*old.retired, *old.part_names()} - plan.part_names())
 
 
-def diff_partition(
-    source: Source[Any],
-    spec: JobSpec,
-    fingerprint: str,
-    changes_in: Callable[[Plan], list[str]],
-    partition: InputPartition,
-) -> PlanDiff:
-    """Raises `StaleOutputError` where old and new answers would mix. ``changes_in`` compares the settings."""
+def diff_partition(source: Source[Any], spec: JobSpec, wanted: Wanted, partition: InputPartition) -> PlanDiff:
+    """Raises `StaleOutputError` where other requests would replace stored answers."""
     storage = source.storage
     found = read_output_state(storage, Layout(join(normalize(spec.output_path), partition.name)))
-    diff, plan = PlanDiff(partition, found, new=partition.files), found.plan
+    diff, plan = PlanDiff(partition, found, new=partition.files, arrived=partition.files), found.plan
     is_a_trial = bool(plan and plan.selection.is_a_trial)
     if spec.is_a_trial and not is_a_trial and _has_answers(storage, found):
         raise StaleOutputError(
             f"{found.layout.folder} holds a full run's answers, which a trial would replace. Give the trial "
             "an output_path of its own, and this one as reuse_from."
         )
+    if plan:
+        days = spec.keep_replaced_days if found.claims_to_be_complete else math.inf
+        diff.set_aside = [one for one in plan.set_aside if not one.has_expired(days)]
     if not spec.checkpoint_config.resume_from_checkpoint:
         diff.start_over(["resume_from_checkpoint is False"], answers_still_hold=False)
     elif plan is None:
-        if found.fingerprint not in (None, fingerprint):
+        if found.fingerprint not in (None, wanted.fingerprint):
             diff.start_over(["the settings (the plan that lists them is damaged)"], answers_still_hold=False)
-            _refuse_to_mix(storage, spec, diff, "settings_changed")
-    elif changes := changes_in(plan):
+            refuse_to_replace(storage, spec, diff, diff.reasons, "settings_changed")
+    elif changes := wanted.other_requests(plan):
         diff.start_over(changes, answers_still_hold=False)
-        _refuse_to_mix(storage, spec, diff, "settings_changed")
+        if not (found.state and found.state.published == wanted.fingerprint):  # which gives up a replacement
+            refuse_to_replace(storage, spec, diff, changes, "settings_changed")
     else:
-        _keep_unchanged_files(source, spec, diff, plan)
-        if changes := differences(plan.selection.selection, spec.selection):
-            diff.start_over(changes)
-        # A table's log says that rows were deleted on purpose, which a missing file does not.
-        follows_its_table = partition.snapshot and partition.snapshot.follows(plan.snapshot) and not changes
-        if not (is_a_trial or follows_its_table):  # what a trial has answered is carried over
-            _refuse_to_mix(storage, spec, diff, "settings_changed" if changes else "input_changed")
+        _follow(source, spec, wanted, diff, plan)
     return diff
 
 
+def _follow(source: Source[Any], spec: JobSpec, wanted: Wanted, diff: PlanDiff, plan: Plan) -> None:
+    """The stored answers hold, and the input or the layout may have changed."""
+    _keep_unchanged_files(source, spec, diff, plan)
+    snapshot, of_the_input = diff.partition.snapshot, list(diff.reasons)
+    before, now = plan.selection.selection, spec.selection
+    if changes := differences(before, now) + wanted.other_layout(plan):
+        diff.start_over(changes)
+    if plan.selection.is_a_trial or snapshot:
+        diff.missing = []
+    if plan.selection.is_a_trial:  # what it has answered is carried over
+        return
+    if before.get("filters") != now.get("filters"):
+        refuse_to_replace(source.storage, spec, diff, changes, "settings_changed")
+    # A table's log says that rows were deleted on purpose.
+    is_another_table = snapshot and of_the_input and not snapshot.follows(plan.snapshot)
+    if is_another_table or not all(file.is_reusable for file in diff.replaced_files()):
+        refuse_to_replace(source.storage, spec, diff, diff.reasons, "input_changed")
+
+
 def _keep_unchanged_files(source: Source[Any], spec: JobSpec, diff: PlanDiff, plan: Plan) -> None:
-    present, gone = {file.name: file.info for file in diff.partition.files}, []
+    present = {file.name: file.info for file in diff.partition.files}
     for file in plan.files:
         info = present.get(file.name)
         if info is None:
-            gone.append(file)
+            diff.missing.append(file)
         elif file.lacks_shards:
             diff.reasons.append(f"{info.path} is back, and had left the input before all of it was answered")
         elif info.version == file.version or source.fingerprint(info) == file.fingerprint:
@@ -157,25 +195,20 @@ def _keep_unchanged_files(source: Source[Any], spec: JobSpec, diff: PlanDiff, pl
         else:
             diff.reasons.append(f"{info.path} has other content")
     kept = {file.name for file in diff.kept}
-    diff.new = [file for file in diff.partition.files if file.name not in kept]
-    if gone and spec.missing_input == "keep" and not diff.partition.snapshot:
-        _keep_what_is_published(source, diff, plan, gone)
+    diff.new = diff.arrived = [file for file in diff.partition.files if file.name not in kept]
+    if diff.missing and spec.missing_input == "keep" and not diff.partition.snapshot:
+        _keep_what_is_published(source.storage, diff, plan)
     else:
-        diff.reasons += [f"{file.path} is no longer in the input" for file in gone]
+        diff.reasons += [f"{file.path} is no longer in the input" for file in diff.missing]
     diff.replaces = bool(diff.reasons)
     if diff.new and not any(file.shards for file in diff.kept):  # files without rows fix no schema
         diff.kept, diff.new = [], diff.partition.files
 
 
-def _keep_what_is_published(source: Source[Any], diff: PlanDiff, plan: Plan, gone: list[PlannedFile]) -> None:
-    sizes = {file.size for file in gone}
-    arrived = {source.fingerprint(file.info) for file in diff.new if file.info.size in sizes}
-    done = take_inventory(source.storage, diff.found.layout, plan).done
-    for file in gone:
+def _keep_what_is_published(storage: Store, diff: PlanDiff, plan: Plan) -> None:
+    done = take_inventory(storage, diff.found.layout, plan).done
+    for file in diff.missing:
         published = [shard for shard in file.shards if shard.number in done]
-        if file.fingerprint in arrived:
-            diff.reasons.append(f"{file.path} was renamed")
-            continue
         if is_cut := len(published) < len(file.shards):
             diff.reasons.append(f"{file.path} left the input before all of it was answered")
         diff.kept.append(
@@ -193,12 +226,14 @@ def _has_answers(storage: Store, found: OutputState) -> bool:
     )
 
 
-def _refuse_to_mix(storage: Store, spec: JobSpec, diff: PlanDiff, code: ErrorCode) -> None:
-    if not diff.reasons or spec.overwrite or not _has_answers(storage, diff.found):
+def refuse_to_replace(
+    storage: Store, spec: JobSpec, diff: PlanDiff, reasons: list[str], code: ErrorCode
+) -> None:
+    if spec.overwrite or not _has_answers(storage, diff.found):
         return
     cost = "" if diff.answers_still_hold else "Replacing them means paying for every row again."
     folder = diff.found.layout.folder
-    text = f"{folder} holds answers that this run would not give. What differs:\n{listed(diff.reasons)}{cost}"
+    text = f"{folder} holds answers that this run would not give. What differs:\n{listed(reasons)}{cost}"
     raise StaleOutputError(text, code=code, folder=folder)
 
 

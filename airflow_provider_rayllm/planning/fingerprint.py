@@ -9,6 +9,7 @@ from airflow_provider_rayllm.spec import runtime_env
 from airflow_provider_rayllm.spec.base import Effect, Settings
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.template import Template, root_of
 
 # Lists of vLLM's harmless arguments, so that one we have never heard of counts as a change.
 # Stored fingerprints leave out exactly these, so add to the second list only.
@@ -65,6 +66,7 @@ NEWER_CHAT_FORMAT = "a chat format that vLLM changed after 0.26"
 NO_GENERATION_PROMPT = "add_generation_prompt=False (the default for embeddings and heads)"
 _TEMPLATE_ARGUMENTS = "prompt_config.chat_template_kwargs"
 _RENAMED_BY_VLLM = {("vllm_kwargs.quantization", '"fp8_per_tensor"'): '"fp8"'}
+_TEXTS = ("template", "prompt_config.template", "prompt_config.system_prompt", "prompt_config.prefix")
 _STRUCTURE = "sampling_params.structured_outputs"
 _FIELD_ORDER = f"{_STRUCTURE} (the order of the schema's fields)"
 
@@ -108,7 +110,7 @@ def _changed_answer_fields(settings: Settings, group: str = "") -> Iterator[tupl
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     """Decides where both are at hand: a fingerprint misses a schema's order, and holds harmless arguments."""
-    stored, wanted = _with_field_order(stored), _with_field_order(wanted)
+    stored, wanted = (_with_field_order(_in_effect(one)) for one in (stored, wanted))
     names = {*stored, *wanted} - _NEVER_COMPARED
     if not (CHAT_FORMAT in stored and CHAT_FORMAT in wanted):  # it is not always known
         names.discard(CHAT_FORMAT)
@@ -130,6 +132,18 @@ def settings_to_store(stored: dict[str, Any] | None, wanted: dict[str, Any]) -> 
     if not differences(stored, wanted):
         return stored
     return _with_field_order(wanted) if digest(stored) == digest(wanted) else wanted
+
+
+def _in_effect(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Only a row function's requests depend on ``runtime_env``, or on variables that no text names."""
+    if any(name.startswith("row_function") for name in settings):
+        return settings
+    used = {root_of(name) for text in _TEXTS for name in Template(settings.get(text) or "").names}
+    variables = {name: value for name, value in settings.get("template_vars", {}).items() if name in used}
+    others = {
+        name: one for name, one in settings.items() if not name.startswith(("runtime_env", "template_vars"))
+    }
+    return others | ({"template_vars": variables} if variables else {})
 
 
 def _with_field_order(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from airflow_provider_rayllm.errors import MissingInputError
 from airflow_provider_rayllm.planning.diff import diff_partition
 from airflow_provider_rayllm.planning.inputs import find_input
 from airflow_provider_rayllm.planning.planner import Planner
+from airflow_provider_rayllm.planning.wanted import Wanted
 from airflow_provider_rayllm.planning.work import NextPlan, PartitionWork
 from airflow_provider_rayllm.sources.contract import InputFile, InputPartition, source_at
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -38,7 +39,7 @@ class MendedInput:
         files = [InputFile(file.info, names.get(file.info.path, file.name)) for file in now.files]
         partition = replace(now, name="", values=plan.partition_values, files=files)
         source = source_at(self._storage, spec.input_paths, spec.input_options)
-        diff = diff_partition(source, _aimed_at(found, spec), plan.fingerprint, lambda _: [], partition)
+        diff = diff_partition(source, _aimed_at(found, spec), Wanted(plan.settings, plan.adapters), partition)
         return partition if diff.new or diff.replaces else None
 
     def draft(

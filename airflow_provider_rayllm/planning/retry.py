@@ -13,6 +13,7 @@ from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.checkpoint.output_state import OutputState, read_output_state, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan
+from airflow_provider_rayllm.checkpoint.requests import read_requests, write_requests
 from airflow_provider_rayllm.errors import (
     ConfigError,
     InputError,
@@ -174,7 +175,7 @@ def _with_overrides(plan: Plan, retry: RetrySpec) -> JobSpec:
 
 
 def _require_the_code(plan: Plan, retry: RetrySpec) -> None:
-    for name in ("row_function", "runtime_env"):
+    for name in ("row_function", "runtime_env") if plan.spec.get("row_function") else ():
         if any(stored.startswith(name) for stored in plan.settings) and not getattr(retry, name):
             raise ConfigError(
                 f"The job had a {name}. Code is never taken from an output, so give the retry the same "
@@ -212,13 +213,24 @@ def _reopen(
         if retry.retry_failed_rows:
             staying = without_errors(staying)
         # An earlier retry may have allowed as much already, and its answers are no shorter.
-        if retry.max_tokens and retry.max_tokens > (shard.max_tokens or 0):
-            reasons = staying[f"{saved.column_names[0]}_finish_reason"]
-            staying = staying.filter(pc.not_equal(reasons, "length").fill_null(True))
+        limit, name = shard.max_tokens or 0, saved.column_names[0]
+        is_limit_in_doubt = bool(limit and (marker is None or marker.not_redone))
+        cut_off = staying[:0]
+        if retry.max_tokens and (retry.max_tokens > limit or is_limit_in_doubt):
+            is_cut = pc.equal(staying[f"{name}_finish_reason"], "length").fill_null(False)
+            if retry.max_tokens <= limit:
+                is_short = pc.less(staying[f"{name}_generated_tokens"], retry.max_tokens).fill_null(True)
+                is_cut = pc.and_(is_cut, is_short)
+            cut_off, staying = staying.filter(is_cut), staying.filter(pc.invert(is_cut))
         if staying.num_rows < saved.num_rows and _can_be_written_again(storage, job, plan):
+            requests = read_requests(storage, found.layout, shard.key)
             shard.key, redone = uuid.uuid4().hex, redone + saved.num_rows - staying.num_rows
-            shard.max_tokens = max(retry.max_tokens or 0, shard.max_tokens or 0) or None
+            shard.max_tokens = max(retry.max_tokens or 0, 0 if is_limit_in_doubt else limit) or None
             chunks.write(shard.key, staying)
+            if without_errors(cut_off).num_rows:
+                chunks.write(shard.cut_off_key, without_errors(cut_off))
+            if requests:
+                write_requests(storage, found.layout, shard.key, requests)
     if redone:
         log.info("%s: %d row(s) are answered again, in place of what they have.", found.layout.folder, redone)
     return bool(redone)

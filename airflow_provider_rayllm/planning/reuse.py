@@ -1,124 +1,177 @@
-"""Carries stored answers over to the shards of a new plan, before the claim removes anything.
+"""Gives the shards of a new plan the answers that exist, and sets aside those that leave the output.
 
-They are written as the new shards' chunks, so the job resumes from them as from any other.
+Answers are written as the new shards' chunks, so the job resumes from them as from any other.
 """
 
 import logging
+import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
 
 import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.answers import as_saved
 from airflow_provider_rayllm.checkpoint.chunks import Chunks
-from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
-from airflow_provider_rayllm.checkpoint.output_state import read_output_state
-from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
+from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, SetAside, decode_schema
 from airflow_provider_rayllm.checkpoint.requests import write_requests
-from airflow_provider_rayllm.errors import ConfigError, StaleOutputError
+from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.planning.answer_index import AnswerIndex
 from airflow_provider_rayllm.planning.diff import PlanDiff
-from airflow_provider_rayllm.planning.shard_job import SelectedRow, ShardJob, in_batches, jobs_of
-from airflow_provider_rayllm.planning.stored_answers import REQUEST, good_answers
-from airflow_provider_rayllm.planning.work import chunks_of
+from airflow_provider_rayllm.planning.earlier_outputs import Output
+from airflow_provider_rayllm.planning.shard_job import ShardJob, in_batches
+from airflow_provider_rayllm.planning.stored_answers import (
+    Answers,
+    good_answers,
+    read_set_aside,
+    write_set_aside,
+)
+from airflow_provider_rayllm.planning.wanted import Wanted
 from airflow_provider_rayllm.spec.job import JobSpec
-from airflow_provider_rayllm.status.partitions import checkpointed_folders
-from airflow_provider_rayllm.storage.paths import join, normalize
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
+from airflow_provider_rayllm.tasks import task_of
 
 log = logging.getLogger(__name__)
 
-Output = tuple[Layout, Plan]
+_ROWS_AT_ONCE = 512
 
 
-def earlier_outputs(
-    storage: Store, spec: JobSpec, own: set[Layout], changes: Callable[[Plan], list[str]]
-) -> tuple[list[Output], str]:
-    """The partitions under ``reuse_from`` that have this job's settings, and a mark for how far they are."""
-    usable: dict[Layout, Plan] = {}
-    complete = set[Layout]()
-    for path in map(normalize, spec.reuse_paths):
-        layouts = [Layout(join(path, name)) for name in checkpointed_folders(storage, path)]
-        if not layouts and (storage.stat(path) or storage.list_folder(path).files):
-            raise ConfigError(
-                f"reuse_from: no job has written {path}. Give the output_path of an earlier job."
-            )
-        states = map_calls(
-            lambda one: read_output_state(storage, one), [one for one in layouts if one not in own]
-        )
-        plans = {state.layout: state.plan for state in states if state.plan}
-        other = {layout: found for layout, plan in plans.items() if (found := changes(plan))}
-        if not plans:
-            log.info("reuse_from: there is no earlier output at %s yet.", path)
-        for layout, found in list(other.items())[:1]:
-            text = (
-                f"reuse_from: the answers in {layout.folder} have other settings, and do not count. "
-                "What differs:\n" + "".join(f"  {change}\n" for change in found)
-            )
-            if len(other) == len(plans) and not spec.overwrite:
-                raise StaleOutputError(f"{text}To pay for new answers, set overwrite=True or drop that path.")
-            log.warning("%sThat holds for %d of its %d partition(s).", text, len(other), len(plans))
-        usable |= {layout: plan for layout, plan in plans.items() if layout not in other}
-        complete |= {state.layout for state in states if state.claims_to_be_complete}
-    return list(usable.items()), digest(sorted((one.folder, one in complete) for one in usable))
+@dataclass
+class _Offer:
+    answers: Iterable[Answers]
+    made: SetAside
+    """What they were made with, and what they are stored as if they are left over."""
+    owner: Layout | None
+    """``None`` for another output, which is only read."""
+    is_stored: bool = False
+    """They were set aside before."""
+    taken: int = 0
+
+    def __post_init__(self) -> None:
+        self.column = decode_schema(self.made.answer_schema).names[0]
 
 
 class Reuse:
-    def __init__(self, storage: Store, spec: JobSpec, plans: list[tuple[PlanDiff, Plan]]) -> None:
-        self._storage, self._spec, self._plans = storage, spec, plans
-        self.rows_in, self.rows_from = Counter[Layout](), Counter[str | None]()
-        """How many answers each partition got, and how many of its own were used."""
+    def __init__(self, storage: Store, spec: JobSpec, wanted: Wanted, diffs: list[PlanDiff]) -> None:
+        self._storage, self._spec, self._wanted, self._diffs = storage, spec, wanted, diffs
+        self._task = task_of(spec)
+        self.rows_in, self.rows_from = Counter[Layout](), Counter[Layout | None]()
+        """How many answers each partition got, and how many of those that it replaces were used."""
+        self.set_aside = {diff.found.layout: list(diff.set_aside) for diff in diffs}
+        """For each partition's next plan."""
 
-    def carry_over(self, earlier: list[Output]) -> None:
-        jobs = [
-            job
-            for diff, plan in self._plans
-            for job in jobs_of(plan, diff.found.layout, diff.new_files_of(plan))
-        ]
-        offering = [diff for diff, _ in self._plans if diff.has_answers_to_offer]
-        # With no new rows, the answers that leave are still set aside.
-        if not ((jobs and (earlier or offering)) or any(diff.replaces for diff in offering)):
+    def carry_over(self, jobs: list[ShardJob], earlier: list[Output]) -> None:
+        offers = []
+        for offer in self._own_offers():
+            holds = not self._wanted.other_requests(offer.made)
+            if holds and not self._spec.checkpoint_config.resume_from_checkpoint:
+                self._forget(offer)  # the user wants others in their place
+            elif holds and jobs:
+                offers.append(offer)
+            elif not offer.is_stored:
+                self._store(offer, offer.answers)
+        if jobs and earlier:
+            offers += self._earlier_offers(earlier, offers)
+        if not offers:
             return
         with AnswerIndex() as index:
-            for owner, requests, answers in self._offered(earlier):
-                index.add(owner, requests, answers)
+            for number, offer in enumerate(offers):
+                for requests, answers in offer.answers:
+                    index.add(number, requests, answers)
             index.seal()
             for batch in in_batches(jobs):
-                rows_of = map_calls(lambda job: job.read(self._storage, self._spec).rows, batch)
-                map_calls(
-                    self._write, [self._take(index, *pair) for pair in zip(batch, rows_of, strict=True)]
-                )
-            self._set_aside(index)
+                keys = map_calls(self._keys_of, batch)
+                taken = [self._take(index, offers, *pair) for pair in zip(batch, keys, strict=True)]
+                map_calls(self._write, taken)
+            for number, offer in enumerate(offers):
+                if offer.owner and (offer.taken or not offer.is_stored):
+                    self._forget(offer)
+                    self._store(offer, index.unused(number, decode_schema(offer.made.answer_schema)))
 
-    def _offered(self, earlier: list[Output]) -> Iterator[tuple[str | None, list[bytes], pa.Table]]:
-        """The output's own come first. Only they have an owner, since only they are about to go."""
-        own = [
-            (diff.found.layout.folder, diff.found.layout, diff.found.plan, diff.replaced_files())
-            for diff, _ in self._plans
-            if diff.has_answers_to_offer and diff.found.plan
-        ]
-        offers = [*own, *((None, layout, plan, plan.files) for layout, plan in earlier)]
-        if old := sum(not file.is_reusable for *_, files in offers for file in files):
-            log.warning(
-                "The answers to %d file(s) are not reused: the first release sent other prompts.", old
-            )
-        for owner, layout, plan, files in offers:
-            for answers in good_answers(self._storage, layout, plan, files, self._spec):
-                yield owner, *answers
+    def _own_offers(self) -> Iterator[_Offer]:
+        """What is about to leave comes first, and then what left last."""
+        for diff in self._diffs:
+            if (old := diff.found.plan) and (diff.replaced_files() or diff.has_spare_answers):
+                yield self._offer(diff.found.layout, old, diff.replaced_files(), diff.found.layout)
+        for diff in self._diffs:
+            for made in reversed(diff.set_aside):
+                answers = read_set_aside(self._storage, diff.found.layout, made)
+                yield _Offer(answers, made, diff.found.layout, is_stored=True)
+
+    def _offer(self, layout: Layout, plan: Plan, files: list[PlannedFile], owner: Layout | None) -> _Offer:
+        if not all(file.is_reusable for file in files):
+            log.warning("The answers of the first release are not reused, since it sent other prompts.")
+        spec = None if self._wanted.other_requests(plan) else self._spec
+        made = SetAside(
+            key="",
+            settings=plan.settings,
+            adapters=plan.adapters,
+            answer_schema=plan.answer_schema,
+            replaced_at=time.time(),
+        )
+        return _Offer(good_answers(self._storage, layout, plan, files, spec), made, owner)
+
+    def _earlier_offers(self, earlier: list[Output], own: list[_Offer]) -> list[_Offer]:
+        """Without the samples that this output has copied from them already."""
+        offers = [self._offer(layout, plan, plan.files, None) for layout, plan in earlier]
+        if self._task.is_repeatable(Request(self._spec.sampling_params)) and not self._spec.sampling_column:
+            return offers
+        held = Counter[tuple[bytes, int]]()
+
+        def noted(answers: Iterable[Answers]) -> Iterator[Answers]:
+            for one in answers:
+                held.update(_samples(one))
+                yield one
+
+        def is_new(sample: tuple[bytes, int]) -> bool:
+            if is_held := held[sample] > 0:
+                held[sample] -= 1
+            return not is_held
+
+        def new(answers: Iterable[Answers]) -> Iterator[Answers]:
+            for one in answers:
+                mask = list(map(is_new, _samples(one))) if held else [True] * len(one[0])
+                yield list(compress(one[0], mask)), one[1].filter(pa.array(mask, pa.bool_()))
+
+        for diff in self._diffs:
+            if diff.kept and (plan := diff.found.plan):
+                layout, plan = diff.found.layout, plan.model_copy(update={"spare": None})
+                for answers in good_answers(self._storage, layout, plan, diff.kept, self._spec):
+                    held.update(_samples(answers))
+        for offer in own:
+            offer.answers = noted(offer.answers)
+        for offer in offers:
+            offer.answers = new(offer.answers)
+        return offers
+
+    def _keys_of(self, job: ShardJob) -> list[bytes]:
+        return [row.key for row in job.read(self._storage, self._spec).rows]
 
     def _take(
-        self, index: AnswerIndex, job: ShardJob, rows: list[SelectedRow]
+        self, index: AnswerIndex, offers: list[_Offer], job: ShardJob, keys: list[bytes]
     ) -> tuple[ShardJob, list[bytes], pa.Table]:
-        found = {number: answer for number, row in enumerate(rows) if (answer := index.take(row.key))}
-        self.rows_in[job.layout] += len(found)
-        self.rows_from.update(owner for owner, _ in found.values())
-        answers = pa.Table.from_pylist(
-            [cells for _, cells in found.values()], decode_schema(job.answer_schema)
-        )
-        return job, [row.key for row in rows], as_saved(answers, list(found))
+        schema, name = decode_schema(job.answer_schema), self._spec.output_column
+
+        def adopted(number: int, cells: dict[str, Any]) -> dict[str, Any] | None:
+            if (offer := offers[number]).column != name:
+                cells = {name + column.removeprefix(offer.column): cell for column, cell in cells.items()}
+            if (found := self._task.adopted(cells, schema)) is not None:
+                offer.taken += 1
+                self.rows_from[None if offer.is_stored else offer.owner] += 1
+            return found
+
+        tables = [as_saved(schema.empty_table(), [])]
+        for start in range(0, len(keys), _ROWS_AT_ONCE):
+            rows = enumerate(keys[start : start + _ROWS_AT_ONCE], start)
+            found = {row: cells for row, key in rows if (cells := index.take(key, adopted))}
+            tables.append(as_saved(pa.Table.from_pylist(list(found.values()), schema), list(found)))
+            self.rows_in[job.layout] += len(found)
+        return job, keys, pa.concat_tables(tables)
 
     def _write(self, taken: tuple[ShardJob, list[bytes], pa.Table]) -> None:
         job, requests, saved = taken
@@ -126,15 +179,18 @@ class Reuse:
             write_requests(self._storage, job.layout, job.key, requests)
             Chunks(self._storage, job.chunk_folder).write(job.key, saved)
 
-    def _set_aside(self, index: AnswerIndex) -> None:
-        """If the job is stopped and the input changes back, these are still there."""
-        by_owner = {diff.found.layout.folder: (diff, plan) for diff, plan in self._plans}
-        for diff, plan in self._plans:
-            plan.spare = uuid.uuid4().hex if diff.has_answers_to_offer else None
-        for owner, requests, rows in index.unused():
-            diff, plan = by_owner[owner]
-            assert plan.spare
-            assert diff.found.plan
-            answers = pa.Table.from_pylist(rows, decode_schema(diff.found.plan.answer_schema))
-            chunks = chunks_of(self._storage, diff.found, plan)
-            chunks.write(plan.spare, answers.append_column(REQUEST, pa.array(requests, pa.binary())))
+    def _forget(self, offer: _Offer) -> None:
+        if offer.owner and offer.is_stored:
+            self.set_aside[offer.owner].remove(offer.made)
+
+    def _store(self, offer: _Offer, answers: Iterable[Answers]) -> None:
+        """Under a new key, which counts only once a plan that names it is claimed."""
+        assert offer.owner
+        made = offer.made.model_copy(update={"key": uuid.uuid4().hex})
+        if write_set_aside(self._storage, offer.owner, made, answers):
+            self.set_aside[offer.owner].append(made)
+
+
+def _samples(answers: Answers) -> Iterator[tuple[bytes, int]]:
+    requests, table = answers
+    return zip(requests, (hash(repr(cell.as_py())) for cell in table[0]), strict=True)

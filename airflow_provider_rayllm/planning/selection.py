@@ -1,11 +1,20 @@
 """Counts the rows that ``filters``, ``sample`` and ``limit`` leave in each new shard."""
 
+from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.planning.diff import PlanDiff
 from airflow_provider_rayllm.planning.shard_job import ShardJob, in_batches, jobs_of
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
+
+
+def fill_the_limit(spec: JobSpec, diffs: list[PlanDiff]) -> None:
+    """An earlier trial may have spent the limit on partitions that this one leaves out."""
+    if spec.limit is not None and sum(diff.rows_kept for diff in diffs) < spec.limit:
+        for diff in diffs:
+            if any(file.rows_untried for file in diff.kept):
+                diff.start_over(["the limit has room for more of its rows"])
 
 
 def select_rows(
@@ -26,6 +35,8 @@ def select_rows(
         for job, (passing, sampled) in zip(batch, map_calls(count, batch), strict=True):
             file, job.shard.selected = files[job.layout, job.file.name], int(max(0, min(sampled, room)))
             room -= job.shard.rows
+            if spec.limit is not None:  # a killed run may have left chunks of another number of rows
+                job.shard.key = digest(job.shard.key, job.shard.selected)
             file.rows_skipped += job.shard.slice.rows - passing
             file.rows_untried += passing - job.shard.rows
     for file in files.values():

@@ -67,6 +67,7 @@ class ShardJob:
     selection: Selection
     input_folder: str
     """Where a relative name of an image starts."""
+    is_staged: bool = False
 
     @property
     def key(self) -> str:
@@ -125,7 +126,7 @@ def written_columns(inputs: pa.Schema, values: Values, chosen: Selection, layout
 
 
 def jobs_of(
-    plan: Plan, layout: Layout, files: Iterable[PlannedFile], attempt: str = ""
+    plan: Plan, layout: Layout, files: Iterable[PlannedFile], attempt: str = "", is_staged: bool = False
 ) -> Iterator[ShardJob]:
     chunk_folder, selection = layout.chunks(plan.spec["checkpoint_config"]["path"]), plan.selection
     inputs = without_globs(plan.spec["input_path"])
@@ -144,6 +145,7 @@ def jobs_of(
                 plan.partition_values,
                 selection,
                 folder_above(file.path, inputs),
+                is_staged,
             )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from airflow_provider_rayllm.checkpoint.answers import totals_of, with_bookkeeping
@@ -47,6 +47,8 @@ class NextPlan:
     only: Collection[int] | None = None
     """The shards that a retry named."""
     reused: int = 0
+    stays_complete: PartitionWork | None = None
+    """Set if the plan has the same shards as that of the complete partition."""
 
 
 def allowed_failures(max_failed_rows: float | None, rows: int) -> int:
@@ -123,6 +125,9 @@ def _claim(storage: Store, draft: NextPlan) -> PartitionWork:
         storage, draft.found, draft.plan, chunks_of(storage, draft.found, draft.plan), draft.replaces
     )
     try:
+        if draft.stays_complete:
+            claim.amend()
+            return replace(draft.stays_complete, plan=draft.plan)
         return _work_under(claim, draft, claim.take())
     except Exception:
         with suppress(RayLLMError):

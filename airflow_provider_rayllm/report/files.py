@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_provider_rayllm.checkpoint.documents import Marker
+from airflow_provider_rayllm.checkpoint.layout import staged_name
+from airflow_provider_rayllm.checkpoint.output_state import markers_of
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.outputs.openai import answer_of
@@ -36,13 +38,13 @@ def load_plan(storage: Store, partition: PartitionStatus) -> Plan | None:
 
 def parts_of(storage: Store, partition: PartitionStatus, plan: Plan) -> Iterator[Part]:
     layout, present = partition.layout, set(partition.marker_paths(storage))
-    marked = [(file, shard) for file, shard in plan.shards() if layout.marker(shard.number) in present]
-    for start in range(0, len(marked), _MARKERS_AT_ONCE):
-        batch = marked[start : start + _MARKERS_AT_ONCE]
-        markers = map_calls(lambda pair: Marker.load(storage, layout.marker(pair[1].number)), batch)
-        for (file, shard), marker in zip(batch, markers, strict=True):
-            if marker and marker.key == shard.key and marker.file == plan.part_name(shard):
-                yield Part(join(layout.folder, marker.file), marker, file, shard)
+    shards = list(plan.shards())
+    for start in range(0, len(shards), _MARKERS_AT_ONCE):
+        batch = shards[start : start + _MARKERS_AT_ONCE]
+        found = map_calls(lambda pair: markers_of(storage, layout, pair[1], present), batch)
+        for (file, shard), markers in zip(batch, found, strict=True):
+            if markers and markers[0].file in (plan.part_name(shard), staged_name(shard.key)):
+                yield Part(join(layout.folder, markers[0].file), markers[0], file, shard)
 
 
 def rows_of(storage: Store, plan: Plan, path: str, columns: list[str], at_once: int) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from airflow_provider_rayllm.checkpoint.layout import shard_name
-from airflow_provider_rayllm.report.files import load_plan
+from airflow_provider_rayllm.report.files import load_plan, parts_of
 from airflow_provider_rayllm.status.metrics import PartitionMetrics
 from airflow_provider_rayllm.status.overview import Overview
 from airflow_provider_rayllm.status.partitions import PartitionStatus
@@ -108,6 +108,8 @@ def _shard_cells(storage: Store, partition: PartitionStatus, overview: Overview)
     is_complete = partition.status == "complete"
     running = set(partition.progress.running_shards if partition.has_a_live_job(overview.read_at) else ())
     markers = set() if is_complete else set(partition.marker_paths(storage))
+    if plan and partition.state and partition.state.stale_files:  # some are of the files that it replaces
+        markers = {partition.layout.marker(part.shard.number) for part in parts_of(storage, partition, plan)}
 
     def state_of(number: int) -> str:
         if is_complete:

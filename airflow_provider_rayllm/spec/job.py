@@ -35,13 +35,15 @@ class JobSpec(InferenceSpec, Selection):
     partition_order: Steers[Literal["ascending", "descending"]] = "ascending"
     """The order in which partitions are answered and published."""
     overwrite: Steers[bool] = False
-    """Replace output that was made with other settings or from other input. Answers that still hold are
-    reused."""
+    """Replace answers although the requests have changed, or their input is gone. See docs/reruns.md."""
+    keep_replaced_days: Steers[float] = Field(7, ge=0)
+    """How long answers that have left the output still count for reuse. With 0 they are deleted as soon as
+    their replacement is complete."""
     reuse_from: Steers[str | list[str] | None] = None
     """Earlier outputs, whose answers are copied for equal requests. See docs/cost.md#daily-snapshots."""
-    missing_input: Steers[Literal["stale", "keep"]] = "stale"
-    """With ``keep``, answers stay in the output when their input file is gone. With ``stale``, that counts as
-    a change of the input."""
+    missing_input: Steers[Literal["stale", "keep", "drop"]] = "stale"
+    """What becomes of the answers to a file that is gone, and whose rows turn up nowhere. They stay in the
+    output with ``keep``, and leave it with ``drop``. With ``stale`` the run is refused."""
     max_failed_rows: Steers[int | float | None] = None
     """How many error rows a partition may have and still succeed: a count, or a share such as 0.05. By
     default 1%, rounded up, but never all of its rows."""

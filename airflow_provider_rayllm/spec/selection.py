@@ -18,8 +18,7 @@ class Selection(Settings):
     """Conditions such as ``[("lang", "=", "en")]`` that a row must all meet, or a list of such lists of which
     it must meet one. A change needs ``overwrite``, and reuses the answers."""
     keep_columns: Steers[list[str] | None] = None
-    """The input columns to write to the output. By default, all. A change needs ``overwrite``, and reuses the
-    answers."""
+    """The input columns to write to the output. By default, all."""
     limit: Steers[PositiveInt | None] = None
     """Make the job a trial of the first rows, up to this many. See docs/cost.md#try-first."""
     sample: Steers[Annotated[float, Field(gt=0, le=1)] | None] = None

@@ -1,6 +1,7 @@
 """Reads how far an output is. Nothing here writes, and nothing needs pyarrow."""
 
 import json
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypedDict
@@ -57,7 +58,7 @@ def read_partition(storage: Store, output_path: str, name: str = "") -> Partitio
     return PartitionStatus(name, layout, "running" if unsealed else state.status, state)
 
 
-def checkpointed_folders(storage: Store, output_path: str) -> list[str]:
+def checkpointed_folders(storage: Store, output_path: str, but: Container[str] = ()) -> list[str]:
     """The folders at or below ``output_path`` that hold checkpoints, as names relative to it."""
     root, found, level = normalize(output_path), [], [""]
     while level:
@@ -65,6 +66,7 @@ def checkpointed_folders(storage: Store, output_path: str) -> list[str]:
         children = {name: list(map(name_of, one.folders)) for name, one in zip(level, listings, strict=True)}
         found += [name for name in level if CHECKPOINT_FOLDER in children[name]]
         level = [f"{name}/{child}".lstrip("/") for name in level for child in children[name] if "=" in child]
+        level = [name for name in level if name not in but]
     return sorted(found)
 
 

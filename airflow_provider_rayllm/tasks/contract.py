@@ -85,6 +85,10 @@ class Task(ABC):
         """Whether an equal request is sure to get an equal answer."""
         return True
 
+    def adopted(self, cells: dict[str, Any], schema: pa.Schema) -> dict[str, Any] | None:
+        """A stored answer, for an output that may have other columns. ``None`` if it would lose a part."""
+        return cells
+
     def finish(self, answers: pa.Table, embedding_size: Callable[[], int | None]) -> pa.Table:
         """The columns as they are written, where that takes what only an engine knows."""
         return answers

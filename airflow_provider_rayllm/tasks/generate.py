@@ -208,6 +208,20 @@ class Generate(Task):
             cells[f"{name}_error"] = str(error)
         return cells
 
+    def adopted(self, cells: dict[str, Any], schema: pa.Schema) -> dict[str, Any] | None:
+        name, parsed = self.name, f"{self.name}_parsed"
+        choices = cells.get(f"{name}_choices") or ()
+        parts = {part: cells.get(f"{name}_{part}") for part in ("reasoning", "tool_calls", "logprobs")}
+        for part, is_there in (parts | {"choices": len(choices) > 1}).items():
+            if is_there and f"{name}_{part}" not in schema.names and not self.settings.writes_whole_replies:
+                return None
+        if self.settings.typed_output and parsed not in cells and not parts["tool_calls"]:
+            try:
+                return cells | {parsed: typed(json.loads(cells[name]), schema.field(parsed).type)}
+            except (RowError, ValueError):
+                return None
+        return cells
+
     def finish(self, answers: pa.Table, embedding_size: Callable[[], int | None]) -> pa.Table:
         """An answer that was reused from an output without choices is its own one choice."""
         name, column = self.name, f"{self.name}_choices"

@@ -72,7 +72,7 @@ def test_the_first_releases_answers_are_never_reused(stored, is_resumed, monkeyp
     summary = stored.succeed(**SETTINGS, **new)
     assert (summary.rows_reused, summary.rows_generated) == (0, 12)
     assert summary.warnings == [
-        "The answers to 2 file(s) are not reused: the first release sent other prompts."
+        "The answers of the first release are not reused, since it sent other prompts."
     ]
 
 

@@ -81,7 +81,6 @@ def test_rows_are_saved_by_count_and_by_time(job, config):
         ({"template": "Q: {input}"}, "template"),
         ({"prompt_config": {"type": "raw"}}, "prompt_config.type"),
         ({"vllm_kwargs": {"quantization": "fp8"}}, "vllm_kwargs.quantization"),
-        ({"output_format": "jsonl"}, "output_format"),
     ],
 )
 def test_a_changed_setting_is_refused_by_name_and_replaced_on_request(job, change, named):
@@ -114,23 +113,13 @@ def test_settings_may_change_while_nothing_was_answered(job):
     job.assert_each_row_once(2)
 
 
-def test_a_changed_file_is_refused_and_then_redone_alone(job):
+def test_a_changed_file_is_redone_alone(job):
     job.write(3)
     job.write([{"id": 3, "question": "wrong"}], "b.jsonl")
     job.succeed()
     job.write(2, "b.jsonl", first=3)
-    assert "b.jsonl has other content" in job.fail().error
-    assert job.succeed(overwrite=True).rows_generated == 2
+    assert job.succeed().rows_generated == 2
     job.assert_each_row_once(5)
-
-
-def test_a_renamed_file_does_not_double_its_rows(job):
-    os.rename(job.write(3), job.input / "a.jsonl")
-    job.succeed()
-    os.rename(job.input / "a.jsonl", job.input / "b.jsonl")
-    assert "a.jsonl is no longer in the input" in job.fail().error
-    job.succeed(overwrite=True)
-    job.assert_each_row_once(3)
 
 
 def test_the_same_bytes_written_again_are_no_change_nor_is_a_moved_output(job):
@@ -192,7 +181,8 @@ def test_a_lost_plan_leaves_no_surplus_file(job):
     job.write(6)
     job.succeed(rows_per_shard=2)
     next(job.output.rglob("*.plan")).unlink()
-    job.succeed()
+    assert "3 output file(s)" in job.fail().error
+    assert "3 output file(s)" in job.succeed(overwrite=True).warnings[0]
     job.assert_each_row_once(6)
 
 
@@ -260,7 +250,8 @@ def test_without_its_checkpoints_an_output_is_redone_but_never_mixed(job):
     job.succeed(rows_per_shard=2)
     shutil.rmtree(job.output / "_rayllm")
     assert "answers that this run would not give" in job.fail(template="Q: {input}").error
-    assert job.succeed().rows_generated == 6
+    assert "have lost their plan" in job.fail().error
+    assert job.succeed(overwrite=True).rows_generated == 6
     job.assert_each_row_once(6)
 
 

@@ -59,8 +59,7 @@ def test_rows_that_were_only_rewritten_start_no_engine_and_keep_their_samples(jo
     pq.write_table(
         pa.Table.from_pylist([{**row, "id": -1} for row in questions(60)][::-1]), job.input / "c.parquet"
     )
-    assert "pays only for new requests" in job.fail().error
-    assert counts(job.succeed(overwrite=True, rows_per_shard=25)) == (0, 60, 0)
+    assert counts(job.succeed(rows_per_shard=25)) == (0, 60, 0)
     assert (answers(job), {row["id"] for row in job.rows()}, job.model.starts()) == (before, {-1}, 1)
 
 

@@ -252,7 +252,8 @@ def test_the_retry_for_changed_input_is_kept_to_the_partition_that_was_refused(j
     for day in (1, 2):
         job.write(2, f"dt={day}/a.jsonl")
     job.succeed()
-    job.write(3, "dt=2/a.jsonl")
+    (job.input / "dt=2/a.jsonl").unlink()
+    job.write(3, "dt=2/b.jsonl", first=2)
     status = job_status(**job.settings())
     failure = status.summary.model_dump(include={"error", "error_code"})
     this_try = TaskTry("failed", **failure, refused_folder=status.refused_folder, **LATER)

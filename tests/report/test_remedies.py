@@ -124,8 +124,9 @@ def test_a_refusal_tells_other_settings_from_other_input(job):
     job.succeed()
     assert job.fail(template="{input} has other content").error_code == "settings_changed"
     assert job.fail(filters=[("id", ">", 0)]).error_code == "settings_changed"
-    job.write(3)
-    assert job.fail().error_code == "input_changed"
+    (job.input / "a.jsonl").unlink()
+    job.write(3, "b.jsonl", first=2)
+    assert job.fail().error_code == "input_missing"
 
 
 @pytest.mark.parametrize("code", [None, "of_a_later_release"])
