@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress
 
 from airflow_provider_rayllm.checkpoint.documents import State
 from airflow_provider_rayllm.checkpoint.layout import Layout, is_part
@@ -37,27 +36,37 @@ def check_run(storage: Store, spec: JobSpec, access: Access, task_run: str | Non
     """Raises for a wrong path, column, model or setting. It takes a second, and writes nothing."""
     partitions = find_input(storage, spec, task_run)
     if not spec.is_a_trial:
-        _refuse_a_trial_as_input(storage, partitions)
+        _refuse_unfinished_input(storage, partitions)
     look_right = columns_look_right(storage, spec, partitions)
     return CheckedRun(partitions, resolve_model(spec, access), look_right)
 
 
-def _refuse_a_trial_as_input(storage: Store, partitions: list[InputPartition]) -> None:
+def _refuse_unfinished_input(storage: Store, partitions: list[InputPartition]) -> None:
     """This job's ``_SUCCESS`` would pass it on as the whole."""
-
-    def is_a_trial(folder: str) -> bool:
-        with suppress(RayLLMError):  # the job may have rights to the rows only
-            state = State.load(storage, Layout(folder).state)
-            return bool(state and state.progress.is_a_trial)
-        return False
-
     paths = (file.info.path for partition in partitions for file in partition.files)
-    folders = sorted({parent_of(path) for path in paths if is_part(path)})
-    for folder in compress(folders, map_calls(is_a_trial, folders)):
-        raise ConfigError(
-            f"The input in {folder} is the output of a trial, and so only a part of the rows. Run that job "
-            "in full first, or make this one a trial too, with limit or sample=1."
-        )
+    layouts = map(Layout, sorted({parent_of(path) for path in paths if is_part(path)}))
+    for why in filter(None, map_calls(lambda layout: _why_unfinished(storage, layout), layouts)):
+        raise ConfigError(f"{why} To try this job on those rows, make it a trial, with limit or sample=1.")
+
+
+def _why_unfinished(storage: Store, layout: Layout) -> str | None:
+    """``_SUCCESS`` decides. The state may tell of a replacement, which leaves the old output whole."""
+    with suppress(RayLLMError):  # the job may have rights to the rows only
+        if storage.stat(layout.success):
+            return None
+        state = State.load(storage, layout.state)
+        if state and state.progress.is_a_trial:
+            return (
+                f"The input in {layout.folder} is the output of a trial, and so only a part of the rows. "
+                "Run that job in full first."
+            )
+        if state or storage.list_folder(layout.checkpoints).files:
+            return (
+                f"The input in {layout.folder} has no _SUCCESS: the job that writes it has failed, was "
+                "stopped or still runs, so rows may be missing. Wait for that job or retry it, or choose "
+                "only finished partitions with partitions."
+            )
+    return None
 
 
 def columns_look_right(storage: Store, spec: JobSpec, partitions: list[InputPartition]) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from datetime import UTC, date, datetime
 
 import pyarrow as pa
@@ -234,3 +235,31 @@ def test_max_gpu_hours_counts_over_the_tries_of_a_task_run_and_resumes_when_rais
     assert run(60).summary.state == "succeeded"
     job.assert_each_row_once(200)
     assert len(job.model.answered()) <= 200 + 2 * 10  # the rows in flight at the two stops
+
+
+@pytest.mark.parametrize("state", ["intact", "damaged"])
+def test_a_failed_jobs_output_is_no_input_until_it_is_finished(job, state):
+    job.write(10, "dt=1/a.jsonl")
+    job.write([*questions(10), {"id": 10}], "dt=2/a.jsonl")
+    job.fail(rows_per_shard=10, max_failed_rows=0)
+    if state == "damaged":
+        (job.output / "dt=2/_rayllm/partition.state").write_text("?")
+    second = {"input_path": job.output, "output_path": job.folder / "second", "output_column": "again"}
+    assert f"{job.output}/dt=2 has no _SUCCESS" in job.fail(**second).error
+    assert not (job.folder / "second").exists()
+    assert job.succeed(**second, limit=3).rows_total == 3
+    assert job.succeed(**second, partitions=["dt=1"]).rows_total == 10
+    job.succeed(rows_per_shard=10, max_failed_rows=1)
+    assert job.succeed(**second, max_failed_rows=1).rows_total == 21
+
+
+@pytest.mark.parametrize("kind", ["has _SUCCESS", "was copied"])
+def test_an_output_is_whole_with_its_success_file_or_without_its_checkpoint(job, kind):
+    job.write(5)
+    job.succeed(limit=2)
+    if kind == "has _SUCCESS":
+        (job.output / "_SUCCESS").touch()
+    else:
+        shutil.rmtree(job.output / "_rayllm")
+    second = {"input_path": job.output, "output_path": job.folder / "second", "output_column": "again"}
+    assert job.succeed(**second).rows_total == 2
