@@ -34,6 +34,16 @@ def with_earlier_answers(saved: pa.Table, earlier: pa.Table) -> pa.Table:
     earlier = earlier.filter(pc.invert(pc.is_in(earlier[ROW], without_errors(saved)[ROW].combine_chunks())))
     others = saved.filter(pc.invert(pc.is_in(saved[ROW], earlier[ROW].combine_chunks())))
     return pa.concat_tables([others, earlier]).sort_by(ROW)
+def are_cut_off(saved: pa.Table) -> pa.ChunkedArray:
+    """For each row, whether any of its choices ran out of tokens. Never null."""
+    name = saved.column_names[0]
+    is_cut = pc.equal(saved[f"{name}_finish_reason"], "length").fill_null(False)
+    if f"{name}_choices" not in saved.column_names:
+        return is_cut
+    choices = saved[f"{name}_choices"]
+    reasons = pc.struct_field(pc.list_flatten(choices), "finish_reason")
+    rows = pc.list_parent_indices(choices).filter(pc.equal(reasons, "length"))
+    return pc.or_(is_cut, pc.is_in(pa.array(range(saved.num_rows), pa.int64()), rows))
 
 
 def totals_of(saved: pa.Table) -> Totals:
@@ -47,7 +57,7 @@ def totals_of(saved: pa.Table) -> Totals:
     return Totals(
         rows=saved.num_rows,
         failed=len(errors),
-        truncated=total(pc.equal(saved[f"{name}_finish_reason"], "length")),
+        truncated=total(are_cut_off(saved)),
         deduplicated=total(saved[DEDUPLICATED]),
         prompt_tokens=total(saved[f"{name}_prompt_tokens"]),
         generated_tokens=total(saved[f"{name}_generated_tokens"]),
