@@ -63,6 +63,8 @@ _NEVER_COMPARED = frozenset(
 CHAT_FORMAT = "the chat format (as vLLM writes it)"
 NEWER_CHAT_FORMAT = "a chat format that vLLM changed after 0.26"
 """It decides only for an output that has no `CHAT_FORMAT`, which may be of that version."""
+CONTENT_OF = "the content of "
+"""Starts the marks of `named_files`, which older outputs lack."""
 NO_GENERATION_PROMPT = "add_generation_prompt=False (the default for embeddings and heads)"
 _TEMPLATE_ARGUMENTS = "prompt_config.chat_template_kwargs"
 _RENAMED_BY_VLLM = {("vllm_kwargs.quantization", '"fp8_per_tensor"'): '"fp8"'}
@@ -112,6 +114,7 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
     """Decides where both are at hand: a fingerprint misses a schema's order, and holds harmless arguments."""
     stored, wanted = (_with_field_order(_in_effect(one)) for one in (stored, wanted))
     names = {*stored, *wanted} - _NEVER_COMPARED
+    names -= {name for name in {*stored} ^ {*wanted} if name.startswith(CONTENT_OF)}
     if not (CHAT_FORMAT in stored and CHAT_FORMAT in wanted):  # it is not always known
         names.discard(CHAT_FORMAT)
     if CHAT_FORMAT in stored or CHAT_FORMAT not in wanted:

@@ -14,7 +14,8 @@ from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.models.identity import ModelIdentity, identify
 from airflow_provider_rayllm.models.sources import check_local_folders
 from airflow_provider_rayllm.planning.chat_format import chat_format
-from airflow_provider_rayllm.planning.fingerprint import answer_settings
+from airflow_provider_rayllm.planning.fingerprint import CONTENT_OF, answer_settings
+from airflow_provider_rayllm.planning.named_files import engine_marks, helper_marks
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.engine import EngineSettings
 from airflow_provider_rayllm.spec.inference import InferenceSpec
@@ -56,6 +57,8 @@ class ResolvedModel:
             needs = replace(
                 needs, max_loras=lora.max_loras if lora.column else 1, max_lora_rank=self.max_lora_rank
             )
+        # A warm worker keeps its tokenizer for as long as the fingerprint holds.
+        named = [mark for name, mark in self.settings.items() if name.startswith(f"{CONTENT_OF}vllm_kwargs")]
         return EngineSetup(
             settings=EngineSettings.part_of(spec),
             access=self.access,
@@ -68,7 +71,7 @@ class ResolvedModel:
             cpus=None if gpus else spec.cpus_per_worker,
             workers=1 if gpus else spec.max_workers,
             encoder=self.encoder,
-            fingerprint=self.identity.fingerprint,
+            fingerprint=" ".join([self.identity.fingerprint, *named]),
         )
 
 
@@ -101,8 +104,9 @@ def resolve_model(spec: InferenceSpec, access: Access) -> ResolvedModel:
         spec, encoder = fit_to_the_model(spec, identity, access)
     adapters = inspect_adapters(spec.lora_config, access) if spec.lora_config else None
     settings = answer_settings(spec, identity.fingerprint, adapters.fingerprints if adapters else {})
+    settings |= helper_marks(spec)
     if not spec.endpoint:
-        settings |= chat_format(spec, identity, access)
+        settings |= chat_format(spec, identity, access) | engine_marks(spec, access)
     has_grammars = spec.sampling_params.structured_outputs and not spec.endpoint
     if has_grammars and (spec.vllm_kwargs.get("speculative_config") or {}).get("method") == "ngram_gpu":
         log.warning(

@@ -4,7 +4,11 @@ import ast
 import hashlib
 import importlib.util
 import re
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -65,6 +69,40 @@ def gather(module: str, root: Path) -> dict[str, str]:
                     )
                 wanted.append(imported)
     return dict(sorted(files.items()))
+
+
+def found_elsewhere(files: dict[str, str], search_path: Iterable[str]) -> dict[str, str]:
+    """The user's modules on ``search_path`` that ``files`` import, such as those of Airflow's plugins."""
+    roots, found = [Path(folder).absolute() for folder in search_path], dict[str, str]()
+    installed, seen, unread = cache(_installed_files), set[str](), list(files.items())
+    while unread:
+        for name in set(_modules_named(*unread.pop())) - seen:
+            seen.add(name)
+            root, path = next(((one, file) for one in roots if (file := file_of(name, one))), (None, None))
+            if root is None or path is None or set(root.parts) & set(_INSTALLED):
+                continue
+            relative = path.relative_to(root).as_posix()
+            if relative in files or relative in installed(root):
+                continue
+            with suppress(OSError, SyntaxError, UnicodeError, ConfigError):  # Python cannot import it either
+                parse(text := importlib.util.decode_source(path.read_bytes()), relative)
+                found[relative] = text
+                unread.append((relative, text))
+    return found
+
+
+def _modules_named(file: str, text: str) -> Iterator[str]:
+    """With the packages above them, and without Python's and ours."""
+    for node in ast.walk(parse(text, file)):
+        for steps in (name.split(".") for name in _imports(node, ".".join(file.split("/")[:-1]))):
+            if steps[0] != _OURS and steps[0] not in sys.stdlib_module_names:
+                yield from accumulate(steps, "{}.{}".format)
+
+
+def _installed_files(root: Path) -> set[str]:
+    """What ``pip install --target`` has put there."""
+    records = (record.read_text(errors="replace") for record in root.glob("*.dist-info/RECORD"))
+    return {line.partition(",")[0] for record in records for line in record.splitlines()}
 
 
 def _imports(node: ast.AST, package: str) -> Iterator[str]:
