@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from airflow_provider_rayllm.errors import RowError
@@ -14,6 +15,7 @@ from airflow_provider_rayllm.tasks.conversations import is_conversation, without
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 _ABSOLUTE = re.compile(r"/|data:|\w+://")
+_TEXT = frozenset([str])
 
 
 class RequestKeys:
@@ -39,14 +41,56 @@ class RequestKeys:
         self._image_column = images and (images.image_column or spec.input_column)
         self._shown.discard(self._image_column or "")
         self._image_folders = (images and images.allowed_folders) or input_folder
+        self._is_plain = not (self._image_column or spec.input_is_json)
+        self._texts = {} if spec.row_function else self._only_shown(paths)
+
+    def _only_shown(self, paths: dict[str, tuple[str, ...]]) -> dict[str, str]:
+        """The columns that reach a request only as text in the template, each with its placeholder."""
+        spec, lora = self._spec, self._spec.lora_config
+        others = (self._image_column, spec.query_column, spec.sampling_column, lora and lora.column)
+        return {
+            column: name
+            for name, (column, *fields) in paths.items()
+            if not fields and column in self._whole and column not in others
+        }
 
     def of(self, cells: Mapping[str, Any], is_from_arrow: bool) -> bytes:
+        return self.with_former(cells, is_from_arrow)[0]
+
+    def with_former(self, cells: Mapping[str, Any], is_from_arrow: bool) -> tuple[bytes, bytes | None]:
+        """The key, and the one that release 7d99990 stored if that is another. It went by a cell's type."""
         asked = self._asked(cells)
-        is_plain = not (self._image_column or self._spec.input_is_json)
-        if is_plain and not any(isinstance(cell, dict | list) for cell in asked.values()):
+        if self._is_plain and _TEXT.issuperset(map(type, asked.values())):
+            return content_key(asked), None
+        former = self._key(asked, cells, is_from_arrow)
+        if texts := self._as_texts(asked):
+            key = self._key(asked | texts, cells, is_from_arrow)
+            return key, None if key == former else former
+        return former, None
+
+    def _key(self, asked: dict[str, Any], cells: Mapping[str, Any], is_from_arrow: bool) -> bytes:
+        if self._is_plain and not any(isinstance(cell, dict | list) for cell in asked.values()):
             return content_key(asked)
         meaning = {name: one for name, one in self._meaning(asked, cells, is_from_arrow).items() if one}
         return content_key({"(cells)": asked, **meaning} if meaning else asked)
+
+    def _as_texts(self, asked: dict[str, Any]) -> dict[str, str]:
+        """The cells that are not text, as the request has them. A CSV file holds just that."""
+        texts, lora = {}, self._spec.lora_config
+        for column, name in self._texts.items():
+            cell = asked[column]
+            if not isinstance(cell, str) and (column != self._spec.input_column or self._is_a_text(cell)):
+                with suppress(RowError):  # a null must not pass for any text
+                    texts[column] = self._placeholders.text_of(name, asked, cell)
+        if lora and lora.column and not self._spec.row_function and type(asked[lora.column]) is int:
+            texts[lora.column] = str(asked[lora.column])
+        return texts
+
+    def _is_a_text(self, the_input: Any) -> bool:
+        """Otherwise it may be messages or a batch line, or an error that its text would not be."""
+        if self._spec.input_is_json or isinstance(the_input, Mapping | list):
+            return False
+        return isinstance(the_input, bytes) or self._spec.prompt_template != "{input}"
 
     def is_sampled(self, cells: Mapping[str, Any], unreadable_at: int | None, share: float) -> bool:
         """By the cells alone, so that neither the file's format nor its folder changes a sample."""

@@ -33,6 +33,8 @@ class SelectedRow(NamedTuple):
     error: str | None
     key: bytes
     """Equal for rows that make an equal request under equal settings."""
+    former_key: bytes | None = None
+    """What release 7d99990 stored for this row, if that is not ``key``."""
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,13 @@ class ShardJob:
             if (error := records.errors.get(number)) or filters.passes(cells):
                 passing, place = passing + 1, self.shard.slice.first_row + number
                 if chosen.sample is None or keys.is_sampled(cells, place if error else None, chosen.sample):
-                    key = unreadable_key(place) if error else keys.of(cells, records.is_from_arrow)
+                    key, former = (
+                        (unreadable_key(place), None)
+                        if error
+                        else keys.with_former(cells, records.is_from_arrow)
+                    )
                     line = records.lines[number] if records.lines else None
-                    rows.append(SelectedRow(number, cells, line, error, key))
+                    rows.append(SelectedRow(number, cells, line, error, key, former))
         rows = rows[: self.shard.selected]
         if len(rows) < (self.shard.selected or 0):
             raise InputError(f"{file.path} gives other rows than when it was planned.", code="input_changed")
