@@ -18,6 +18,7 @@ from airflow_provider_rayllm.engines.protocol import EngineLimits, Request
 from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.job.work import Finished, LoadedShard, RowsMissingError, Saved
 from airflow_provider_rayllm.outputs import encode_output
+from airflow_provider_rayllm.planning.image_versions import keys_to_store
 from airflow_provider_rayllm.planning.shard_job import ShardJob
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -40,7 +41,10 @@ class FileWork:
         columns = self.spec.columns_for_requests(job.input_columns, job.partition_values)
         builder = PromptBuilder(self.spec, decode_schema(job.answer_schema).names, columns)
         found = job.read(storage, self.spec, builder.columns)
-        write_requests(storage, job.layout, job.key, [row.key for row in found.rows])
+        keys = keys_to_store(
+            storage, self.spec, job, found.rows, self.image_folders, lambda: self.saved_rows(storage, job)
+        )
+        write_requests(storage, job.layout, job.key, keys)
         place = f"{json.dumps(job.partition_values, sort_keys=True)}/{job.file.name}"
 
         def build(index: int) -> Request:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from airflow_provider_rayllm.outputs.openai_responses import asks_for_a_response
 from airflow_provider_rayllm.sources.keys import content_key
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.task import RequestSettings
-from airflow_provider_rayllm.tasks.conversations import is_conversation, without_padding
+from airflow_provider_rayllm.tasks.conversations import is_conversation, parts_in_text, without_padding
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 _ABSOLUTE = re.compile(r"/|data:|\w+://")
@@ -58,15 +58,31 @@ class RequestKeys:
         return self.with_former(cells, is_from_arrow)[0]
 
     def with_former(self, cells: Mapping[str, Any], is_from_arrow: bool) -> tuple[bytes, bytes | None]:
-        """The key, and the one that release 7d99990 stored if that is another. It went by a cell's type."""
+        """The key, and the one that release 7d99990 stored if that is another.
+
+        That went by a cell's type, and by an image's name. The key of a row with `named_images` finds no
+        answer until `image_versions` has completed it.
+        """
         asked = self._asked(cells)
         if self._is_plain and _TEXT.issuperset(map(type, asked.values())):
             return content_key(asked), None
-        former = self._key(asked, cells, is_from_arrow)
+        key = former = self._key(asked, cells, is_from_arrow)
         if texts := self._as_texts(asked):
             key = self._key(asked | texts, cells, is_from_arrow)
-            return key, None if key == former else former
-        return former, None
+        if self.named_images(cells):
+            key = content_key({"(without versions)": key})
+        return key, None if key == former else former
+
+    def named_images(self, cells: Mapping[str, Any]) -> list[str]:
+        """Paths and addresses. What a row function makes of its cells is not known."""
+        if self._spec.row_function:
+            return []
+        the_input, is_json = cells[self._spec.input_column], self._spec.input_is_json
+        if is_json and isinstance(the_input, str):
+            the_input = _parsed(the_input)
+        sources = [self._image_column and cells[self._image_column], *_images_in(the_input, is_json)]
+        names = (name.strip() for name in _names_of(sources))
+        return [name for name in names if name and name[:5].lower() != "data:"]
 
     def _key(self, asked: dict[str, Any], cells: Mapping[str, Any], is_from_arrow: bool) -> bytes:
         if self._is_plain and not any(isinstance(cell, dict | list) for cell in asked.values()):
@@ -113,14 +129,16 @@ class RequestKeys:
         if self._spec.input_is_json and isinstance(the_input, str):
             the_input = _parsed(the_input)
         body = the_input if isinstance(the_input, dict) else {}
-        images = asked[self._image_column] if self._image_column else None
+        images = _names_of(
+            [asked[self._image_column] if self._image_column else None, *_images_in(the_input)]
+        )
         seen = (self._as_it_is_seen(name, cell, is_from_arrow) for name, cell in asked.items())
         return {
             # A call that had to stay in the text is no answer for an output that has a column for it.
             "(calls in the text)": not self._has_room_for_calls and bool(body.get("tools")),
             "(a response)": bool(body) and asks_for_a_response(cells.get("url")),
             "(nulls)": [json.dumps(cell, default=str) for cell in seen if _has_null_fields(cell)],
-            "(images in)": (_is_relative(images) or _has_a_relative_image(the_input)) and self._image_folders,
+            "(images in)": not all(map(_ABSOLUTE.match, images)) and self._image_folders,
         }
 
     def _as_it_is_seen(self, name: str, cell: Any, is_from_arrow: bool) -> Any:
@@ -150,17 +168,19 @@ def _has_null_fields(value: Any) -> bool:
     return isinstance(value, list) and any(map(_has_null_fields, value))
 
 
-def _is_relative(source: Any) -> bool:
-    if isinstance(source, dict):
-        return not source.get("bytes") and _is_relative(source.get("url") or source.get("path"))
-    if isinstance(source, list):
-        return any(map(_is_relative, source))
-    return isinstance(source, str) and not _ABSOLUTE.match(source)
+def _names_of(source: Any) -> Iterator[str]:
+    if isinstance(source, dict) and not source.get("bytes"):
+        yield from _names_of(source.get("url") or source.get("path"))
+    elif isinstance(source, list):
+        for one in source:
+            yield from _names_of(one)
+    elif isinstance(source, str):
+        yield source
 
 
-def _has_a_relative_image(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return isinstance(value, list) and any(map(_has_a_relative_image, value))
-    if value.get("type") in ("image", "image_url", "input_image"):
-        return _is_relative(value.get("image_url") or value.get("image"))
-    return any(map(_has_a_relative_image, value.values()))
+def _images_in(value: Any, may_be_text: bool = False) -> Iterator[Any]:
+    if isinstance(value, dict) and value.get("type") in ("image", "image_url", "input_image"):
+        yield value.get("image_url") or value.get("image")
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _images_in((may_be_text and parts_in_text(item)) or item, may_be_text)

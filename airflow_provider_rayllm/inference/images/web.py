@@ -3,7 +3,8 @@
 import asyncio
 import ipaddress
 import socket
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 from aiohttp.abc import ResolveResult
@@ -15,6 +16,7 @@ from airflow_provider_rayllm.errors import RowError, describe
 _MAX_REDIRECTS = 5
 _PAUSES_SECONDS = (0.5, 2.0)
 _TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10, sock_read=20)
+_VERSION_SECONDS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _WORTH_A_RETRY = (408, 429, 500, 502, 503, 504)
 # IPv6 ranges whose last four bytes are an IPv4 address, to which a gateway may forward.
@@ -84,7 +86,8 @@ class Downloader:
         pauses = list(_PAUSES_SECONDS)
         while True:
             try:
-                return await self._follow(URL(address))
+                async with self._follow("GET", URL(address)) as response:
+                    return await self._body(response)
             except ValueError as error:
                 raise RowError(f"the address is not valid ({describe(error)})") from None
             except (aiohttp.ClientError, TimeoutError, _BusyError) as error:
@@ -92,19 +95,30 @@ class Downloader:
                     raise RowError(describe(error)) from None
             await asyncio.sleep(pauses.pop(0))
 
+    async def version(self, address: str) -> str | None:
+        """By the ETag. It is asked for once and briefly, since no row starts before all have theirs."""
+        with suppress(ValueError, aiohttp.ClientError, TimeoutError, RowError):
+            async with asyncio.timeout(_VERSION_SECONDS), self._follow("HEAD", URL(address)) as response:
+                # A redirect's query is often a signature, which is new each time.
+                if tag := response.headers.get("ETag"):
+                    return f"{response.url.with_query(None)} {tag}"
+        return None
+
     async def close(self) -> None:
         await self._session.close()
 
-    async def _follow(self, url: URL) -> bytes:
+    @asynccontextmanager
+    async def _follow(self, method: str, url: URL) -> AsyncIterator[aiohttp.ClientResponse]:
         for _ in range(_MAX_REDIRECTS + 1):
             host = url.raw_host
             if url.scheme not in ("http", "https") or not host:
                 raise RowError("it does not lead to an HTTP address")
             if ":" in host or host.replace(".", "").isdigit():  # aiohttp asks no resolver about these
                 self._guard.check(host, host)
-            async with self._session.get(url, allow_redirects=False) as response:
+            async with self._session.request(method, url, allow_redirects=False) as response:
                 if response.status == 200:
-                    return await self._body(response)
+                    yield response
+                    return
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     kind = _BusyError if response.status in _WORTH_A_RETRY else RowError
                     raise kind(f"the server answered {response.status}")
