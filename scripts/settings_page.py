@@ -43,8 +43,8 @@ sampling_params: {temperature: 0, max_tokens: 64}
 The column **Changes** tells you whether you can change a setting once a job has stored answers:
 
 - **answers**: the stored answers become [stale](reruns.md#what-a-run-finds). A run is
-  refused until you set `overwrite=True`, and then answers every row again. Settings that only lay the answers out
-  are spared that: the files are written anew.
+  refused until you set `overwrite=True`, and then answers every row again. Settings that only lay the
+  answers out are spared that: the files are written anew.
 - **engine**: only the number, size or place of the engines changes. The stored answers stay valid.
 - **run**: only the course of the run changes, such as which rows it takes or how long it waits. The stored
   answers stay valid.

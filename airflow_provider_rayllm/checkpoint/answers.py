@@ -34,6 +34,8 @@ def with_earlier_answers(saved: pa.Table, earlier: pa.Table) -> pa.Table:
     earlier = earlier.filter(pc.invert(pc.is_in(earlier[ROW], without_errors(saved)[ROW].combine_chunks())))
     others = saved.filter(pc.invert(pc.is_in(saved[ROW], earlier[ROW].combine_chunks())))
     return pa.concat_tables([others, earlier]).sort_by(ROW)
+
+
 def are_cut_off(saved: pa.Table) -> pa.ChunkedArray:
     """For each row, whether any of its choices ran out of tokens. Never null."""
     name = saved.column_names[0]

@@ -18,13 +18,12 @@ from airflow_provider_rayllm.storage.store import Store
 _NOT_YET_ASKED = bytes(KEY_BYTES)
 
 
-def rows_to_look_up(storage: Store, spec: JobSpec, job: ShardJob) -> list[SelectedRow]:
-    rows = job.read(storage, spec).rows
+def keys_to_look_up(storage: Store, spec: JobSpec, job: ShardJob) -> list[tuple[bytes, bytes | None]]:
+    """Each row's key, and the one that it had in release 7d99990 if that differs."""
+    rows, present = job.read(storage, spec).rows, {}
     if names := _named_images(spec, job, rows):
-        folders = input_folders(spec.input_paths, storage)
-        for index, key in _present_keys(storage, spec, rows, names, folders).items():
-            rows[index] = rows[index]._replace(key=key)
-    return rows
+        present = _present_keys(storage, spec, job, rows, names, input_folders(spec.input_paths, storage))
+    return [(present.get(index, row.key), row.former_key) for index, row in enumerate(rows)]
 
 
 def keys_to_store(
@@ -41,7 +40,7 @@ def keys_to_store(
         return keys
     stored, saved = read_requests(storage, job.layout, job.key), saved_rows()
     unanswered = {index: one for index, one in names.items() if index not in saved}
-    present = _present_keys(storage, spec, rows, unanswered, folders)
+    present = _present_keys(storage, spec, job, rows, unanswered, folders)
     for index in names:
         if index in saved:
             keys[index] = stored[index] if stored else _unmatchable()
@@ -71,6 +70,7 @@ def _named_images(spec: JobSpec, job: ShardJob, rows: list[SelectedRow]) -> dict
 def _present_keys(
     storage: Store,
     spec: JobSpec,
+    job: ShardJob,
     rows: list[SelectedRow],
     names: dict[int, list[str]],
     folders: Sequence[str],
@@ -83,10 +83,9 @@ def _present_keys(
     known = versions_of(wanted, config, storage, list(folders))
 
     def key(index: int) -> bytes:
-        versions = [known.get(name) for name in names[index]]
-        return (
-            content_key({"(row)": rows[index].key, "(images)": versions}) if all(versions) else _unmatchable()
-        )
+        # An image without a version goes by its name, but only within this partition.
+        versions = [known.get(name) or job.layout.folder for name in names[index]]
+        return content_key({"(row)": rows[index].key, "(images)": versions})
 
     return {index: key(index) for index in names}
 

@@ -10,6 +10,7 @@ from airflow_provider_rayllm.checkpoint.output_state import read_output_state
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile
 from airflow_provider_rayllm.checkpoint.requests import read_requests
 from airflow_provider_rayllm.planning.diff import PlanDiff, refuse_to_replace
+from airflow_provider_rayllm.planning.image_versions import keys_to_look_up
 from airflow_provider_rayllm.planning.shard_job import in_batches, jobs_of
 from airflow_provider_rayllm.sources.contract import InputPartition, Source, source_of
 from airflow_provider_rayllm.sources.partitions import folder_values, selection
@@ -70,8 +71,8 @@ def settle_missing_files(
     def requests() -> Iterator[bytes]:
         jobs = (job for diff, plan, files in arrivals for job in jobs_of(plan, diff.found.layout, files))
         for batch in in_batches(jobs):
-            for keys in map_calls(lambda job: [row.key for row in job.read(storage, spec).rows], batch):
-                yield from keys
+            for keys in map_calls(lambda job: keys_to_look_up(storage, spec, job), batch):
+                yield from (key for both in keys for key in both if key)
 
     new_rows, lost = None, dict[str, list[str]]()
     for diff, file in missing:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayllm.checkpoint.answers import without_errors
+from airflow_provider_rayllm.checkpoint.answers import are_cut_off, without_errors
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.checkpoint.output_state import OutputState, read_output_state, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan
-from airflow_provider_rayllm.checkpoint.requests import read_requests, write_requests
 from airflow_provider_rayllm.errors import (
     ConfigError,
     InputError,
@@ -22,6 +22,7 @@ from airflow_provider_rayllm.errors import (
     did_you_mean,
 )
 from airflow_provider_rayllm.planning.fingerprint import changed_adapters, differences
+from airflow_provider_rayllm.planning.image_versions import pass_on_keys
 from airflow_provider_rayllm.planning.inputs import require_unchanged
 from airflow_provider_rayllm.planning.mended_input import MendedInput
 from airflow_provider_rayllm.planning.model import ResolvedModel
@@ -217,20 +218,19 @@ def _reopen(
         is_limit_in_doubt = bool(limit and (marker is None or marker.not_redone))
         cut_off = staying[:0]
         if retry.max_tokens and (retry.max_tokens > limit or is_limit_in_doubt):
-            is_cut = pc.equal(staying[f"{name}_finish_reason"], "length").fill_null(False)
+            is_cut = are_cut_off(staying)
             if retry.max_tokens <= limit:
                 is_short = pc.less(staying[f"{name}_generated_tokens"], retry.max_tokens).fill_null(True)
                 is_cut = pc.and_(is_cut, is_short)
             cut_off, staying = staying.filter(is_cut), staying.filter(pc.invert(is_cut))
         if staying.num_rows < saved.num_rows and _can_be_written_again(storage, job, plan):
-            requests = read_requests(storage, found.layout, shard.key)
+            old_key, cut_off = shard.key, without_errors(cut_off)
             shard.key, redone = uuid.uuid4().hex, redone + saved.num_rows - staying.num_rows
             shard.max_tokens = max(retry.max_tokens or 0, 0 if is_limit_in_doubt else limit) or None
+            pass_on_keys(storage, found.layout, old_key, shard.key, pa.concat_tables([staying, cut_off]))
             chunks.write(shard.key, staying)
-            if without_errors(cut_off).num_rows:
-                chunks.write(shard.cut_off_key, without_errors(cut_off))
-            if requests:
-                write_requests(storage, found.layout, shard.key, requests)
+            if cut_off.num_rows:
+                chunks.write(shard.cut_off_key, cut_off)
     if redone:
         log.info("%s: %d row(s) are answered again, in place of what they have.", found.layout.folder, redone)
     return bool(redone)

@@ -9,6 +9,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -23,6 +24,7 @@ from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.planning.answer_index import AnswerIndex
 from airflow_provider_rayllm.planning.diff import PlanDiff
 from airflow_provider_rayllm.planning.earlier_outputs import Output
+from airflow_provider_rayllm.planning.image_versions import keys_to_look_up
 from airflow_provider_rayllm.planning.shard_job import ShardJob, in_batches
 from airflow_provider_rayllm.planning.stored_answers import (
     Answers,
@@ -85,7 +87,7 @@ class Reuse:
                     index.add(number, requests, answers)
             index.seal()
             for batch in in_batches(jobs):
-                keys = map_calls(self._keys_of, batch)
+                keys = map_calls(partial(keys_to_look_up, self._storage, self._spec), batch)
                 taken = [self._take(index, offers, *pair) for pair in zip(batch, keys, strict=True)]
                 map_calls(self._write, taken)
             for number, offer in enumerate(offers):
@@ -149,11 +151,8 @@ class Reuse:
             offer.answers = new(offer.answers)
         return offers
 
-    def _keys_of(self, job: ShardJob) -> list[bytes]:
-        return [row.key for row in job.read(self._storage, self._spec).rows]
-
     def _take(
-        self, index: AnswerIndex, offers: list[_Offer], job: ShardJob, keys: list[bytes]
+        self, index: AnswerIndex, offers: list[_Offer], job: ShardJob, keys: list[tuple[bytes, bytes | None]]
     ) -> tuple[ShardJob, list[bytes], pa.Table]:
         schema, name = decode_schema(job.answer_schema), self._spec.output_column
 
@@ -165,13 +164,16 @@ class Reuse:
                 self.rows_from[None if offer.is_stored else offer.owner] += 1
             return found
 
+        def take(key: bytes, former_key: bytes | None) -> dict[str, Any] | None:
+            return index.take(key, adopted) or (index.take(former_key, adopted) if former_key else None)
+
         tables = [as_saved(schema.empty_table(), [])]
         for start in range(0, len(keys), _ROWS_AT_ONCE):
             rows = enumerate(keys[start : start + _ROWS_AT_ONCE], start)
-            found = {row: cells for row, key in rows if (cells := index.take(key, adopted))}
+            found = {row: cells for row, both in rows if (cells := take(*both))}
             tables.append(as_saved(pa.Table.from_pylist(list(found.values()), schema), list(found)))
             self.rows_in[job.layout] += len(found)
-        return job, keys, pa.concat_tables(tables)
+        return job, [key for key, _ in keys], pa.concat_tables(tables)
 
     def _write(self, taken: tuple[ShardJob, list[bytes], pa.Table]) -> None:
         job, requests, saved = taken
