@@ -15,6 +15,7 @@ from airflow_provider_rayllm.spec.base import Effect
 from airflow_provider_rayllm.spec.inputs import InputOptions
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.selection import Selection
+from airflow_provider_rayllm.spec.tables import Snapshot
 from airflow_provider_rayllm.status.partitions import PartitionStatus, read_partitions
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store, UnavailableNameError
@@ -31,15 +32,15 @@ _OF_ONE_JOB = {
 
 def table_partitions(source: TableSource, spec: JobSpec, task_run: str | None) -> list[InputPartition]:
     stored = read_partitions(source.storage, spec.output_path)
-    job = _identity(spec)
-    listing = _pinned(source, stored, job, task_run) or source.listing(spec.input_paths, spec.input_options)
+    job, wanted = _identity(spec), selection(spec.partitions, {})
+    chosen = [one for one in stored if wanted.takes(folder_values(one.name.split("/")))]
+    listing = _pinned(source, chosen, job, task_run) or source.listing(spec.input_paths, spec.input_options)
     listing = replace(
         listing, snapshot=listing.snapshot.model_copy(update={"job": job, "task_run": task_run})
     )
     found = partitions_of(listing, spec.partitions)
     if spec.missing_input != "keep":
-        names = {partition.name for partition in found}
-        found += _dropped(source.storage, spec, [one for one in stored if one.name not in names], listing)
+        found += _dropped(source.storage, spec, chosen, {one.name for one in found}, listing.snapshot)
     if not (found or stored):
         raise has_no_partition(listing)
     return sorted(
@@ -58,6 +59,11 @@ def _plan_of(storage: Store, partition: PartitionStatus) -> Plan | None:
     return Plan.load(storage, partition.layout.plan(partition.state.plan)) if partition.state else None
 
 
+def _snapshots_of(storage: Store, partitions: list[PartitionStatus]) -> list[Snapshot]:
+    plans = map_calls(lambda one: _plan_of(storage, one), partitions)
+    return [plan.snapshot for plan in plans if plan and plan.snapshot]
+
+
 def _pinned(
     source: TableSource, stored: list[PartitionStatus], job: str, task_run: str | None
 ) -> TableListing | None:
@@ -70,6 +76,9 @@ def _pinned(
             continue
         if plan.snapshot.job != job or task_run not in (None, plan.snapshot.task_run):
             continue
+        # A redo keeps its partition's old plan, while later runs have moved the others on.
+        if any(other.order > plan.snapshot.order for other in _snapshots_of(storage, stored)):
+            return None
         try:
             listing = source.listing([plan.snapshot.path], InputOptions(version=plan.snapshot.version))
             planned = {file.path for file in plan.files if file.shards}
@@ -93,14 +102,19 @@ def _was_cut_short(partition: PartitionStatus, plan: Plan) -> bool:
 
 
 def _dropped(
-    storage: Store, spec: JobSpec, others: list[PartitionStatus], listing: TableListing
+    storage: Store, spec: JobSpec, stored: list[PartitionStatus], present: set[str], snapshot: Snapshot
 ) -> list[InputPartition]:
     """As partitions without files, so that their answers go as those to any deleted row do."""
-    others = [one for one in others if one.status != "complete" or one.progress.rows_total]
-    chosen = selection(spec.partitions, {})
-    others = [one for one in others if chosen.takes(folder_values(one.name.split("/")))]
+    others = [one for one in stored if one.name not in present]
+    if not spec.output_table:  # whose rollback can bring the rows of an emptied partition back
+        others = [one for one in others if one.status != "complete" or one.progress.rows_total]
+    plans = map_calls(lambda one: _plan_of(storage, one), others)
+    tables = [snapshot]
+    if any(plan and plan.snapshot and not snapshot.is_of_the_table_of(plan.snapshot) for plan in plans):
+        # Another table may feed partitions of its own. One whose partitions this table takes over does not.
+        tables += _snapshots_of(storage, [one for one in stored if one.name in present])
     return [
-        InputPartition(one.name, plan.partition_values, [], listing.snapshot)
-        for one, plan in zip(others, map_calls(lambda one: _plan_of(storage, one), others), strict=True)
-        if plan and plan.snapshot and plan.snapshot.table == listing.snapshot.table
+        InputPartition(one.name, plan.partition_values, [], snapshot)
+        for one, plan in zip(others, plans, strict=True)
+        if plan and plan.snapshot and any(map(plan.snapshot.is_of_the_table_of, tables))
     ]

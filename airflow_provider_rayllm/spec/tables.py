@@ -57,6 +57,8 @@ class Snapshot(BaseModel):
 
     table: str
     """The table's folder."""
+    table_id: str | None = None
+    """It stays when the table is moved."""
     path: str
     version: int | None
     """With ``path``, the input that reads this state again."""
@@ -66,5 +68,8 @@ class Snapshot(BaseModel):
     """Equal for runs that ask the same of the same rows."""
     task_run: str | None = None
 
+    def is_of_the_table_of(self, other: "Snapshot") -> bool:
+        return self.table == other.table or (self.table_id is not None and self.table_id == other.table_id)
+
     def follows(self, earlier: "Snapshot | None") -> bool:
-        return earlier is not None and self.table == earlier.table and self.order >= earlier.order
+        return earlier is not None and self.is_of_the_table_of(earlier) and self.order >= earlier.order

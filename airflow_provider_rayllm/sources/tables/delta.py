@@ -53,7 +53,7 @@ def list_table(storage: Store, path: str, options: InputOptions) -> TableListing
 
     mode = metadata.configuration.get("delta.columnMapping.mode", "none")
     return TableListing(
-        Snapshot(table=path, path=path, version=table.version(), order=table.version()),
+        Snapshot(table=path, table_id=metadata.id, path=path, version=table.version(), order=table.version()),
         pa.schema(_as_stored(field, mode) for field in pa.schema(table.schema().to_arrow())),
         metadata.partition_columns,
         list(map(live_file, actions.select(used).to_pylist())),

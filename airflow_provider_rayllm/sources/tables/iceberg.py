@@ -44,6 +44,7 @@ def list_table(storage: Store, path: str, options: InputOptions) -> TableListing
         # The metadata file pins the column names too, which change without a new snapshot.
         Snapshot(
             table=path_of(table.location()),
+            table_id=str(table.metadata.table_uuid),
             path=path_of(table.metadata_location),
             version=options.version,
             order=snapshot.timestamp_ms if snapshot else 0,
