@@ -1,6 +1,5 @@
 """What a partition gets between its last shard and its ``_SUCCESS``."""
 
-import threading
 from collections.abc import Mapping
 
 from airflow_provider_rayllm.checkpoint.claim import Claim
@@ -9,25 +8,23 @@ from airflow_provider_rayllm.checkpoint.fence import SupersededError
 from airflow_provider_rayllm.checkpoint.plan import decode_schema
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.outputs import encode_output
-from airflow_provider_rayllm.planning.output_table import TableCommits
+from airflow_provider_rayllm.planning.commit_queue import CommitQueue
 from airflow_provider_rayllm.planning.shard_job import written_columns
-from airflow_provider_rayllm.spec.tables import OutputTable
 from airflow_provider_rayllm.storage.paths import join
 
 
 class Completion:
     def __init__(self) -> None:
-        self._one_commit = threading.Lock()  # partitions end side by side, and a table has one log
+        self._commits = CommitQueue()
 
     def prepare(self, claim: Claim, done: Mapping[int, Marker]) -> RayLLMError | None:
         """Returns why the partition cannot be completed."""
         plan = claim.plan
         if plan.empty_part:
             claim.fence.write(join(claim.layout.folder, plan.empty_part), _without_rows(claim))
-        if (table := plan.spec.get("output_table")) and not plan.selection.is_a_trial:
+        if plan.spec.get("output_table") and not plan.selection.is_a_trial:
             try:
-                with self._one_commit:
-                    TableCommits(claim.fence.storage, OutputTable.parse(table)).commit(claim, done)
+                self._commits.commit(claim, done)
             except SupersededError:
                 raise
             except RayLLMError as error:

@@ -47,6 +47,13 @@ class Delta:
     def compact(self):
         self.table.optimize.compact()
 
+    def rewrite(self):
+        """The same rows in other files."""
+        write_deltalake(self.table, self.read(), mode="overwrite")
+
+    def roll_back(self, version):
+        self.table.restore(version)
+
     def version(self):
         try:
             return self.table.version()
@@ -116,6 +123,11 @@ class Iceberg:
 
     def compact(self):
         self.table.overwrite(self.read())
+
+    rewrite = compact
+
+    def roll_back(self, version):
+        self.table.manage_snapshots().rollback_to_snapshot(version).commit()
 
     def version(self):
         return self.table.metadata.current_snapshot_id if self.catalog.table_exists(self.name) else None

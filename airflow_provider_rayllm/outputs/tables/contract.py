@@ -1,7 +1,7 @@
 """What a commit asks of a table, whatever its format."""
 
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -27,20 +27,25 @@ class Target(Protocol):
         """Raises `WriteConflictError` if another run was first."""
 
     def mark(self, name: str) -> int | None:
-        """The number that `replace` last stored under this name."""
+        """The number that `replace` last stored under this name. A rollback does not take it back."""
 
-    def has_rows(self, partition: Mapping[str, Any]) -> bool: ...
+    def files(self, partition: Mapping[str, Any]) -> list[str]:
+        """Names that change whenever the partition's rows do."""
+
+    def count(self, partition: Mapping[str, Any]) -> int: ...
+
+    def read(self, partition: Mapping[str, Any]) -> Iterator[pa.RecordBatch]: ...
 
     def replace(
         self,
-        partition: Mapping[str, Any],
+        partitions: Sequence[Mapping[str, Any]],
         schema: pa.Schema,
         rows: Iterable[pa.Table],
         marks: Mapping[str, int],
     ) -> None:
         """One commit, which also adds the columns that only ``schema`` has.
 
-        Raises `WriteConflictError` if the partition has changed since the table was opened.
+        Raises `WriteConflictError` if a partition has changed since the table was opened.
         """
 
 

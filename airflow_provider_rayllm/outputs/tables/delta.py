@@ -1,6 +1,7 @@
 """A Delta table as a `Target`. Its marks are application transactions."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -47,16 +48,32 @@ class DeltaTarget:
         return self._table.transaction_version(name)
 
     @cached_property
-    def _partitions(self) -> list[dict[str, Any]]:
-        files = pa.table(self._table.get_add_actions())
-        return list(files["partition"].to_pylist()) if self.keys else [{}] * files.num_rows
+    def _files(self) -> dict[tuple[Any, ...], list[dict[str, Any]]]:
+        actions, files = pa.table(self._table.get_add_actions()), defaultdict(list)
+        used = {"path", "partition", "num_records", "deletion_vector"} & set(actions.schema.names)
+        for file in actions.select(list(used)).to_pylist():
+            files[tuple(file["partition"][key] for key in self.keys)].append(file)
+        return files
 
-    def has_rows(self, partition: Mapping[str, Any]) -> bool:
-        return {key: None if value == "" else value for key, value in partition.items()} in self._partitions
+    def _files_of(self, partition: Mapping[str, Any]) -> list[dict[str, Any]]:
+        values = tuple(None if partition[key] == "" else partition[key] for key in self.keys)
+        return self._files.get(values, [])
+
+    def files(self, partition: Mapping[str, Any]) -> list[str]:
+        return [f"{file['path']} {file.get('deletion_vector')}" for file in self._files_of(partition)]
+
+    def count(self, partition: Mapping[str, Any]) -> int:
+        files = self._files_of(partition)
+        if any(file.get("num_records") is None or file.get("deletion_vector") for file in files):
+            return sum(map(len, self.read(partition)))
+        return sum(file["num_records"] for file in files)
+
+    def read(self, partition: Mapping[str, Any]) -> Iterator[pa.RecordBatch]:
+        yield from pa.RecordBatchReader.from_stream(self._table.scan(predicate=_predicate([partition])))
 
     def replace(
         self,
-        partition: Mapping[str, Any],
+        partitions: Sequence[Mapping[str, Any]],
         schema: pa.Schema,
         rows: Iterable[pa.Table],
         marks: Mapping[str, int],
@@ -68,12 +85,17 @@ class DeltaTarget:
                 self._table,
                 pa.RecordBatchReader.from_batches(schema, batches),
                 mode="overwrite",
-                predicate=" AND ".join(_condition(*pair) for pair in partition.items()) or None,
+                predicate=_predicate(partitions),
                 schema_mode=None if schema == self.schema else "merge",
                 commit_properties=CommitProperties(app_transactions=transactions),
             )
         except CommitFailedError as error:
             raise WriteConflictError(str(error)) from None
+
+
+def _predicate(partitions: Sequence[Mapping[str, Any]]) -> str | None:
+    each = (" AND ".join(_condition(*pair) for pair in partition.items()) for partition in partitions)
+    return " OR ".join(each) or None
 
 
 def _condition(key: str, value: Any) -> str:

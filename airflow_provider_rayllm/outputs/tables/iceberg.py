@@ -1,7 +1,7 @@
 """An Iceberg table as a `Target`. Its marks are table properties, which outlive snapshots."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -13,10 +13,10 @@ from pyiceberg.exceptions import (
     TableAlreadyExistsError,
     ValidationException,
 )
-from pyiceberg.expressions import AlwaysTrue, And, BooleanExpression, EqualTo, IsNull, Reference
+from pyiceberg.expressions import AlwaysTrue, And, BooleanExpression, EqualTo, IsNull, Or, Reference
 from pyiceberg.expressions.literals import literal
-from pyiceberg.io.pyarrow import schema_to_pyarrow
-from pyiceberg.table import TableProperties
+from pyiceberg.io.pyarrow import ArrowScan, schema_to_pyarrow
+from pyiceberg.table import FileScanTask, TableProperties
 from pyiceberg.table.snapshots import IsolationLevel, Operation
 from pyiceberg.transforms import IdentityTransform
 
@@ -33,6 +33,7 @@ class IcebergTarget:
         assert settings.catalog
         self._catalog, self._name = open_catalog(storage, settings.catalog), settings.name
         self.schema, self.keys = None, []
+        self._planned: dict[tuple[tuple[str, Any], ...], list[FileScanTask]] = {}
         try:
             self._table = self._catalog.load_table(self._name)
         except (NoSuchTableError, NoSuchNamespaceError):
@@ -63,12 +64,29 @@ class IcebergTarget:
     def mark(self, name: str) -> int | None:
         return int(self._table.properties[name]) if name in self._table.properties else None
 
-    def has_rows(self, partition: Mapping[str, Any]) -> bool:
-        return any(True for _ in self._table.scan(_condition(partition)).plan_files())
+    def _tasks(self, partition: Mapping[str, Any]) -> list[FileScanTask]:
+        key = tuple(partition.items())
+        if key not in self._planned:
+            self._planned[key] = list(self._table.scan(_condition(partition)).plan_files())
+        return self._planned[key]
+
+    def files(self, partition: Mapping[str, Any]) -> list[str]:
+        return [file.file_path for task in self._tasks(partition) for file in (task.file, *task.delete_files)]
+
+    def count(self, partition: Mapping[str, Any]) -> int:
+        tasks = self._tasks(partition)
+        if any(task.delete_files or task.residual != AlwaysTrue() for task in tasks):
+            return sum(map(len, self.read(partition)))
+        return sum(task.file.record_count for task in tasks)
+
+    def read(self, partition: Mapping[str, Any]) -> Iterator[pa.RecordBatch]:
+        scan = ArrowScan(self._table.metadata, self._table.io, self._table.schema(), _condition(partition))
+        for task in self._tasks(partition):  # given them all, it would hold them all in memory
+            yield from scan.to_record_batches([task])
 
     def replace(
         self,
-        partition: Mapping[str, Any],
+        partitions: Sequence[Mapping[str, Any]],
         schema: pa.Schema,
         rows: Iterable[pa.Table],
         marks: Mapping[str, int],
@@ -84,7 +102,7 @@ class IcebergTarget:
                 if schema != self.schema:
                     with transaction.update_schema() as update:
                         update.union_by_name(schema)
-                transaction.delete(_condition(partition))
+                transaction.delete(reduce(Or, map(_condition, partitions)))
                 for table in _gathered(rows, schema):
                     transaction.append(table)
                 transaction.set_properties({name: str(number) for name, number in marks.items()})
