@@ -202,6 +202,20 @@ def test_partitions_that_end_together_share_commits(job, table):
     assert len(list(table.table.history())) < 20
 
 
+def test_a_shared_commit_replaces_its_own_partitions_only(job, source, table):
+    def day(number):
+        return datetime.date(2026, 12, number // 3 + 1)
+
+    rows = [{"id": n, "question": "a", "dt": day(n), "hour": [7, 8, None][n % 3]} for n in range(12)]
+    source.append(pa.Table.from_pylist(rows), ["dt", "hour"])
+    job.succeed(**source.as_input, output_table=table.as_output)
+    table.delete("id = 0")
+    later = {"partitions": {"start": "2026-12-02"}, "template": "Again: {input}", "overwrite": True}
+    job.succeed(**source.as_input, **later, output_table=table.as_output)
+    answers = table.read().sort_by("id")["response"].to_pylist()
+    assert answers == ["echo: a"] * 2 + ["echo: Again: a"] * 9
+
+
 def test_one_partition_that_cannot_be_committed_holds_back_no_other(job, table):
     for day in range(8):
         job.write(1, f"dt=d{day}/1.jsonl", first=day)
