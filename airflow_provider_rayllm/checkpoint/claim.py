@@ -13,7 +13,13 @@ import pyarrow.parquet as pq
 
 from airflow_provider_rayllm.checkpoint.chunks import Chunks, key_of
 from airflow_provider_rayllm.checkpoint.documents import Failure, Marker, Progress, State, Success
-from airflow_provider_rayllm.checkpoint.fence import TRIES, Fence, SupersededError, keeps_changing
+from airflow_provider_rayllm.checkpoint.fence import (
+    TRIES,
+    CompletedMeanwhileError,
+    Fence,
+    SupersededError,
+    keeps_changing,
+)
 from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.checkpoint.output_state import Inventory, OutputState, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, Shard
@@ -84,11 +90,14 @@ class Claim:
             if before and before.attempt != (found.state and found.state.attempt):
                 self._storage.delete(self.layout.plan(self.fence.attempt))
                 raise SupersededError(self.layout.folder)  # our plan was made from an outdated survey
+            if before and found.state and before.status == "complete" != found.state.status:
+                self._storage.delete(self.layout.plan(self.fence.attempt))
+                raise CompletedMeanwhileError(self.layout.folder)
             if before:
                 self._state.epoch = before.epoch + 1
                 self._state.stale_files |= before.stale_files
                 if self._state.stale_files:
-                    self._state.published = before.published if before.stale_files else before.fingerprint
+                    self._state.published = before.published if before.stale_files else before.plan
                 self._state.interrupted = before.interrupted or before.status == "running"
             self._state.updated_at = time.time()
             with suppress(WriteConflictError):
@@ -128,10 +137,16 @@ class Claim:
         if self._state.stale_files and not stages:
             delete_stale_files(self.fence, inventory)
             delete_staged_files(self.fence, inventory)
-            self.update(stale_files=False, published=None)
-        if self._found.state:
+            self._drop_the_published_plan(stale_files=False)
+        if self._found.state and self._found.state.plan != self._state.published:
             self._storage.delete(self.layout.plan(self._found.state.plan))
         return inventory
+
+    def _drop_the_published_plan(self, **changes: Any) -> None:
+        name = self._state.published
+        self.update(published=None, **changes)
+        if name:
+            self._storage.delete(self.layout.plan(name))
 
     def _has_files_to_keep(self, inventory: Inventory) -> bool:
         old, state = self._found.plan, self._found.state
@@ -146,7 +161,7 @@ class Claim:
         """Once every shard has its file. Returns the markers, if any changed."""
         if not self.is_staging:
             return {}
-        self.update(published=None)
+        self._drop_the_published_plan()
         done = replace_files(self.fence, self.plan, heartbeat=self.update)
         self.update(stale_files=False)
         return done

@@ -96,7 +96,7 @@ class State(Document):
     stale_files: bool = False
     """The plan replaced an earlier one, whose files may still be there. New files are staged meanwhile."""
     published: str | None = None
-    """The fingerprint of those files, while they are untouched."""
+    """The name of those files' plan, while they are untouched."""
     interrupted: bool = False
     """Some attempt never said that it had ended, so it could still wake up and write."""
 

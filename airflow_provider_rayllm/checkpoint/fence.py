@@ -19,6 +19,10 @@ class SupersededError(RayLLMError):
         super().__init__(f"Another run took over {folder}, so this one stopped writing there.")
 
 
+class CompletedMeanwhileError(SupersededError):
+    """Its owner's last step may have removed what a new plan had carried over, so that is made again."""
+
+
 def version_of(storage: Store, path: str) -> str:
     info = storage.stat(path)
     return info.version if info else ABSENT

@@ -52,6 +52,12 @@ def read_output_state(storage: Store, layout: Layout) -> OutputState:
     return OutputState(layout, state, plan, success, has_parts, has_partitions, fingerprint, is_untouched)
 
 
+def published_plan(storage: Store, found: OutputState) -> Plan | None:
+    """That of the files which an unfinished plan is to replace."""
+    name = found.state and found.state.published
+    return Plan.load(storage, found.layout.plan(name)) if name else None
+
+
 def _only_plan(storage: Store, layout: Layout) -> Plan | None:
     files = [file for file in storage.list_folder(layout.checkpoints).files if file.path.endswith(".plan")]
     return Plan.load(storage, files[0].path) if len(files) == 1 else None

@@ -2,7 +2,7 @@
 
 import base64
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -60,6 +60,8 @@ class PlannedFile(BaseModel):
     """They pass the filters, and a trial leaves them for the full run."""
     lacks_shards: bool = False
     """It left the input before all of it was answered, and only its published shards were kept."""
+    is_gone: bool = False
+    """An earlier run has found it missing, and kept its answers."""
     prompt_rules: int = 1
     """The rules by which its first rows became prompts."""
 
@@ -100,6 +102,8 @@ class Plan(Document):
     set_aside: list[SetAside] = Field(default_factory=list)
     spare: str | None = None
     """Only in plans of release 7d99990: the key of chunks that it set aside, with this plan's settings."""
+    moved_to: list[str] = Field(default_factory=list)
+    """The output folders that get this partition's rows. It is emptied once those are complete."""
     looked_up: str | None = None
     """A mark of the outputs under ``reuse_from``, as they were when the rows were looked up there."""
     snapshot: Snapshot | None = None
@@ -133,6 +137,13 @@ class Plan(Document):
 
     def shards(self) -> Iterator[tuple[PlannedFile, Shard]]:
         return ((file, shard) for file in self.files for shard in file.shards)
+
+    def files_without(self, shard_keys: Container[str]) -> list[PlannedFile]:
+        return [
+            file.model_copy(update={"shards": shards})
+            for file in self.files
+            if (shards := [shard for shard in file.shards if shard.key not in shard_keys])
+        ]
 
     def part_name(self, shard: Shard) -> str:
         return part_name(shard.number, EXTENSIONS[self.spec["output_format"]])

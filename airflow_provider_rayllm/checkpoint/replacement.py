@@ -1,5 +1,6 @@
 """Puts staged files in the place of those that they replace, once all of them are there."""
 
+import threading
 from collections.abc import Callable, Iterator
 
 from airflow_provider_rayllm.checkpoint.commit import put
@@ -12,6 +13,7 @@ from airflow_provider_rayllm.storage.paths import join
 from airflow_provider_rayllm.storage.router import map_calls
 
 _BYTES_AT_ONCE = 128 * 2**20
+_BATCHES_AT_ONCE = threading.Semaphore(4)  # many partitions can end together
 
 
 def replace_files(fence: Fence, plan: Plan, heartbeat: Callable[[], None]) -> dict[int, Marker]:
@@ -34,7 +36,8 @@ def replace_files(fence: Fence, plan: Plan, heartbeat: Callable[[], None]) -> di
         return put(fence, shard, plan.part_name(shard), data, marker, may_stage=False)
 
     for batch in _staged_in_batches(plan, inventory.done):
-        inventory.done |= zip((shard.number for shard in batch), map_calls(copy, batch), strict=True)
+        with _BATCHES_AT_ONCE:
+            inventory.done |= zip((shard.number for shard in batch), map_calls(copy, batch), strict=True)
         heartbeat()
     delete_staged_files(fence, inventory)
     return inventory.done

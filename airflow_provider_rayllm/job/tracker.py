@@ -10,7 +10,7 @@ from typing import Literal
 
 from airflow_provider_rayllm.checkpoint.documents import Marker, Progress
 from airflow_provider_rayllm.checkpoint.fence import SupersededError
-from airflow_provider_rayllm.errors import Cause, StorageError
+from airflow_provider_rayllm.errors import Cause, RayLLMError, StorageError
 from airflow_provider_rayllm.job.accounts import PartitionAccount, ShardAccount
 from airflow_provider_rayllm.job.scheduler import Scheduler
 from airflow_provider_rayllm.job.work import RowsMissingError
@@ -41,6 +41,7 @@ class PartitionTracker:
         self._ready_since = {one: now for one in self.partitions if not (one.pending or one.ended)}
         self._busy: set[PartitionAccount] = set()
         self._completion = Completion()
+        self._by_folder = {one.work.claim.layout.folder: one for one in self.partitions if one.work.claim}
         # Two pools, so that a round of heartbeats holds back no _SUCCESS.
         self._refreshing, self._finishing = (ThreadPoolExecutor(_CALLS_AT_ONCE) for _ in range(2))
         for shard in self.pending_shards():
@@ -91,11 +92,17 @@ class PartitionTracker:
         ready, is_in_order, now = [], True, time.monotonic()
         for partition in still_open:
             is_in_order &= not partition.pending
-            if not partition.pending and (
-                is_in_order or now - self._ready_since[partition] > _KEEP_ORDER_SECONDS
+            if (
+                not partition.pending
+                and all(one.ended for one in self._heirs_of(partition))
+                and (is_in_order or now - self._ready_since[partition] > _KEEP_ORDER_SECONDS)
             ):
                 ready.append(partition)
         return [one for one in (ready if len(ready) > _MOST_IN_TURN else ready[:1]) if one not in self._busy]
+
+    def _heirs_of(self, partition: PartitionAccount) -> list[PartitionAccount]:
+        """Those that its rows move to."""
+        return [self._by_folder[one] for one in partition.work.plan.moved_to if one in self._by_folder]
 
     def _is_due(self, partition: PartitionAccount) -> bool:
         stored_at, stored = self._stored[partition]
@@ -168,7 +175,12 @@ class PartitionTracker:
         claim = partition.work.claim
         assert claim
         self._record_failures(partition)
-        if not (error := partition.verdict()):
+        error = partition.verdict()
+        if any(one.ended != "complete" for one in self._heirs_of(partition)):
+            error = RayLLMError(
+                f"{claim.layout.folder} keeps its rows until their new partition is complete."
+            )
+        if not error:
             error = self._completion.prepare(claim, claim.swap_in_staged_files() or partition.work.done)
         if error:
             claim.give_up("failed", progress, Cause(str(error), error.code))

@@ -4,13 +4,18 @@ import itertools
 import math
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from airflow_provider_rayllm.checkpoint.chunks import Chunks
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
-from airflow_provider_rayllm.checkpoint.output_state import OutputState, read_output_state, take_inventory
+from airflow_provider_rayllm.checkpoint.output_state import (
+    OutputState,
+    published_plan,
+    read_output_state,
+    take_inventory,
+)
 from airflow_provider_rayllm.checkpoint.plan import PROMPT_RULES, Plan, PlannedFile, SetAside, Shard, Split
 from airflow_provider_rayllm.errors import ErrorCode, StaleOutputError
 from airflow_provider_rayllm.planning.fingerprint import differences
@@ -41,6 +46,9 @@ class PlanDiff:
     """The files that are new or edited."""
     set_aside: list[SetAside] = field(default_factory=list)
     """Without those whose time is over."""
+    given_up: Plan | None = None
+    """An unfinished replacement. ``found`` then has the plan of the published files in its place."""
+    moved_to: list[str] = field(default_factory=list)
 
     def let_go(self, file: PlannedFile) -> None:
         self.gone.remove(file.path)
@@ -59,11 +67,7 @@ class PlanDiff:
     def replaced_files(self) -> list[PlannedFile]:
         """The stored plan's files, each with the shards that the next plan lacks."""
         kept = {shard.key for file in self.kept for shard in file.shards}
-        return [
-            file.model_copy(update={"shards": shards})
-            for file in (self.found.plan.files if self.found.plan else [])
-            if (shards := [shard for shard in file.shards if shard.key not in kept])
-        ]
+        return self.found.plan.files_without(kept) if self.found.plan else []
 
     @property
     def rows_kept(self) -> int:
@@ -80,9 +84,14 @@ class PlanDiff:
         )
 
     @property
-    def has_moved_files(self) -> bool:
-        paths = {file.name: file.path for file in self.found.plan.files} if self.found.plan else {}
-        return any(paths[file.name] != file.path for file in self.kept)
+    def has_news_of_kept_files(self) -> bool:
+        """They have moved, left or come back."""
+        stored = (
+            {file.name: (file.path, file.is_gone) for file in self.found.plan.files}
+            if self.found.plan
+            else {}
+        )
+        return any(stored[file.name] != (file.path, file.is_gone) for file in self.kept)
 
     @property
     def has_unanswered_shards(self) -> bool:
@@ -138,7 +147,11 @@ def diff_partition(source: Source[Any], spec: JobSpec, wanted: Wanted, partition
     """Raises `StaleOutputError` where other requests would replace stored answers."""
     storage = source.storage
     found = read_output_state(storage, Layout(join(normalize(spec.output_path), partition.name)))
-    diff, plan = PlanDiff(partition, found, new=partition.files, arrived=partition.files), found.plan
+    diff = PlanDiff(partition, found, new=partition.files)
+    _go_back_if_needed(storage, spec, wanted, diff)
+    found, plan = diff.found, diff.found.plan
+    known = {file.name for file in plan.files} if plan else set()
+    diff.arrived = [file for file in partition.files if file.name not in known]
     is_a_trial = bool(plan and plan.selection.is_a_trial)
     if spec.is_a_trial and not is_a_trial and _has_answers(storage, found):
         raise StaleOutputError(
@@ -156,11 +169,27 @@ def diff_partition(source: Source[Any], spec: JobSpec, wanted: Wanted, partition
             refuse_to_replace(storage, spec, diff, diff.reasons, "settings_changed")
     elif changes := wanted.other_requests(plan):
         diff.start_over(changes, answers_still_hold=False)
-        if not (found.state and found.state.published == wanted.fingerprint):  # which gives up a replacement
-            refuse_to_replace(storage, spec, diff, changes, "settings_changed")
+        refuse_to_replace(storage, spec, diff, changes, "settings_changed")
     else:
         _follow(source, spec, wanted, diff, plan)
     return diff
+
+
+def _go_back_if_needed(storage: Store, spec: JobSpec, wanted: Wanted, diff: PlanDiff) -> None:
+    """To the published files: if the run has their settings again, or keeps rows that only they hold."""
+    unfinished, published = diff.found.plan, published_plan(storage, diff.found)
+    if not (unfinished and published):
+        return
+    present, kept = {file.name for file in diff.partition.files}, {file.name for file in published.files}
+    has_lost_a_file = any(not file.is_gone and file.name in kept - present for file in unfinished.files)
+    is_undone = wanted.other_requests(unfinished) and not wanted.other_requests(published)
+    if is_undone or (has_lost_a_file and spec.missing_input == "keep"):
+        # What the replacement has set aside under these settings is a copy of the published answers.
+        own = [one for one in published.set_aside if one.settings == published.settings]
+        published.set_aside = own + [
+            one for one in unfinished.set_aside if one.settings != published.settings
+        ]
+        diff.given_up, diff.found = unfinished, replace(diff.found, plan=published)
 
 
 def _follow(source: Source[Any], spec: JobSpec, wanted: Wanted, diff: PlanDiff, plan: Plan) -> None:
@@ -191,7 +220,9 @@ def _keep_unchanged_files(source: Source[Any], spec: JobSpec, diff: PlanDiff, pl
         elif file.lacks_shards:
             diff.reasons.append(f"{info.path} is back, and had left the input before all of it was answered")
         elif info.version == file.version or source.fingerprint(info) == file.fingerprint:
-            diff.kept.append(file.model_copy(update={"path": info.path, "version": info.version}))
+            diff.kept.append(
+                file.model_copy(update={"path": info.path, "version": info.version, "is_gone": False})
+            )
         else:
             diff.reasons.append(f"{info.path} has other content")
     kept = {file.name for file in diff.kept}
@@ -212,7 +243,9 @@ def _keep_what_is_published(storage: Store, diff: PlanDiff, plan: Plan) -> None:
         if is_cut := len(published) < len(file.shards):
             diff.reasons.append(f"{file.path} left the input before all of it was answered")
         diff.kept.append(
-            file.model_copy(update={"shards": published, "lacks_shards": is_cut or file.lacks_shards})
+            file.model_copy(
+                update={"shards": published, "lacks_shards": is_cut or file.lacks_shards, "is_gone": True}
+            )
         )
         diff.gone.add(file.path)
 

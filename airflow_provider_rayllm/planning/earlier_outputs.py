@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
-from airflow_provider_rayllm.checkpoint.output_state import read_output_state
+from airflow_provider_rayllm.checkpoint.output_state import published_plan, read_output_state
 from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import ConfigError, StaleOutputError
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -35,6 +35,9 @@ def earlier_outputs(
             lambda one: read_output_state(storage, one), [one for one in layouts if one not in own]
         )
         plans = {state.layout: state.plan for state in states if state.plan}
+        for state in states:  # a replacement that has failed leaves the answers as they were
+            if (published := published_plan(storage, state)) and not changes(published):
+                plans[state.layout] = published
         other = {layout: found for layout, plan in plans.items() if (found := changes(plan))}
         if not plans:
             log.info("reuse_from: there is no earlier output at %s yet.", path)

@@ -74,7 +74,8 @@ class Planner:
         diffs = map_calls(compare, partitions)
         output = normalize(self._spec.output_path)
         refuse_repartitioned_input(self._storage, output, [diff.found for diff in diffs])
-        diffs += map_calls(compare, moved_partitions(self._source, self._spec, diffs))
+        for partition, moved_to in moved_partitions(self._source, self._spec, diffs):
+            diffs.append(replace(compare(partition), moved_to=moved_to))
         fill_the_limit(self._spec, diffs)
         earlier = self._earlier_outputs(diffs)
         if not self._scans:
@@ -140,7 +141,9 @@ class Planner:
         if isinstance(draft, PartitionWork):
             # A retry goes by the stored paths and settings, and would delete what this run keeps.
             starts_to_keep = self._spec.missing_input == "keep" != draft.plan.spec.get("missing_input")
-            if not (starts_to_keep or diff.has_moved_files or reuse.set_aside[layout] != diff.set_aside):
+            if not (
+                starts_to_keep or diff.has_news_of_kept_files or reuse.set_aside[layout] != diff.set_aside
+            ):
                 chunks = Chunks.set_aside(self._storage, layout)
                 for expired in (one for one in draft.plan.set_aside if one not in diff.set_aside):
                     chunks.drop(chunks.paths(expired.key))
@@ -238,6 +241,7 @@ class Planner:
             input_schema=old.input_schema if old else encode_schema(common_schema),
             answer_schema=old.answer_schema if old else encode_schema(answers),
             files=[],
+            moved_to=diff.moved_to,
             looked_up=self._looked_up,
             snapshot=diff.partition.snapshot,
         )

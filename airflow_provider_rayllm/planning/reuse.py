@@ -100,6 +100,9 @@ class Reuse:
         for diff in self._diffs:
             if (old := diff.found.plan) and (diff.replaced_files() or diff.has_spare_answers):
                 yield self._offer(diff.found.layout, old, diff.replaced_files(), diff.found.layout)
+            if old and (plan := diff.given_up):
+                shared = {shard.key for _, shard in old.shards()}
+                yield self._offer(diff.found.layout, plan, plan.files_without(shared), diff.found.layout)
         for diff in self._diffs:
             for made in reversed(diff.set_aside):
                 answers = read_set_aside(self._storage, diff.found.layout, made)

@@ -1,5 +1,6 @@
 """What an attempt has to do in one partition."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -10,7 +11,7 @@ from airflow_provider_rayllm.checkpoint.answers import totals_of, with_bookkeepi
 from airflow_provider_rayllm.checkpoint.chunks import Chunks, key_of
 from airflow_provider_rayllm.checkpoint.claim import Claim
 from airflow_provider_rayllm.checkpoint.documents import Failure, Marker, Totals
-from airflow_provider_rayllm.checkpoint.fence import TRIES, SupersededError
+from airflow_provider_rayllm.checkpoint.fence import TRIES, CompletedMeanwhileError, SupersededError
 from airflow_provider_rayllm.checkpoint.output_state import Inventory, OutputState, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.errors import Cause, ErrorCode, RayLLMError, StorageError
@@ -87,6 +88,7 @@ def claim_all(storage: Store, draft: Callable[[], list[NextPlan | PartitionWork]
     """
     claimed: dict[str, PartitionWork] = {}
     losses: list[SupersededError] = []
+    deciding: Claim | None = None
 
     def claim(one: NextPlan) -> None:
         try:
@@ -98,20 +100,32 @@ def claim_all(storage: Store, draft: Callable[[], list[NextPlan | PartitionWork]
         for _ in range(TRIES):
             found = draft()
             # After the draft: if this holds, the draft has seen no claim of a run that came after us.
-            if claimed and (deciding := claimed[min(claimed)].claim):
+            if deciding:
                 deciding.fence.check()
             losses.clear()
-            drafts = sorted((one for one in found if isinstance(one, NextPlan)), key=lambda one: one.name)
+            drafts = sorted((one for one in found if isinstance(one, NextPlan)), key=_order_of_claims)
             for first in drafts[:1]:
                 prove_conditional_writes(storage, first.found.layout.checkpoints)
-                claimed[first.name] = _claim(storage, first)
-            map_calls(claim, drafts[1:])
+                try:
+                    claimed[first.name] = _claim(storage, first)
+                except CompletedMeanwhileError as error:
+                    losses.append(error)
+                    drafts = []
+                else:
+                    deciding = claimed[first.name].claim
+            for _, together in itertools.groupby(drafts[1:], lambda one: bool(one.plan.moved_to)):
+                map_calls(claim, together)
             if not losses:
                 return [claimed[one.name] if isinstance(one, NextPlan) else one for one in found]
         raise losses[0]
     except Exception:
         release(claimed.values())
         raise
+
+
+def _order_of_claims(draft: NextPlan) -> tuple[bool, bool, str]:
+    """Only its own plan records that a partition has moved. And one that stays complete decides nothing."""
+    return not draft.plan.moved_to, draft.stays_complete is not None, draft.name
 
 
 def release(partitions: Iterable[PartitionWork]) -> None:

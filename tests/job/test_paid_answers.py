@@ -307,3 +307,82 @@ def test_a_trial_of_other_partitions_gets_its_whole_limit(job):
     job.write(8, "dt=b/a.jsonl", first=8)
     job.succeed(limit=5)
     assert job.succeed(limit=5, partitions=["dt=b"]).rows_done == 5
+
+
+@pytest.mark.parametrize("failed", ["redo", "overwrite"])
+def test_a_file_that_expires_after_a_failed_replacement_keeps_its_rows(job, failed):
+    job.write(3, "a.jsonl")
+    job.write(3, "b.jsonl", first=3)
+    settings = {**SHORT, "missing_input": "keep"}
+    job.succeed(**settings)
+    before = job.rows()
+    job.model.configure(start_error="no GPU")
+    if failed == "redo":
+        assert job.retry(truncated_rows=True, max_tokens=9).state == "failed"
+    else:
+        job.fail(**settings, template="Q: {input}", overwrite=True)
+    (job.input / "b.jsonl").unlink()
+    assert job.fail(**settings, template="Q: {input}", overwrite=True).error_code == "kept_answers_at_risk"
+    job.succeed(**settings)
+    assert job.rows() == before
+    assert len(list(job.output.rglob("*.plan"))) == 1
+
+
+def test_what_a_failed_replacement_left_published_is_guarded_and_reused(job):
+    job.write(3, "a.jsonl")
+    job.write(3, "b.jsonl", first=3)
+    job.succeed()
+    job.model.configure(start_error="no GPU")
+    job.fail(template="Q: {input}", overwrite=True)
+    assert job.succeed(output_path=job.folder / "new", reuse_from=job.output).rows_reused == 6
+    assert job.fail(filters=[("id", ">", 3)]).error_code == "settings_changed"
+    (job.input / "b.jsonl").unlink()
+    assert job.fail().error_code == "input_missing"
+
+
+def test_the_old_rows_of_an_edited_file_are_no_sign_that_another_has_moved(job):
+    job.write(3, "a.jsonl")
+    job.write([{**row, "id": 9} for row in questions(3)], "b.jsonl")
+    job.succeed()
+    (job.input / "a.jsonl").unlink()
+    job.write(4, "b.jsonl")
+    assert job.fail().error_code == "input_missing"
+
+
+def test_a_file_that_expired_earlier_stays_when_its_prompt_comes_again(job):
+    job.write([{"id": 1, "question": "thanks"}], "a.jsonl")
+    job.write([{"id": 2, "question": "hello"}], "b.jsonl")
+    job.succeed(missing_input="keep")
+    (job.input / "a.jsonl").unlink()
+    job.succeed(missing_input="keep")
+    job.write([{"id": 3, "question": "thanks"}], "c.jsonl")
+    job.succeed(missing_input="keep")
+    assert [row["id"] for row in job.rows()] == [1, 2, 3]
+
+
+def test_an_export_that_never_changes_has_not_moved(job):
+    job.write(2, "dt=1/a.jsonl")
+    job.write(2, "dt=2/a.jsonl")
+    job.succeed()
+    shutil.rmtree(job.input / "dt=1")
+    job.write(2, "dt=3/a.jsonl")
+    job.succeed()
+    job.succeed(template="Q: {input}", overwrite=True)
+    assert len(job.rows()) == 6
+
+
+@pytest.mark.parametrize("fault", ["a bad row", "a kill between the claims"])
+def test_a_partition_is_emptied_only_once_its_rows_are_whole_elsewhere(job, mocker, fault):
+    job.write(3, "dt=b/a.jsonl")
+    job.succeed()
+    (job.input / "dt=b").rename(job.input / "dt=a")
+    job.write([{"id": 3, "question": None}], "dt=a/late.jsonl")
+    if fault != "a bad row":
+        take, faults = Claim.take, iter([False, True])
+        mocker.patch.object(Claim, "take", lambda claim: 1 / 0 if next(faults) else take(claim))
+    job.fail(max_failed_rows=0)
+    mocker.stopall()
+    assert len(read_output(job.output / "dt=b")) == 3
+    job.write(1, "dt=a/late.jsonl", first=3)
+    assert job.succeed().rows_generated == 1
+    job.assert_each_row_once(4)
