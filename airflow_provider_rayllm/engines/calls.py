@@ -33,7 +33,8 @@ def _problem(choice: Choice, options: Options) -> str | None:
         if options.tools and call.name not in allowed:
             return f"The model called {call.name!r}, which tools and tool_choice do not allow."
         try:
-            json.loads(call.arguments)
+            if not isinstance(json.loads(call.arguments), dict):
+                return f"The arguments for {call.name!r} are no JSON object. Set strict in its function."
         except (ValueError, RecursionError) as error:
             return f"The arguments for {call.name!r} are not valid JSON: {error}"
     return None

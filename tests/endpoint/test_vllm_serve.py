@@ -145,7 +145,8 @@ def test_what_this_server_lacks_fails_the_job_and_makes_no_error_rows(run, setti
 
 def test_a_named_tool_is_called(run):
     named = {"type": "function", "function": {"name": "weather"}}
-    (row,) = run(["Weather in Oslo?"], tools=[WEATHER], tool_choice=named, sampling_params={"temperature": 0})
+    strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
+    (row,) = run(["Weather in Oslo?"], tools=[strict], tool_choice=named, sampling_params={"temperature": 0})
     assert row["response_error"] is None
     assert json.loads(row["response_tool_calls"][0]["arguments"]) == {"city": "Oslo"}
 

@@ -50,6 +50,13 @@ def read(tokenizer, text, reasoning="", prompt="Hi", finish="stop", template=Non
     return parser.split(Choice(text, finish, 1), tokenizer.encode(text))
 
 
+@pytest.mark.parametrize("choice", ["required", NAMED])
+def test_the_grammar_of_a_forced_call_holds_the_arguments_to_their_schema(tokenizer, choice):
+    options, sampling = Options(tools=[WEATHER], tool_choice=choice, tool_parser="hermes"), {}
+    AnswerParser(Request(SamplingParams(), options=options), config(), tokenizer).adjust(sampling)
+    assert "Oslo" in repr(sampling["structured_outputs"])
+
+
 def calls(choice):
     return [(call.name, json.loads(call.arguments)) for call in choice.tool_calls]
 
@@ -109,6 +116,7 @@ def test_thinking_stays_in_the_text_beside_a_call_if_nothing_asks_for_it(tokeniz
         ('{"city": "Os', "length", {"tool_choice": NAMED}, "cut off"),
         ("No.", "stop", {"tool_choice": "required"}, "holds none"),
         (HERMES.replace("weather", "clock"), "stop", {"tool_parser": "hermes"}, "called 'clock'"),
+        (HERMES.replace(OSLO, '"Oslo"'), "stop", {"tool_parser": "hermes"}, "no JSON object"),
         ("<think>Hm.</think>", "stop", {"tool_parser": "hermes"}, "gave no answer"),
     ],
 )

@@ -95,6 +95,8 @@ class AnswerParser:
         tools = copy.deepcopy(options.tools)  # vLLM changes their schemas in place
         for tool in tools or ():
             tool["function"]["parameters"] = tool["function"].get("parameters") or dict(_NO_PARAMETERS)
+            if options.forces_a_call:  # after 0.26, vLLM's grammar leaves the arguments free without this
+                tool["function"].setdefault("strict", True)
         self._request = ChatCompletionRequest(
             messages=[],
             chat_template_kwargs=self._template_arguments,
