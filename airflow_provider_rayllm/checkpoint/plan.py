@@ -15,6 +15,9 @@ from airflow_provider_rayllm.outputs import EXTENSIONS
 from airflow_provider_rayllm.spec.selection import Selection
 from airflow_provider_rayllm.spec.tables import Snapshot
 
+# Plans are made on threads, and older pydantic fails if several are the first to use a deferred model.
+Selection.model_rebuild()
+
 PROMPT_RULES = 2
 """Stored with the answers. Those under lower rules were made for other prompts, and are never reused."""
 

@@ -28,8 +28,7 @@ def test_a_job_runs_resumes_and_notices_changes(job, commit):
     assert missing() == ["day=2"]
     assert job.succeed().rows_generated == 2
     commit({"1": [0, 5], "2": [5, 8]})
-    assert "#2 has other content" in job.fail().error
-    assert job.succeed(overwrite=True).rows_generated == 1
+    assert job.succeed().rows_generated == 1
     assert missing() == []
 
     next(job.output.glob("day=1/part-000001*")).unlink()

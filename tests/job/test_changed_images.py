@@ -8,11 +8,12 @@ import shutil
 from unittest.mock import Mock
 
 import pytest
-from PIL import Image
 
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.job.file_work import FileWork
 from tests.support.http_server import serve
+
+Image = pytest.importorskip("PIL.Image")
 
 PHOTOS = {"template": "{image}{input}", "image_column": "photo"}
 

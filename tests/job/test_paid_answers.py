@@ -251,6 +251,8 @@ def test_a_redo_finds_input_that_has_moved(job):
 
 
 def test_cut_off_answers_stay_if_the_server_refuses_the_longer_limit(job):
+    pytest.importorskip("aiohttp")
+
     def reply(request):
         if not request.body:
             return 200, {"data": [{"id": "m"}]}

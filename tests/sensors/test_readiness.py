@@ -61,10 +61,11 @@ def test_a_partition_that_is_being_redone_is_not_ready_at_any_moment_of_the_clai
     seen = []
 
     class Watched(Storage):
-        def delete(self, path, *arguments):
-            if not path.endswith(".probe"):  # the store is tried before the claim
+        def write(self, path, *arguments):
+            version = super().write(path, *arguments)
+            if seen or path.endswith(".state"):  # which is the claim
                 seen.append(outcome(min_share=0.25))
-            super().delete(path, *arguments)
+            return version
 
     redo = Attempt(questions, output, Watched(), model="another/model", overwrite=True, partitions=[DAY])
 
