@@ -27,8 +27,8 @@ def named(ray, title):
 
 
 def engine_cores(ray):
-    """A core has the command line of the server that it was forked from."""
-    forked = named(ray, "multiprocessing.forkserver")
+    """A core has the command line of the server that it was forked from. Ray's dashboard has one too."""
+    forked = set(named(ray, "multiprocessing.forkserver")) - set(named(ray, "ray.dashboard"))
     return [one for one in forked if one.parent() in forked]
 
 
