@@ -52,7 +52,7 @@ def launch(setup: EngineSetup, config: VllmConfig, load: EngineLoad, errors: Err
     if not is_untested():
         core_process.use_for_engine_cores()
         if config.parallel_config.worker_cls == "vllm.v1.worker.cpu_worker.CPUWorker":
-            config.parallel_config.worker_cls = f"{__package__}.internals.cpu_worker.SeededCPUWorker"
+            config.parallel_config.worker_cls = f"{__package__}.internals.cpu_worker.MendedCPUWorker"
     measures_memory = not config.cache_config.kv_cache_memory_bytes
     with start_lock(measures_memory) if 0 < setup.gpus < 1 else nullcontext():
         try:
