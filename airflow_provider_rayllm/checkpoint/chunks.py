@@ -25,6 +25,7 @@ class Chunks:
 
     def __init__(self, storage: Store, folder: str, kind: str = "chunk") -> None:
         self._storage, self._folder, self._kind = storage, folder, kind
+        self._names = re.compile(rf"[0-9a-f]{{32}}\.{kind}")
 
     @classmethod
     def set_aside(cls, storage: Store, layout: Layout) -> Self:
@@ -56,11 +57,8 @@ class Chunks:
         return pa.ipc.open_stream(body).read_all() if body else None
 
     def paths(self, key: str = "") -> list[str]:
-        files, ours = (
-            self._storage.list_tree(join(self._folder, key)),
-            re.compile(rf"[0-9a-f]{{32}}\.{self._kind}"),
-        )
-        return [file.path for file in files if ours.fullmatch(name_of(file.path))]
+        files = self._storage.list_tree(join(self._folder, key))
+        return [file.path for file in files if self._names.fullmatch(name_of(file.path))]
 
     def drop(self, paths: Iterable[str]) -> None:
         paths = list(paths)

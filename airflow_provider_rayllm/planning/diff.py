@@ -41,7 +41,7 @@ class PlanDiff:
     gone: set[str] = field(default_factory=set)
     """Files that have left the input, and whose answers are to stay."""
     missing: list[PlannedFile] = field(default_factory=list)
-    """All files that have left it, unless a table's log or the user has said that they may."""
+    """All files that have left it. Empty for a table and after a trial, which are followed anyway."""
     arrived: list[InputFile] = field(default_factory=list)
     """The files that are new or edited."""
     set_aside: list[SetAside] = field(default_factory=list)

@@ -1,6 +1,5 @@
 """A partition of the output, as ``output_table`` sees it."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -62,7 +61,7 @@ class TablePartition:
         for _, marker in sorted(done.items()):
             path = join(self.layout.folder, marker.file)
             data, _ = storage.read(path) or (b"", "")
-            if hashlib.sha256(data).hexdigest() != marker.sha256:
+            if not marker.vouches_for(data):
                 raise StorageError(f"{path} changed after it was published. Run the job again.")
             yield conformed(decode_parquet(data), schema, values)
 
