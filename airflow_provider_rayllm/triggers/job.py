@@ -1,6 +1,7 @@
 """Follows a Ray job while its task is deferred."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,10 +48,16 @@ class RayJobTrigger(DataclassTrigger):
 
     async def on_kill(self) -> None:
         """Airflow 3.3 and later call this when a user clears or marks the task."""
-        if await self._is_still_deferred():
-            self.log.info("Another trigger follows the Ray job now, so it goes on.")
-            return
+        stopping = asyncio.ensure_future(self._stop_the_job())
+        while not stopping.done():
+            with suppress(asyncio.CancelledError):  # the triggerer cancels again each second, until this ends
+                await asyncio.shield(stopping)
+
+    async def _stop_the_job(self) -> None:
         watch = JobWatch.model_validate(self.watch)
+        if await self._is_still_deferred():
+            self.log.info("Another trigger follows Ray job %s now, so it goes on.", watch.submission_id)
+            return
         with await self._connect() as api:
             lines = await asyncio.to_thread(watch.stop, api, "The task was cleared or marked", wait=0)
         self.log.info("%s", lines[-1])

@@ -98,11 +98,14 @@ def a_job_stopped_from_outside_fails_the_task_and_keeps_its_metrics(airflow, job
 def clearing_and_marking_failed_each_stop_the_job(airflow, job, mode, **_):
     task = job.start(airflow, f"lifecycle_{mode}")
     job.wait_until_generating()
+    handover = f"Another trigger follows Ray job {job.ray_jobs()[0].submission_id}"
     task.clear()
 
     def has_a_job_again():
         # Airflow ends the old trigger only once the new try is scheduled, so that try can be the quicker.
-        return job.states() == ["STOPPED", "RUNNING"] or "Another trigger follows" in task.log()
+        # A trigger's last line goes to the triggerer's own log if it arrives after the trigger's end.
+        logs = task.log() + (airflow.home / "triggerer.log").read_text()
+        return job.states() == ["STOPPED", "RUNNING"] or handover in logs
 
     wait_for(has_a_job_again, "a successor to the stopped job, or a handover")
     jobs = job.ray_jobs()

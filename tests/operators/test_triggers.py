@@ -38,3 +38,20 @@ def test_a_task_resumes_only_once_the_scheduler_can_know_that_it_deferred(
     monkeypatch.setattr(trigger, "_wait_for_event", outcome)
 
     assert asyncio.run(events()) == [(fired_after, {"verdict": "done"})]
+
+
+def test_the_job_is_stopped_although_the_triggerer_keeps_cancelling(monkeypatch):
+    trigger, stopped = RayJobTrigger({}, {}, 1), []
+
+    async def stop_slowly():
+        await asyncio.sleep(0.1)
+        stopped.append(True)
+
+    async def as_the_triggerer():
+        killing = asyncio.create_task(trigger.on_kill())
+        while not (await asyncio.wait([killing], timeout=0.01))[0]:
+            killing.cancel()
+
+    monkeypatch.setattr(trigger, "_stop_the_job", stop_slowly)
+    asyncio.run(as_the_triggerer())
+    assert stopped
