@@ -11,14 +11,17 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from airflow_provider_rayllm.spec.base import Effect, Settings
+from airflow_provider_rayllm.spec.checkpoint import CheckpointSettings
 from airflow_provider_rayllm.spec.engine import EngineSettings
-from airflow_provider_rayllm.spec.inference import InferenceSpec
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.job import BudgetSettings, JobSpec
 from airflow_provider_rayllm.spec.pool import PoolSettings
 from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.row_function import RowFunction
+from airflow_provider_rayllm.spec.runtime_env import Environment
 from airflow_provider_rayllm.spec.selection import Selection
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.sink import SinkSettings
+from airflow_provider_rayllm.spec.source import SourceSettings
+from airflow_provider_rayllm.spec.step import Step
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -59,10 +62,10 @@ imported as classes.
 # Each field is listed under the class that declares it.
 SECTIONS = {
     "The model": [EngineSettings],
-    "Input, output and reruns": [JobSpec, InferenceSpec],
+    "Input, output and reruns": [SourceSettings, SinkSettings, CheckpointSettings, BudgetSettings],
     "Which rows and columns": [Selection],
-    "What is asked for each row": [RequestSettings, ReplySettings],
-    "Workers": [PoolSettings],
+    "What is asked for each row": [Step, ReplySettings],
+    "Workers": [PoolSettings, Environment],
 }
 EFFECTS = {Effect.CHANGES_ANSWERS: "answers", Effect.SIZES_THE_ENGINE: "engine", Effect.STEERS_THE_RUN: "run"}
 TYPES = {

@@ -5,13 +5,11 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Self
 
 import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.answers import ROW
 from airflow_provider_rayllm.checkpoint.envelope import seal, unseal
-from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.storage.paths import is_remote, join, name_of, parent_of
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
@@ -27,11 +25,6 @@ class Chunks:
         self._storage, self._folder, self._kind = storage, folder, kind
         self._names = re.compile(rf"[0-9a-f]{{32}}\.{kind}")
 
-    @classmethod
-    def set_aside(cls, storage: Store, layout: Layout) -> Self:
-        """Those of answers that have left the output."""
-        return cls(storage, join(layout.checkpoints, "replaced"), "answers")
-
     def write(self, key: str, answers: pa.Table) -> None:
         sink = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
@@ -42,16 +35,16 @@ class Chunks:
 
     def read(self, key: str, schema: pa.Schema) -> pa.Table:
         """Each saved row once, in row order. A damaged chunk counts as missing."""
-        tables = map_calls(self._read_one, self.paths(key))
+        tables = map_calls(self.read_one, self.paths(key))
         saved = pa.concat_tables([schema.empty_table(), *(table for table in tables if table is not None)])
         position_of_row = {row: position for position, row in enumerate(saved[ROW].to_pylist())}
         return saved.take(pa.array([position_of_row[row] for row in sorted(position_of_row)], pa.int64()))
 
     def each(self, key: str) -> Iterator[pa.Table]:
         """One chunk at a time, as it was written."""
-        return (table for table in map(self._read_one, self.paths(key)) if table is not None)
+        yield from (table for table in map(self.read_one, self.paths(key)) if table is not None)
 
-    def _read_one(self, path: str) -> pa.Table | None:
+    def read_one(self, path: str) -> pa.Table | None:
         found = self._storage.read(path)
         body = found and unseal(found[0], path)
         return pa.ipc.open_stream(body).read_all() if body else None

@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 import pyarrow.parquet as pq
 
-from airflow_provider_rayllm.checkpoint.chunks import Chunks, key_of
+from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore
+from airflow_provider_rayllm.checkpoint.chunks import key_of
 from airflow_provider_rayllm.checkpoint.documents import Failure, Marker, Progress, State, Success
 from airflow_provider_rayllm.checkpoint.fence import (
     TRIES,
@@ -28,7 +29,6 @@ from airflow_provider_rayllm.checkpoint.replacement import (
     delete_stale_files,
     replace_files,
 )
-from airflow_provider_rayllm.checkpoint.requests import unused_requests
 from airflow_provider_rayllm.errors import Cause
 from airflow_provider_rayllm.storage.local import TEMPORARY_PREFIX
 from airflow_provider_rayllm.storage.paths import join, name_of
@@ -41,10 +41,8 @@ _TRIAL_ENDED = "This is a finished trial. Run the job without limit and sample t
 
 
 class Claim:
-    def __init__(
-        self, storage: Store, found: OutputState, plan: Plan, chunks: Chunks, replaces: bool
-    ) -> None:
-        self.plan, self.chunks, self.layout = plan, chunks, found.layout
+    def __init__(self, storage: Store, found: OutputState, plan: Plan, replaces: bool) -> None:
+        self.plan, self.store, self.layout = plan, AnswerStore(storage, found.layout, plan), found.layout
         self.fence = Fence(storage, found.layout, uuid.uuid4().hex)
         self._storage, self._found, self._lock = storage, found, threading.Lock()
         self._state = State(
@@ -225,24 +223,23 @@ class Claim:
             *(keys if keep_chunks else ()),
             self.plan.spare if self._state.progress.is_a_trial else None,
         }
-        chunks = [path for path in self.chunks.paths() if key_of(path) not in wanted]
+        chunks = [path for path in self.store.chunks.paths() if key_of(path) not in wanted]
         is_first_writer = self._found.is_untouched and not self._state.interrupted
         files = [] if is_first_writer else self._storage.list_folder(self.layout.folder).files
         leftovers = [file.path for file in files if name_of(file.path).startswith(TEMPORARY_PREFIX)]
         if not self._found.is_untouched:
-            leftovers += unused_requests(self._storage, self.layout, keys)
-        set_aside = Chunks.set_aside(self._storage, self.layout)
-        expired = [] if self._found.is_untouched else self._expired(set_aside.paths())
+            leftovers += self.store.unused_keys_files()
+        expired = [] if self._found.is_untouched else self._expired(self.store.replaced.paths())
         if chunks or leftovers or expired:
             self.fence.check()
-        self.chunks.drop(chunks)
-        set_aside.drop(expired)
+        self.store.chunks.drop(chunks)
+        self.store.replaced.drop(expired)
         map_calls(self._storage.delete, leftovers)
         if self._state.interrupted and self.plan.retired:
             self._block_retired_names()
 
     def _expired(self, paths: list[str]) -> list[str]:
-        days = self.plan.spec.get("keep_replaced_days", 0)
+        days = self.plan.spec.keep_replaced_days
         is_a_trial = self._state.progress.is_a_trial  # the full run may ask for them
         wanted = {one.key for one in self.plan.set_aside if is_a_trial or not one.has_expired(days)}
         return [path for path in paths if key_of(path) not in wanted]

@@ -10,9 +10,12 @@ from pydantic import BaseModel, Field
 
 from airflow_provider_rayllm.checkpoint.documents import Progress
 from airflow_provider_rayllm.checkpoint.envelope import Document, digest
-from airflow_provider_rayllm.checkpoint.layout import part_name
-from airflow_provider_rayllm.outputs import EXTENSIONS
+from airflow_provider_rayllm.checkpoint.layout import Layout, part_name
+from airflow_provider_rayllm.outputs import SINKS
+from airflow_provider_rayllm.outputs.contract import Sink
+from airflow_provider_rayllm.sources.columns import find_column, with_partition_columns
 from airflow_provider_rayllm.spec.selection import Selection
+from airflow_provider_rayllm.spec.stored import StoredJob
 from airflow_provider_rayllm.spec.tables import Snapshot
 
 # Plans are made on threads, and older pydantic fails if several are the first to use a deferred model.
@@ -91,7 +94,7 @@ class Plan(Document):
 
     settings: dict[str, Any]
     """What changes answers."""
-    spec: dict[str, Any]
+    spec: StoredJob
     """The whole job, so that a retry needs only the output path."""
     origin: dict[str, str] = Field(default_factory=dict)
     adapters: dict[str, str] = Field(default_factory=dict)
@@ -115,11 +118,31 @@ class Plan(Document):
 
     @property
     def selection(self) -> Selection:
-        return Selection.stored_in(self.spec)
+        return self.spec.selection
+
+    @property
+    def sink(self) -> Sink:
+        return SINKS[self.spec.output_format]
 
     @property
     def input_columns(self) -> list[str]:
         return list(dict.fromkeys([*decode_schema(self.input_schema).names, *self.partition_values]))
+
+    def written_columns(self, layout: Layout) -> pa.Schema:
+        """The input's columns as the output's files have them."""
+        inputs, kept = decode_schema(self.input_schema), self.selection.keep_columns
+        if kept is not None:
+            # An input without rows may lack them. For any other, planning has checked that they exist.
+            names = {find_column(name, inputs.names) for name in [*kept, *self.partition_values]}
+            inputs = pa.schema([field for field in inputs if field.name in names])
+        return with_partition_columns(inputs, self.partition_values, layout.folder)
+
+    def bare(self) -> "Plan":
+        """Without what grows with the input or the prompt."""
+        spec = StoredJob(**self.spec.model_dump(include={*StoredJob.model_fields, *Selection.model_fields}))
+        spec.input_path = []
+        lists = ("files", "retired", "set_aside")
+        return self.model_copy(update={"spec": spec, "settings": {}} | {name: [] for name in lists})
 
     def progress_at_the_start(self) -> Progress:
         return Progress(
@@ -149,13 +172,13 @@ class Plan(Document):
         ]
 
     def part_name(self, shard: Shard) -> str:
-        return part_name(shard.number, EXTENSIONS[self.spec["output_format"]])
+        return part_name(shard.number, self.sink.extension)
 
     @property
     def empty_part(self) -> str | None:
         """Input without rows gets a file that holds the schema."""
         is_empty = self.files and not (self.rows or self.selection.is_a_trial)
-        return part_name(0, EXTENSIONS[self.spec["output_format"]]) if is_empty else None
+        return part_name(0, self.sink.extension) if is_empty else None
 
     def part_names(self) -> set[str]:
         return {self.empty_part} if self.empty_part else {self.part_name(shard) for _, shard in self.shards()}

@@ -1,7 +1,7 @@
 """Puts staged files in the place of those that they replace, once all of them are there."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from airflow_provider_rayllm.checkpoint.commit import put
 from airflow_provider_rayllm.checkpoint.documents import Marker
@@ -10,7 +10,7 @@ from airflow_provider_rayllm.checkpoint.output_state import Inventory, take_inve
 from airflow_provider_rayllm.checkpoint.plan import Plan, Shard
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.storage.paths import join
-from airflow_provider_rayllm.storage.router import map_calls
+from airflow_provider_rayllm.storage.router import in_batches, map_calls
 
 _BYTES_AT_ONCE = 128 * 2**20
 _BATCHES_AT_ONCE = threading.Semaphore(4)  # many partitions can end together
@@ -35,7 +35,8 @@ def replace_files(fence: Fence, plan: Plan, heartbeat: Callable[[], None]) -> di
             raise lost
         return put(fence, shard, plan.part_name(shard), data, marker, may_stage=False)
 
-    for batch in _staged_in_batches(plan, inventory.done):
+    staged = [shard for _, shard in plan.shards() if inventory.done[shard.number].is_staged]
+    for batch in in_batches(staged, lambda shard: inventory.done[shard.number].size, _BYTES_AT_ONCE):
         with _BATCHES_AT_ONCE:
             inventory.done |= zip((shard.number for shard in batch), map_calls(copy, batch), strict=True)
         heartbeat()
@@ -56,15 +57,3 @@ def delete_stale_files(fence: Fence, inventory: Inventory) -> None:
 def delete_staged_files(fence: Fence, inventory: Inventory) -> None:
     fence.delete(inventory.staged.values())
     fence.delete(file for file in inventory.marker_files.values() if file.path.endswith(".staged"))
-
-
-def _staged_in_batches(plan: Plan, done: dict[int, Marker]) -> Iterator[list[Shard]]:
-    batch, size = list[Shard](), 0
-    for shard in (shard for _, shard in plan.shards() if done[shard.number].is_staged):
-        if batch and size + done[shard.number].size > _BYTES_AT_ONCE:
-            yield batch
-            batch, size = [], 0
-        batch.append(shard)
-        size += done[shard.number].size
-    if batch:
-        yield batch

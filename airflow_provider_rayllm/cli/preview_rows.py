@@ -12,7 +12,6 @@ from airflow_provider_rayllm.errors import RowError, describe
 from airflow_provider_rayllm.inference.tokenize import TOOLS_ARE_HIDDEN
 from airflow_provider_rayllm.planning.inputs import find_input, list_input
 from airflow_provider_rayllm.planning.preflight import require_columns
-from airflow_provider_rayllm.planning.request_keys import RequestKeys
 from airflow_provider_rayllm.planning.warnings import describe_repeats, id_column
 from airflow_provider_rayllm.sources.columns import with_partition_columns
 from airflow_provider_rayllm.sources.contract import InputPartition, Scan, source_at
@@ -20,10 +19,10 @@ from airflow_provider_rayllm.sources.filters import Filters
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.storage.router import Storage
+from airflow_provider_rayllm.tasks.contract import Row
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder, check_prompt, preview_text
 from airflow_provider_rayllm.tasks.row_function.first_calls import first_calls
-from airflow_provider_rayllm.tasks.row_function.task import RowRequest
 
 _SLICE_ROWS = 500
 _SAMPLE_ROWS = 20_000
@@ -36,6 +35,8 @@ class PreviewRow:
     """Counts the file's rows from 1."""
     values: dict[str, Any]
     request: Request | None = None
+    run: Row | None = None
+    """For a row function, until its first call is known."""
     prompt: str | None = None
     error: str | None = None
     tokens: int | None = None
@@ -51,7 +52,7 @@ class Preview:
         self.spec, storage = spec, Storage(access)
         self.source = source_at(storage, spec.input_paths, spec.input_options)
         self.counter: TokenCounter | None = None
-        self.partitions = (find_input if has_output else list_input)(storage, spec)
+        self.partitions = find_input(storage, spec.as_job()) if has_output else list_input(storage, spec)
         self.scans: dict[str, Scan[Any]] = {}
         self._slices: list[tuple[InputPartition, str, dict[str, Any]]] = []
         self.rows_total = 0
@@ -75,9 +76,8 @@ class Preview:
             self._warnings += placeholders.warnings()
         columns = spec.columns_for_requests(self.schema.names, keys)
         self._builder = PromptBuilder(spec, input_columns=columns or None)
-        self._keys = RequestKeys(spec, columns) if spec.sample and columns else None
         self._filters = Filters((self.schema.names and spec.filters) or [], self.schema)
-        self._id_column = id_column(spec, self.schema.names) or ""
+        self._id_column = id_column(spec.output_format, self.schema.names) or ""
         self._ids: dict[str, dict[tuple[str, int], Any]] = {}
         """By partition, and then by the row's place."""
         self._has_tools = False
@@ -97,9 +97,9 @@ class Preview:
 
     def _with_first_calls(self, rows: Iterator[PreviewRow]) -> Iterator[PreviewRow]:
         while batch := list(islice(rows, _SLICE_ROWS)):
-            asking = [(row, row.request) for row in batch if isinstance(row.request, RowRequest)]
+            asking = [(row, row.run) for row in batch if row.run]
             save_tokenizer = self.counter.tokenizer.save if self.counter else None
-            calls = asyncio.run(first_calls(self.spec, [request for _, request in asking], save_tokenizer))
+            calls = asyncio.run(first_calls(self.spec, [run for _, run in asking], save_tokenizer))
             for (row, _), call in zip(asking, calls, strict=True):
                 row.request, row.error = (None, str(call)) if isinstance(call, RowError) else (call, None)
             yield from self._described(batch)
@@ -127,15 +127,19 @@ class Preview:
                 continue
             row = PreviewRow(path, part["first_row"] + index + 1, {name: values[name] for name in names})
             rows.append(row)
-            if self._keys and self.spec.sample:
+            if self.spec.sample and self.schema.names:
                 unreadable_at = row.number - 1 if index in records.errors else None
-                row.is_sampled = self._keys.is_sampled(values, unreadable_at, self.spec.sample)
+                row.is_sampled = self._builder.keys.is_sampled(values, unreadable_at, self.spec.sample)
             if self._id_column:
                 self._ids.setdefault(partition.name, {})[path, row.number] = values[self._id_column]
             try:
                 if index in records.errors:
                     raise RowError(records.errors[index])
-                row.request = self._builder.build(values, f"{path}:{row.number}", records.is_from_arrow)
+                asked = self._builder.build(values, f"{path}:{row.number}", records.is_from_arrow)
+                if isinstance(asked, Request):
+                    row.request = asked
+                else:
+                    row.request, row.run = next(iter(asked.requests), None), asked
             except (RowError, TypeError, ValueError, RecursionError) as error:  # a cell can hold anything
                 row.error = describe(error)
         return rows if self.spec.row_function else self._described(rows)

@@ -32,7 +32,7 @@ def for_embedded_ray(request: JobRequest, secrets: Secrets) -> JobRequest:
         from airflow_provider_rayllm.planning.preflight import check_run  # loads pyarrow
 
         access = Access.of(request, secrets)
-        check_run(Storage(access), request.run, access, request.task_run)
+        check_run(Storage(access), request.run.as_job(), access, request.task_run)
     return request
 
 

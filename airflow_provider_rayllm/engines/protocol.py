@@ -98,8 +98,8 @@ class Request:
     adapter_name: str | None = None
     image_sources: list[Any] = field(default_factory=list)
     """What the row holds for each image part, in order."""
-    further: list[Request] = field(default_factory=list)
-    """The other inputs of a row that asks for several embeddings. Each is tokenized like this one."""
+    key: bytes | None = None
+    """Equal for equal requests of one step, whatever their ``max_tokens``."""
 
     adapter: Adapter | None = None
     images: list[Any] = field(default_factory=list)
@@ -150,8 +150,8 @@ class Completion:
     cached_tokens: int = 0
     prompt_logprobs: Logprobs | None = None
     embedding: Vector | None = None
-    further_embeddings: list[Vector] = field(default_factory=list)
-    """For `Request.further`."""
+    further_embeddings: Sequence[Vector] = ()
+    """For the other inputs of a row that has several."""
     warnings: Sequence[str] = ()
     scores: Sequence[float] = ()
     """One for each of `Options.labels`, or for each output of the model's head."""
@@ -159,10 +159,6 @@ class Completion:
     @property
     def dimensions(self) -> int:
         return 0 if self.embedding is None else len(self.embedding)
-
-    def add_further(self, others: Sequence[Completion]) -> None:
-        self.prompt_tokens += sum(other.prompt_tokens for other in others)
-        self.further_embeddings = [other.embedding for other in others if other.embedding is not None]
 
 
 @dataclass(frozen=True)
@@ -263,10 +259,10 @@ class Engine(Protocol):
     """``tokenizes_itself`` is valid at once, the rest once started."""
     load: EngineLoad
 
-    async def start(self, trial: Request) -> None:
-        """Raise `ConfigError` if no other try could start it, or if it refuses requests like ``trial``.
+    async def start(self, warm_up: Request) -> None:
+        """Raise `ConfigError` if no other try could start it, or if it refuses requests like ``warm_up``.
 
-        A warm engine is started again by each job, and then only checks ``trial``.
+        A warm engine is started again by each job, and then only checks ``warm_up``.
         """
 
     async def reset(self) -> None:

@@ -1,42 +1,28 @@
-"""Finds requests that are sure to get the answer of an earlier one."""
+"""The latest answers of an engine, for requests that are sure to get the same."""
 
-import hashlib
 from collections import OrderedDict
 
-from airflow_provider_rayllm.engines.protocol import NO_OPTIONS, Completion, Request
-from airflow_provider_rayllm.tasks.contract import Task
+from airflow_provider_rayllm.engines.protocol import Completion
 
 _BUDGET_BYTES = 32 * 2**20
-
-
-def request_key(task: Task, request: Request) -> bytes | None:
-    """``None`` for a sampled request, which deserves an answer of its own."""
-    if not task.is_repeatable(request):
-        return None
-    is_the_jobs = request.sampling is task.settings.sampling_params
-    own_sampling = None if is_the_jobs else request.sampling.model_dump_json()
-    parts = (request.query, request.messages, request.chat_if_possible, request.chat_template_kwargs)
-    options = None if request.options is NO_OPTIONS else request.options
-    asked = (options, [one.text for one in request.further], own_sampling)
-    # The text comes last and as it is: its repr would take longer than all the rest.
-    identity = f"{(parts, request.adapter_name, request.image_sources, asked)!r}{request.text}"
-    return hashlib.blake2b(identity.encode(errors="surrogatepass"), digest_size=16).digest()
+Key = tuple[bytes, int | None]
+"""`Request.key`, and the request's ``max_tokens``."""
 
 
 class RecentAnswers:
     """The latest answers that fit a fixed amount of memory."""
 
     def __init__(self) -> None:
-        self._answers: OrderedDict[bytes, tuple[Completion, int]] = OrderedDict()
+        self._answers: OrderedDict[Key, tuple[Completion, int]] = OrderedDict()
         self._bytes = 0
 
-    def get(self, key: bytes) -> Completion | None:
+    def get(self, key: Key) -> Completion | None:
         if key not in self._answers:
             return None
         self._answers.move_to_end(key)
         return self._answers[key][0]
 
-    def add(self, key: bytes, completion: Completion) -> None:
+    def add(self, key: Key, completion: Completion) -> None:
         size = _size_of(completion)
         self._answers[key] = completion, size
         self._bytes += size

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.tasks.contract import Asked
 from airflow_provider_rayllm.tasks.conversations import content_text
 
 # About 30 tokens, or two blocks of the engine's cache. A shorter common start saves nothing.
@@ -34,7 +35,7 @@ class ShardOrder:
     It depends on the rows alone, so every worker finds the same order and can take any stretch of it.
     """
 
-    def __init__(self, requests: Sequence[Request | RowError], reorders: bool = True) -> None:
+    def __init__(self, requests: Sequence[Asked | RowError], reorders: bool = True) -> None:
         self.rows, self._cuts = list(range(len(requests))), list(range(len(requests) + 1))
         if not reorders:
             return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import pkgutil
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -14,7 +13,8 @@ from typing import TYPE_CHECKING, TypeVar
 from airflow_provider_rayllm.engines.factory import create_engine
 from airflow_provider_rayllm.engines.protocol import Completion, Engine, EngineSetup, Request
 from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.inference.deduplicate import RecentAnswers, request_key
+from airflow_provider_rayllm.inference.deduplicate import Key, RecentAnswers
+from airflow_provider_rayllm.inference.row_runs import RowRuns
 from airflow_provider_rayllm.inference.tokenize import TOOLS_ARE_HIDDEN
 from airflow_provider_rayllm.inference.tokenizer_pool import TokenizerPool, open_pool
 from airflow_provider_rayllm.inference.watchdog import StalledError, Watchdog
@@ -22,10 +22,11 @@ from airflow_provider_rayllm.inference.window import Window
 from airflow_provider_rayllm.models.adapters import AdapterLoader
 from airflow_provider_rayllm.spec.pool import Timeouts
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.storage.router import Storage
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.answers import Outcome
+from airflow_provider_rayllm.tasks.contract import Asked, Host, Row
 from airflow_provider_rayllm.tasks.conversations import transcript
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 from airflow_provider_rayllm.waiting import bounded_storage_wait
@@ -38,8 +39,8 @@ _SHOWN_AT_EACH_END = 300
 
 Result = TypeVar("Result")
 Deliver = Callable[[Outcome], None]
-Batch = asyncio.Future[list[Request | RowError]]
-_Asked = tuple[Request, bytes | None, Deliver]
+Batch = asyncio.Future[list[Asked | RowError]]
+_Admitted = tuple[Request, Key | None, Deliver]
 """A request for the engine, with its key among equal ones."""
 
 
@@ -61,14 +62,14 @@ class Pipeline:
     def __init__(
         self,
         setup: EngineSetup,
-        spec: RequestSettings,
+        spec: Step,
         timeouts: Timeouts,
         image_folders: Sequence[str] = (),
         engine: Engine | None = None,
     ) -> None:
         """An ``engine`` that is given is already started, and is not closed here."""
-        self._setup, self._spec, self._image_folders = setup, spec, list(image_folders)
         self._task, self._timeouts = task_of(spec), timeouts
+        self._setup, self._spec, self._image_folders = setup, self._task.step_of_calls, list(image_folders)
         self.engine, self._owns_engine = engine or create_engine(setup), engine is None
         self.usage, self.watchdog = Usage(), Watchdog(self.engine, timeouts.stall)
         self.failure: BaseException | None = None
@@ -85,9 +86,9 @@ class Pipeline:
             spec.lora_config, setup.settings, setup.access, setup.revision, setup.needs.max_lora_rank
         )
         self._recent = RecentAnswers()
-        self._waiting_for: dict[bytes, list[Deliver]] = {}
+        self._waiting_for: dict[Key, list[Deliver]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._turn = asyncio.Lock()
+        self._serving: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         if not self.engine.limits.tokenizes_itself:
@@ -95,39 +96,43 @@ class Pipeline:
             self._hides_tools = not await asyncio.to_thread(self._tokenizers.original.shows_tools)
         if isinstance(self._spec.prompt_config, MultimodalConfig):
             self._image_loader()  # so that a wrong folder shows before the engine starts
-        await self.engine.start(PromptBuilder(self._spec).trial())
+        host = Host(
+            asyncio.Future(),
+            self._timeouts.row,
+            self._tokenizers.original.save if self._tokenizers else None,
+            self._setup.access.secrets,
+            self.warnings,
+            self.changed,
+        )
+        self._serving = self.spawn(self._task.serve(host))
+        await self.engine.start(PromptBuilder(self._spec).warm_up())
         self.window = Window(self.engine.limits)
         self.warnings.update(self.engine.limits.warnings)
+        self._runs = RowRuns(self, self._task)
+        host.capacity.set_result(self._runs.capacity)
+        await self.until(lambda: not self._task.backlog)
 
-    async def answer(self, requests: Sequence[Request | RowError]) -> list[Outcome]:
-        """One outcome for each request, in order. Calls that overlap keep the engine full."""
-        outcomes: dict[int, Outcome] = {}
-        await self.feed(self.prepare(requests), outcomes.__setitem__)
-        await self._until(lambda: len(outcomes) == len(requests))
-        return [outcomes[index] for index in range(len(requests))]
-
-    def prepare(self, requests: Sequence[Request | RowError]) -> list[Batch]:
+    def prepare(self, requests: Sequence[Asked | RowError]) -> list[Batch]:
         """Start tokenizing at once, so that it overlaps the feeding of earlier rows."""
         size = self.engine.limits.batch_rows or _TOKENIZE_BATCH
         starts = range(0, len(requests), size)
         return [asyncio.ensure_future(self._tokenize(requests[at : at + size])) for at in starts]
 
-    async def _tokenize(self, batch: Sequence[Request | RowError]) -> list[Request | RowError]:
-        valid = [part for one in batch if isinstance(one, Request) for part in (one, *one.further)]
-        results = list(batch)
+    async def _tokenize(self, batch: Sequence[Asked | RowError]) -> list[Asked | RowError]:
+        valid, results = [one for one in batch if isinstance(one, Request)], list(batch)
         if self._tokenizers and valid:
             encoded = iter(await self._tokenizers.encode(valid, self.engine.limits.max_model_len))
             for index, one in enumerate(batch):
-                for part in (one, *one.further) if isinstance(one, Request) else ():
+                if isinstance(one, Request):
                     if isinstance(ids := next(encoded), RowError):
                         results[index] = ids
                     else:
-                        part.token_ids = ids
+                        one.token_ids = ids
         if self._hides_tools and any("tools" in (one.chat_template_kwargs or ()) for one in valid):
             self.warnings.add(TOOLS_ARE_HIDDEN)
         return results
 
-    async def _note_the_first_prompt(self, batch: list[Request | RowError]) -> None:
+    async def _note_the_first_prompt(self, batch: list[Asked | RowError]) -> None:
         request = next((one for one in batch if isinstance(one, Request)), None)
         if request and request.token_ids and self._tokenizers:
             text_of = self._tokenizers.original.text_of
@@ -138,33 +143,51 @@ class Pipeline:
             )
 
     async def feed(
+        self, batches: list[Batch], deliver: Callable[[int, Outcome], None], must_wait: Callable[[], bool]
+    ) -> None:
+        """Returns once every row has started. ``deliver`` gets each outcome with its index."""
+
+        def count(index: int, outcome: Outcome) -> None:
+            self.usage.rows += 1
+            self.usage.last_result = time.monotonic()
+            deliver(index, outcome)
+            self.changed.set()
+
+        await self.send(batches, count, must_wait)
+
+    async def send(
         self,
         batches: list[Batch],
         deliver: Callable[[int, Outcome], None],
         must_wait: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Returns once the engine has every request. ``deliver`` gets each outcome with its index."""
-        async with self._turn:
-            index = 0
-            for batch in batches:
-                requests = await self.starved_by("tokenizing", batch)
-                if self.first_prompt is None:
-                    await self._note_the_first_prompt(requests)
-                rows = [(one, partial(deliver, at)) for at, one in enumerate(requests, index)]
-                index += len(rows)
-                if self.engine.limits.batch_rows:
-                    await self._wait_for_room(must_wait)
-                    self._submit_batch(rows)
-                    continue
-                for request, deliver_one in rows:
-                    await self._wait_for_room(must_wait)
-                    self._submit(request, deliver_one)
+        """As `feed`, but the outcomes do not count as rows."""
+        index, takes_batches = 0, self.engine.limits.batch_rows
+        for batch in batches:
+            rows, together = await self.starved_by("tokenizing", batch), list[_Admitted]()
+            self.usage.first_request = self.usage.first_request or time.monotonic()
+            if self.first_prompt is None:
+                await self._note_the_first_prompt(rows)
+            for at, one in enumerate(rows, index):
+                if at == index or not takes_batches:
+                    await self._wait_for_room(must_wait, in_the_window=not isinstance(one, Row))
+                if isinstance(one, Row):
+                    await self._runs.start(one, partial(deliver, at))
+                elif admitted := self._admit(one, partial(deliver, at)):
+                    if takes_batches:
+                        together.append(admitted)
+                    else:
+                        self.spawn(self._generate(*admitted, self.window.enter(admitted[0])))
+            if together:
+                self.window.rows += len(together)
+                self.spawn(self._answer_batch(together))
+            index += len(rows)
 
-    async def _wait_for_room(self, must_wait: Callable[[], bool]) -> None:
-        if self.window.is_full or self.failure:
-            await self._until(lambda: not self.window.is_full)
+    async def _wait_for_room(self, must_wait: Callable[[], bool], in_the_window: bool) -> None:
+        if (in_the_window and self.window.is_full) or self.failure:
+            await self.until(lambda: not self.window.is_full)
         if must_wait():
-            await self.starved_by("saving", self._until(lambda: not must_wait()))
+            await self.starved_by("saving", self.until(lambda: not must_wait()))
 
     async def starved_by(self, cause: str, awaitable: Awaitable[Result]) -> Result:
         """Await, and book the time if the engine could have taken more."""
@@ -174,27 +197,15 @@ class Pipeline:
             self.usage.starved_seconds[cause] += time.monotonic() - since
         return result
 
-    def _submit(self, request: Request | RowError, deliver: Deliver) -> None:
-        if asked := self._admit(request, deliver):
-            self._spawn(self._generate(*asked, self.window.enter(asked[0])))
-
-    def _submit_batch(self, rows: Sequence[tuple[Request | RowError, Deliver]]) -> None:
-        if batch := [asked for row in rows if (asked := self._admit(*row))]:
-            self.window.rows += len(batch)
-            self._spawn(self._answer_batch(batch))
-
-    def _admit(self, request: Request | RowError, deliver: Deliver) -> _Asked | None:
+    def _admit(self, request: Request | RowError, deliver: Deliver) -> _Admitted | None:
         """``None`` for a row that the engine need not see."""
-        if self.usage.first_request is None:
-            self.usage.first_request = time.monotonic()
         if isinstance(request, RowError):
-            self._deliver(deliver, Outcome(request))
+            deliver(Outcome(request))
             return None
-        key = request_key(self._task, request)
-        if key is None:
-            return request, key, deliver
-        if known := self._recent.get(key):
-            self._deliver(deliver, Outcome(known, request.sampling, deduplicated=True))
+        if request.key is None or not self._task.is_repeatable(request):  # a sample deserves its own answer
+            return request, None, deliver
+        if known := self._recent.get(key := (request.key, request.sampling.max_tokens)):
+            deliver(Outcome(known, request.sampling, deduplicated=True))
         elif key in self._waiting_for:
             self._waiting_for[key].append(deliver)
         else:
@@ -203,12 +214,19 @@ class Pipeline:
         request.token_ids = None
         return None
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+    def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """Its error fails the pipeline, and `close` ends it."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._on_task_done)
+        return task
 
-    async def _answer_batch(self, batch: list[_Asked]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error)
+
+    async def _answer_batch(self, batch: list[_Admitted]) -> None:
         try:
             results = await self.watchdog.answer_batch([request for request, _, _ in batch])
         except Exception as error:
@@ -219,7 +237,7 @@ class Pipeline:
             request.token_ids = None
             self._finish(request, key, deliver, result)
 
-    async def _generate(self, request: Request, key: bytes | None, deliver: Deliver, tokens: int) -> None:
+    async def _generate(self, request: Request, key: Key | None, deliver: Deliver, tokens: int) -> None:
         result: Completion | RowError
         try:
             if request.adapter_name is not None or request.image_sources:
@@ -241,14 +259,14 @@ class Pipeline:
         self._finish(request, key, deliver, result)
 
     def _finish(
-        self, request: Request, key: bytes | None, deliver: Deliver, result: Completion | RowError
+        self, request: Request, key: Key | None, deliver: Deliver, result: Completion | RowError
     ) -> None:
-        self._deliver(deliver, Outcome(result, request.sampling))
+        deliver(Outcome(result, request.sampling))
         if key is not None:
             if isinstance(result, Completion):
                 self._recent.add(key, result)
             for other in self._waiting_for.pop(key):
-                self._deliver(other, Outcome(result, request.sampling, deduplicated=True))
+                other(Outcome(result, request.sampling, deduplicated=True))
 
     async def _fetch_what_it_names(self, request: Request) -> None:
         async with bounded_storage_wait(self._timeouts.stall + self._timeouts.storage):
@@ -274,15 +292,9 @@ class Pipeline:
             )
         return self._images
 
-    def _deliver(self, deliver: Deliver, outcome: Outcome) -> None:
-        self.usage.rows += 1
-        self.usage.last_result = time.monotonic()
-        deliver(outcome)
-        self.changed.set()
-
-    def rows_in_flight(self) -> list[Request]:
-        """Each row's request, in the order of sending. Those that met the engine's death stay."""
-        return self.watchdog.in_flight()
+    def rows_in_flight(self) -> list[Asked]:
+        """In the order of sending. Those that met the engine's death stay."""
+        return list(filter(None, map(self._runs.row_of, self.watchdog.in_flight())))
 
     def fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
@@ -295,7 +307,7 @@ class Pipeline:
         except StalledError as error:
             self.fail(error)
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
+    async def until(self, condition: Callable[[], bool]) -> None:
         while True:
             if self.failure:
                 raise self.failure
@@ -312,23 +324,14 @@ class Pipeline:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        if self._serving:
+            await asyncio.wait([self._serving])
         if self._tokenizers:
             self._tokenizers.close()
         if self._images:
             await self._images.close()
         if self._owns_engine:
             await self.engine.close()
-
-
-def pipeline_for(
-    setup: EngineSetup,
-    spec: RequestSettings,
-    timeouts: Timeouts,
-    image_folders: Sequence[str] = (),
-    engine: Engine | None = None,
-) -> Pipeline:
-    kind: type[Pipeline] = pkgutil.resolve_name(name) if (name := task_of(spec).pipeline) else Pipeline
-    return kind(setup, spec, timeouts, image_folders, engine)
 
 
 def _ends(text: str) -> str:

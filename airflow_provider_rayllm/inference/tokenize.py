@@ -12,7 +12,7 @@ from airflow_provider_rayllm.engines.protocol import PairIds, Request
 from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.inference.renderer import NoChatTemplateError, Renderer
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig, RawPromptConfig, SharedPrefixConfig
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 
@@ -40,10 +40,10 @@ Prompt = tuple[Text | list[int], bool]
 class PromptTokenizer:
     """Threads may share it."""
 
-    def __init__(self, renderer: Renderer, spec: RequestSettings, model_name: str) -> None:
+    def __init__(self, renderer: Renderer, spec: Step, model_name: str) -> None:
         """Raises `ConfigError` for a chat template that cannot serve the job."""
         self._renderer, self._spec, self._model = renderer, spec, model_name
-        self._generates, self._trial = not task_of(spec).pooling, PromptBuilder(spec).trial()
+        self._generates, self._warm_up = not task_of(spec).pooling, PromptBuilder(spec).warm_up()
         self.needs_image_sizes = renderer.writes_ids
         self._can_chat = True
         try:
@@ -59,8 +59,12 @@ class PromptTokenizer:
     def _probe(self, content: Any, **arguments: Any) -> str | list[int]:
         system = self._spec.prompt_texts.get("system_prompt")
         messages = [{"role": "system", "content": system}] if system else []
-        arguments = {**(self._trial.chat_template_kwargs or {}), "continue_final_message": False, **arguments}
-        request = replace(self._trial, chat_template_kwargs=arguments)
+        arguments = {
+            **(self._warm_up.chat_template_kwargs or {}),
+            "continue_final_message": False,
+            **arguments,
+        }
+        request = replace(self._warm_up, chat_template_kwargs=arguments)
         return self._renderer.chat([*messages, {"role": "user", "content": content}], request)
 
     def _check_the_template(self) -> None:
@@ -90,7 +94,7 @@ class PromptTokenizer:
                 ) from None
 
     def _ignores_templates(self) -> bool:
-        request = replace(self._trial, chat_template=_PROBE, chat_template_kwargs=None)
+        request = replace(self._warm_up, chat_template=_PROBE, chat_template_kwargs=None)
         return self._renderer.chat([{"role": "user", "content": "Hello"}], request) != _PROBE
 
     def shows_tools(self) -> bool:

@@ -13,7 +13,7 @@ from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.inference.renderer import Renderer, TransformersRenderer
 from airflow_provider_rayllm.inference.tokenize import PromptTokenizer
 from airflow_provider_rayllm.models.fetch import local_model
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 
 Encoded = list[list[int] | RowError]
 
@@ -27,7 +27,7 @@ class TokenizerPool(Protocol):
     def close(self) -> None: ...
 
 
-def open_pool(setup: EngineSetup, spec: RequestSettings) -> TokenizerPool:
+def open_pool(setup: EngineSetup, spec: Step) -> TokenizerPool:
     """Blocks until one tokenizer has loaded, so that a wrong chat template shows before the engine starts."""
     config = spec.tokenizer_config
     # The engine needs about three cores of its own. Only long prompts keep more than four threads busy.
@@ -36,7 +36,7 @@ def open_pool(setup: EngineSetup, spec: RequestSettings) -> TokenizerPool:
     return _ActorPool(first, setup, spec, size) if config.pool == "actors" else _ThreadPool(first, size)
 
 
-def _load(setup: EngineSetup, spec: RequestSettings) -> PromptTokenizer:
+def _load(setup: EngineSetup, spec: Step) -> PromptTokenizer:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the pool is the parallelism
     model = local_model(setup.settings.model, setup.access)
     kind = TransformersRenderer if setup.encoder else Renderer
@@ -57,7 +57,7 @@ class _ThreadPool:
 
 
 class _TokenizerActor:
-    def __init__(self, setup: EngineSetup, spec: RequestSettings) -> None:
+    def __init__(self, setup: EngineSetup, spec: Step) -> None:
         self._tokenizer = _load(setup, spec)
 
     def encode(self, requests: Sequence[Request], max_model_len: int | None) -> Encoded:
@@ -67,9 +67,7 @@ class _TokenizerActor:
 class _ActorPool:
     """For tokenizers and templates that are slow in Python, which threads cannot run side by side."""
 
-    def __init__(
-        self, original: PromptTokenizer, setup: EngineSetup, spec: RequestSettings, size: int
-    ) -> None:
+    def __init__(self, original: PromptTokenizer, setup: EngineSetup, spec: Step, size: int) -> None:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -13,7 +13,7 @@ from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.errors import Cause, RayLLMError
 from airflow_provider_rayllm.job.messages import ShardFailure
 from airflow_provider_rayllm.job.work import Saved
-from airflow_provider_rayllm.planning.shard_job import ShardJob, jobs_of
+from airflow_provider_rayllm.planning.file_shard import FileShard, shards_of
 from airflow_provider_rayllm.planning.work import PartitionWork, allowed_failures
 
 log = logging.getLogger(__name__)
@@ -25,9 +25,9 @@ class TooManyFailedRowsError(RayLLMError):
 
 
 class ShardAccount:
-    def __init__(self, partition: PartitionAccount, shard: ShardJob) -> None:
-        self.partition, self.shard, self._number = partition, shard, shard.shard.number
-        self.name, self.rows = shard_name(partition.work.name, self._number), shard.shard.rows
+    def __init__(self, partition: PartitionAccount, shard: FileShard) -> None:
+        self.partition, self.shard, self._number = partition, shard, shard.planned.number
+        self.name, self.rows = shard_name(partition.work.name, self._number), shard.planned.rows
         self.totals = partition.work.saved.get(self._number, Totals())
         """What its chunks hold."""
         self.saved_rows, self.suspects = self.totals.rows, partition.work.suspects.get(self._number, [])
@@ -84,11 +84,11 @@ class PartitionAccount:
         if work.claim is None:
             self.ended = "complete"
             return
-        for job in jobs_of(
+        for shard in shards_of(
             plan, work.claim.layout, plan.files, work.claim.fence.attempt, work.claim.is_staging
         ):
-            if job.shard.number not in work.done and job.shard.number not in work.left_out:
-                self.pending[job.shard.number] = ShardAccount(self, job)
+            if shard.planned.number not in work.done and shard.planned.number not in work.left_out:
+                self.pending[shard.planned.number] = ShardAccount(self, shard)
 
     def remove(self, number: int) -> None:
         del self.pending[number]
@@ -120,7 +120,7 @@ class PartitionAccount:
             cause = causes[0][0] if causes else Cause("")
             text = f"{unfinished} of {self.shards} shards failed{where}. {cause.text}"
             return RayLLMError(text, code=cause.code or "shards_failed")
-        allowed = allowed_failures(self.work.plan.spec["max_failed_rows"], self.rows)
+        allowed = allowed_failures(self.work.plan.spec.max_failed_rows, self.rows)
         if self.totals.failed > allowed:
             causes_text = "; ".join(
                 f"{count} x {cause}" for cause, count in list(self.totals.errors.items())[:3]

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from airflow_provider_rayllm.checkpoint.layout import Layout, shard_name
 from airflow_provider_rayllm.checkpoint.plan import decode_schema
@@ -25,6 +25,7 @@ from airflow_provider_rayllm.planning.model import ResolvedModel, resolve_model
 from airflow_provider_rayllm.planning.planner import Planner
 from airflow_provider_rayllm.planning.preflight import check_run
 from airflow_provider_rayllm.planning.retry import plan_retry
+from airflow_provider_rayllm.planning.wanted import Wanted
 from airflow_provider_rayllm.planning.warnings import (
     warn_of_days_without_input,
     warn_of_repeated_ids,
@@ -37,7 +38,7 @@ from airflow_provider_rayllm.pool.meter import Meter
 from airflow_provider_rayllm.pool.placement import plan_placement
 from airflow_provider_rayllm.sources.locations import input_folders
 from airflow_provider_rayllm.spec.access import Access
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.job import Job, JobSpec
 from airflow_provider_rayllm.spec.pool import Timeouts
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
@@ -157,17 +158,13 @@ class Attempt:
 
     async def _run(self, spec: JobSpec) -> None:
         self._access.patience = spec.timeouts.storage
-        await self._open_budget(spec)
-        spec = await with_return_type(spec)
-        checked = await asyncio.to_thread(
-            check_run, self._storage, spec, self._access, self._request.task_run
-        )
-        warn_of_days_without_input(spec, checked.partitions)
-        model, scheduler = checked.model, Scheduler(spec.max_shard_retries)
-        spec = cast(JobSpec, model.spec)
-        planner = await asyncio.to_thread(
-            Planner, self._storage, spec, model.settings, model.adapters_under_root, self._request.origin
-        )
+        await self._open_budget(spec.as_job())
+        job = (await with_return_type(spec)).as_job()
+        checked = await asyncio.to_thread(check_run, self._storage, job, self._access, self._request.task_run)
+        warn_of_days_without_input(job, checked.partitions)
+        model, scheduler = checked.model, Scheduler(job.sink.max_shard_retries)
+        job = job.with_step(model.step)
+        planner = Planner(self._storage, job, Wanted.of(job, model), self._request.origin)
         new_bytes: list[int] = []
         planning = asyncio.create_task(asyncio.to_thread(planner.plan, checked.partitions, new_bytes.append))
         self._tasks.append(planning)
@@ -179,64 +176,66 @@ class Attempt:
             not planning.done()
             and new_bytes[0]
             and checked.columns_look_right
-            and not (spec.sampling_column or self._budget)
+            and not (job.step.sampling_column or self._budget)
         ):
             await asyncio.to_thread(  # the planner does so only once it has read everything
-                prove_conditional_writes, self._storage, Layout(normalize(spec.output_path)).checkpoints
+                prove_conditional_writes, self._storage, Layout(normalize(job.sink.output_path)).checkpoints
             )
-            demand = Demand(max(new_bytes[0] // _GUESSED_ROW_BYTES, spec.min_workers))
-            folders = input_folders(spec.input_paths, self._storage)
-            engines = self._start_engines(spec, model, scheduler, demand, folders)
-        tracker, upkeep = await self._track(spec, await planning, scheduler)
-        self._warn(spec, tracker)
-        await self._serve(engines or await self._engines_for(spec, tracker, model), upkeep)
+            demand = Demand(max(new_bytes[0] // _GUESSED_ROW_BYTES, job.pool.min_workers))
+            folders = input_folders(job.source.input_paths, self._storage)
+            engines = self._start_engines(job, model, scheduler, demand, folders)
+        tracker, upkeep = await self._track(job, await planning, scheduler)
+        self._warn(job, tracker)
+        await self._serve(engines or await self._engines_for(job, tracker, model), upkeep)
 
-    def _warn(self, spec: JobSpec, tracker: PartitionTracker) -> None:
+    def _warn(self, job: Job, tracker: PartitionTracker) -> None:
         partitions = [partition.work for partition in tracker.partitions]
-        warn_of_templates(spec, (work.plan for work in partitions))
-        self._id_checks.append(asyncio.create_task(warn_of_repeated_ids(self._storage, spec, partitions)))
+        warn_of_templates(job, (work.plan for work in partitions))
+        self._id_checks.append(asyncio.create_task(warn_of_repeated_ids(self._storage, job, partitions)))
         self._tasks.append(self._id_checks[-1])
 
-    async def _open_budget(self, spec: JobSpec) -> None:
-        self._price = spec.gpu_hour_price
-        if spec.max_gpu_hours:
+    async def _open_budget(self, job: Job) -> None:
+        self._price = job.budget.gpu_hour_price
+        if job.budget.max_gpu_hours:
             name = self._request.task_run
-            runs = await asyncio.to_thread(read_own_runs, self._storage, spec.output_path) if name else []
-            self._budget = Budget(spec.max_gpu_hours, [run.summary for run in runs if run.task_run == name])
+            runs = await asyncio.to_thread(read_own_runs, self._storage, job.sink.output_path) if name else []
+            self._budget = Budget(
+                job.budget.max_gpu_hours, [run.summary for run in runs if run.task_run == name]
+            )
 
     async def _engines_for(
-        self, spec: JobSpec, tracker: PartitionTracker, model: ResolvedModel
+        self, job: Job, tracker: PartitionTracker, model: ResolvedModel
     ) -> tuple[Dispatcher, asyncio.Task[None]] | None:
         """``None`` if no row needs one."""
-        publish = partial(FileWork(spec, self._access, made_by=model.description()).publish, self._storage)
+        publish = partial(FileWork(job, self._access, made_by=model.description()).publish, self._storage)
         self._meter.enter_stage("finishing")
-        await tracker.publish_if_all_is_answered(lambda job: publish(job, None, None))
+        await tracker.publish_if_all_is_answered(lambda shard: publish(shard, None, None))
         if tracker.scheduler.is_finished:
             return None
         if self._budget and (error := self._budget.error(self._status().summary)):
             raise error
-        return self._start_engines(spec, model, tracker.scheduler, *self._demand(spec, tracker))
+        return self._start_engines(job, model, tracker.scheduler, *self._demand(job, tracker))
 
     async def _retry(self, retry: RetrySpec) -> None:
         resolve = partial(resolve_model, access=self._access)
         self._access.patience = Timeouts.parse(retry.overrides.get("timeouts", {})).storage
         groups = await asyncio.to_thread(plan_retry, self._storage, retry, resolve, time.time())
-        await self._open_budget(groups[0].spec)
+        await self._open_budget(groups[0].job)
         # All at once, so that those which wait their turn are not taken for abandoned.
         tracked = [
-            await self._track(one.spec, one.partitions, Scheduler(one.spec.max_shard_retries))
+            await self._track(one.job, one.partitions, Scheduler(one.job.sink.max_shard_retries))
             for one in groups
         ]
-        for spec, (tracker, upkeep) in zip((group.spec for group in groups), tracked, strict=True):
-            self._access.patience, engines = spec.timeouts.storage, None
+        for job, (tracker, upkeep) in zip((group.job for group in groups), tracked, strict=True):
+            self._access.patience, engines = job.pool.timeouts.storage, None
             if not tracker.scheduler.is_finished:
-                model = await asyncio.to_thread(resolve_model, spec, self._access)
-                self._warn(spec, tracker)
-                engines = await self._engines_for(cast(JobSpec, model.spec), tracker, model)
+                model = await asyncio.to_thread(resolve_model, job.step, self._access)
+                self._warn(job, tracker)
+                engines = await self._engines_for(job.with_step(model.step), tracker, model)
             await self._serve(engines, upkeep)
 
     async def _track(
-        self, spec: JobSpec, partitions: list[PartitionWork], scheduler: Scheduler
+        self, job: Job, partitions: list[PartitionWork], scheduler: Scheduler
     ) -> tuple[PartitionTracker, asyncio.Task[None]]:
         tracker = PartitionTracker(partitions, scheduler)
         self._trackers.append(tracker)
@@ -250,11 +249,11 @@ class Attempt:
         if not rows and (untried := sum(one.planned.rows_untried for one in tracker.partitions)):
             log.warning("The sample holds none of the %d rows. Raise sample, or use limit.", untried)
         if any(work.claim for work in partitions) and not self._record:
-            summary, price = self._status().summary, spec.gpu_hour_price
+            summary, price = self._status().summary, job.budget.gpu_hour_price
             run = Run(
                 started_at=self._meter.started_at,
                 summary=summary,
-                model=spec.model,
+                model=job.step.model,
                 gpu_hour_price=price,
                 task_run=self._request.task_run,
             )
@@ -265,7 +264,7 @@ class Attempt:
 
     def _start_engines(
         self,
-        spec: JobSpec,
+        job: Job,
         model: ResolvedModel,
         scheduler: Scheduler,
         demand: Demand,
@@ -274,13 +273,13 @@ class Attempt:
         if self._trackers:
             self._meter.enter_stage("running")  # connecting is part of the wait for resources
         backend = self._connect()
-        work = FileWork(spec, self._access, image_folders, model.description())
+        work = FileWork(job, self._access, image_folders, model.description())
         dispatcher = Dispatcher(model, work, scheduler, self._meter)
-        if task_of(spec).gains_from_order:
+        if task_of(job.step).gains_from_order:
             dispatcher.interleaver = Interleaver(scheduler, partial(work.load, self._storage))
         dispatcher.demand.set_result(demand)
-        placement = plan_placement(spec, backend.nodes(), is_cpu_build())
-        pool = EnginePool(backend, spec, placement, dispatcher, self._meter)
+        placement = plan_placement(job.pool, backend.nodes(), is_cpu_build())
+        pool = EnginePool(backend, job.pool, placement, dispatcher, self._meter)
         self._tasks.append(asyncio.create_task(pool.run()))
         return dispatcher, self._tasks[-1]
 
@@ -298,15 +297,15 @@ class Attempt:
         self._meter.enter_stage("finishing")
         await upkeep
 
-    def _demand(self, spec: JobSpec, tracker: PartitionTracker) -> tuple[Demand, list[str]]:
+    def _demand(self, job: Job, tracker: PartitionTracker) -> tuple[Demand, list[str]]:
         """With the folders that rows may name images in."""
         rows = sum(shard.rows - shard.totals.rows for shard in tracker.pending_shards())
         plans = [partition.work.plan for partition in tracker.partitions if partition.pending]
         schemas = map(decode_schema, {plan.input_schema for plan in plans})
-        row_fields = {name for schema in schemas for name in row_sampling_fields(spec, schema)}
-        takes_images = isinstance(spec.prompt_config, MultimodalConfig)
-        paths = [plan.spec["input_path"] for plan in plans if takes_images or may_hold_messages(plan)]
-        inputs = dict.fromkeys(one for path in paths for one in ([path] if isinstance(path, str) else path))
+        row_fields = {name for schema in schemas for name in row_sampling_fields(job.step, schema)}
+        takes_images = isinstance(job.step.prompt_config, MultimodalConfig)
+        with_images = (plan for plan in plans if takes_images or may_hold_messages(plan))
+        inputs = dict.fromkeys(path for plan in with_images for path in plan.spec.input_paths)
         return Demand(max(rows, 1), row_fields), input_folders(list(inputs), self._storage)
 
     def _partitions(self) -> list[PartitionAccount]:

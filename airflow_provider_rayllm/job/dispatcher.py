@@ -71,7 +71,7 @@ class Dispatcher:
 
     def likely_setup(self, gpus: float, executor: str | None) -> EngineSetup:
         row_fields = self.demand.result().row_fields if self.demand.done() else ()
-        return self._model.engine_setup(gpus, executor, row_fields)
+        return self._model.engine_setup(self._work.pool, gpus, executor, row_fields)
 
     async def engine_setup(self, gpus: float, executor: str | None) -> EngineSetup:
         await asyncio.shield(self.demand)
@@ -111,7 +111,7 @@ class Dispatcher:
 
     async def _exchange_until_the_end(self, worker: WorkerHandle, holder: Holder) -> Report:
         gauge, engines = self._meter.add_engine(), self._meter.engines
-        patience = self._work.spec.timeouts.stall + 10
+        patience = self._work.pool.timeouts.stall + 10
         report, busy_at = Report(wanted_rows=2 * holder.lease_rows), time.monotonic()
         exchange = None
         try:

@@ -2,116 +2,89 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import compress
 
-import pyarrow as pa
-
-from airflow_provider_rayllm.checkpoint.answers import ROW, totals_of, with_bookkeeping, with_earlier_answers
-from airflow_provider_rayllm.checkpoint.chunks import Chunks
+from airflow_provider_rayllm.checkpoint.answers import ROW, totals_of, with_earlier_answers
 from airflow_provider_rayllm.checkpoint.commit import publish, published_marker
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.fence import Fence
-from airflow_provider_rayllm.checkpoint.plan import decode_schema
-from airflow_provider_rayllm.checkpoint.requests import write_requests
-from airflow_provider_rayllm.engines.protocol import EngineLimits, Request
+from airflow_provider_rayllm.engines.protocol import EngineLimits
 from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.job.work import Finished, LoadedShard, RowsMissingError, Saved
-from airflow_provider_rayllm.outputs import encode_output
-from airflow_provider_rayllm.planning.image_versions import keys_to_store
-from airflow_provider_rayllm.planning.shard_job import ShardJob
+from airflow_provider_rayllm.job.work import Finished, LoadedShard, RowsMissingError, Saved, Work
+from airflow_provider_rayllm.outputs.contract import MadeBy
+from airflow_provider_rayllm.planning.file_shard import FileShard
+from airflow_provider_rayllm.planning.shard_keys import keys_of, keys_to_store
 from airflow_provider_rayllm.spec.access import Access
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.answers import answer_table
-from airflow_provider_rayllm.tasks.prompt import PromptBuilder
+from airflow_provider_rayllm.tasks.contract import Asked
 
 
-@dataclass(frozen=True)
-class FileWork:
-    spec: JobSpec
-    access: Access
-    image_folders: Sequence[str] = ()
-    made_by: str = ""
-    """For the metadata of each Parquet file."""
+class FileWork(Work):
+    def __init__(
+        self, job: Job, access: Access, image_folders: Sequence[str] = (), made_by: str = ""
+    ) -> None:
+        super().__init__(job.step, job.pool, job.sink.checkpoint_config, access, image_folders)
+        self._made_by = MadeBy(job.step.model, made_by)
 
-    def load(self, storage: Store, job: ShardJob) -> LoadedShard:
-        columns = self.spec.columns_for_requests(job.input_columns, job.partition_values)
-        builder = PromptBuilder(self.spec, decode_schema(job.answer_schema).names, columns)
-        found = job.read(storage, self.spec, builder.columns)
-        keys = keys_to_store(
-            storage, self.spec, job, found.rows, self.image_folders, lambda: self.saved_rows(storage, job)
-        )
-        write_requests(storage, job.layout, job.key, keys)
-        place = f"{json.dumps(job.partition_values, sort_keys=True)}/{job.file.name}"
+    def load(self, storage: Store, shard: FileShard) -> LoadedShard:
+        rows = shard.read(storage, self.step)
+        found, builder, max_tokens = keys_of(rows), rows.builder, shard.planned.max_tokens
+        stored = keys_to_store(storage, self.step, shard, found, self.image_folders)
+        shard.store(storage).write_keys(shard.planned, stored)
+        file = f"{json.dumps(shard.plan.partition_values, sort_keys=True)}/{shard.file.name}"
 
-        def build(index: int) -> Request:
-            row = found.rows[index]
-            if row.error:
-                raise RowError(row.error)
-            key = f"{place}/{job.shard.slice.first_row + row.number}"
-            request = builder.build(row.cells, key, found.is_from_arrow)
-            if (job.shard.max_tokens or 0) > (request.sampling.max_tokens or float("inf")):
-                request.sampling = request.sampling.model_copy(update={"max_tokens": job.shard.max_tokens})
-            return request
+        def build(row: int) -> Asked:
+            if row in rows.errors:
+                raise RowError(rows.errors[row])
+            name = f"{file}/{rows.places[row][0] - 1}"
+            return builder.build(rows.cells[row], name, rows.is_from_arrow, found.keys[row], max_tokens)
 
-        return LoadedShard(
-            found.table,
-            build,
-            builder.warnings,
-            found.places,
-            task_of(self.spec).gains_from_order,
-            file=job.file.path,
-        )
+        reorders = task_of(self.step).gains_from_order
+        return LoadedShard(rows.table, build, builder.warnings, rows.places, reorders, shard.file.path)
 
-    def saved_rows(self, storage: Store, job: ShardJob) -> set[int]:
-        return set(_saved(storage, job)[ROW].to_pylist())
+    def saved_rows(self, storage: Store, shard: FileShard) -> set[int]:
+        return set(shard.store(storage).saved(shard.key)[ROW].to_pylist())
 
     def save(self, storage: Store, finished: list[Finished]) -> list[Saved]:
         def write(one: Finished) -> Saved:
-            table = answer_table(task_of(self.spec), decode_schema(one.shard.answer_schema), one.outcomes)
-            Chunks(storage, one.shard.chunk_folder).write(one.shard.key, table)
+            store = one.shard.store(storage)
+            table = answer_table(task_of(self.step), store.schema, one.outcomes)
+            store.chunks.write(one.shard.key, table)
             return Saved(one.shard.key, totals_of(table))
 
         return map_calls(write, finished)
 
     def publish(
-        self, storage: Store, job: ShardJob, loaded: LoadedShard | None, limits: EngineLimits | None
+        self, storage: Store, shard: FileShard, loaded: LoadedShard | None, limits: EngineLimits | None
     ) -> Marker:
+        planned, store, fence = (
+            shard.planned,
+            shard.store(storage),
+            Fence(storage, shard.layout, shard.attempt),
+        )
         # A worker may have published it and died before it could say so.
-        marker = published_marker(storage, job.layout, job.shard, job.is_staged)
-        spec, fence = self.spec, Fence(storage, job.layout, job.attempt)
+        marker = published_marker(storage, shard.layout, planned, shard.is_staged)
         if marker is None:
-            saved = _saved(storage, job)
-            if missing := job.shard.rows - saved.num_rows:
+            saved = store.saved(shard.key)
+            if missing := planned.rows - saved.num_rows:
                 fence.check()  # a newer attempt may have cleaned up
                 raise RowsMissingError(f"The checkpoint of {missing} row(s) is missing or damaged.")
-            with_errors = totals_of(saved)
-            if job.shard.max_tokens and with_errors.failed:
-                cut_off = Chunks(storage, job.chunk_folder).read(job.shard.cut_off_key, saved.schema)
-                saved = with_earlier_answers(saved, cut_off)
-            totals, answers = totals_of(saved), saved.select(decode_schema(job.answer_schema).names)
-            inputs = loaded or job.read(storage, spec)
-            data = encode_output(
-                inputs.table,
-                task_of(spec).finish(
-                    answers, lambda: limits.embedding_size if limits else len(answers[0].drop_null()[0])
-                ),
-                spec.output_format,
-                output_column=spec.output_column,
-                model=spec.model,
-                made_by=self.made_by,
+            totals = with_errors = totals_of(saved)
+            if planned.max_tokens and with_errors.failed:
+                saved = with_earlier_answers(saved, store.saved(planned.cut_off_key))
+                totals = totals_of(saved)
+            answers, inputs = saved.select(store.schema.names), loaded or shard.read(storage, self.step)
+            finished = task_of(self.step).finish(
+                answers, lambda: limits.embedding_size if limits else len(answers[0].drop_null()[0])
             )
-            failed = compress(inputs.places, saved[f"{spec.output_column}_error"].is_valid().to_pylist())
-            not_redone = (with_errors - totals).errors
-            marker = publish(fence, job.shard, job.part_name, data, totals, list(failed), not_redone)
-        if spec.checkpoint_config.cleanup_checkpoint:
-            chunks = Chunks(storage, job.chunk_folder)
-            chunks.drop(chunks.paths(job.key))
+            data = shard.plan.sink.encode(inputs.table, finished, self._made_by)
+            failed = compress(inputs.places, saved[f"{self.step.output_column}_error"].is_valid().to_pylist())
+            name, not_redone = shard.plan.part_name(planned), (with_errors - totals).errors
+            marker = publish(fence, planned, name, data, totals, list(failed), not_redone)
+        if self.checkpoints.cleanup_checkpoint:
+            store.chunks.drop(store.chunks.paths(shard.key))
         return marker
-
-
-def _saved(storage: Store, job: ShardJob) -> pa.Table:
-    return Chunks(storage, job.chunk_folder).read(job.key, with_bookkeeping(decode_schema(job.answer_schema)))

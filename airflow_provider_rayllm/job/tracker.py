@@ -15,7 +15,7 @@ from airflow_provider_rayllm.job.accounts import PartitionAccount, ShardAccount
 from airflow_provider_rayllm.job.scheduler import Scheduler
 from airflow_provider_rayllm.job.work import RowsMissingError
 from airflow_provider_rayllm.planning.completion import Completion
-from airflow_provider_rayllm.planning.shard_job import ShardJob, in_batches
+from airflow_provider_rayllm.planning.file_shard import FileShard, a_few_at_a_time
 from airflow_provider_rayllm.planning.work import PartitionWork
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.waiting import wait_at_most
@@ -50,17 +50,19 @@ class PartitionTracker:
     def pending_shards(self) -> list[ShardAccount]:
         return [shard for partition in self.partitions for shard in partition.pending.values()]
 
-    async def publish_if_all_is_answered(self, publish: Callable[[ShardJob], Marker]) -> None:
+    async def publish_if_all_is_answered(self, publish: Callable[[FileShard], Marker]) -> None:
         """It takes no engine then."""
         shards = {shard.shard.key: shard for shard in self.pending_shards()}
         if not all(shard.totals.failed < shard.totals.rows == shard.rows for shard in shards.values()):
             return
         with suppress(RowsMissingError):  # that takes an engine after all
-            for jobs in in_batches(shard.shard for shard in shards.values()):
-                for job, marker in zip(jobs, await asyncio.to_thread(map_calls, publish, jobs), strict=True):
-                    self.scheduler.drop(job.key)
-                    if not shards[job.key].partition.ended:
-                        shards[job.key].mark_published(marker)
+            for batch in a_few_at_a_time(shard.shard for shard in shards.values()):
+                for one, marker in zip(
+                    batch, await asyncio.to_thread(map_calls, publish, batch), strict=True
+                ):
+                    self.scheduler.drop(one.key)
+                    if not shards[one.key].partition.ended:
+                        shards[one.key].mark_published(marker)
 
     def _on_change(self, partition: PartitionAccount) -> None:
         while partition.pending:  # another run has it now
@@ -120,9 +122,9 @@ class PartitionTracker:
         def give_up(partition: PartitionAccount, progress: Progress) -> None:
             assert partition.work.claim
             self._record_failures(partition)
-            for job in (shard.shard for shard in partition.pending.values()):
-                if job.key in suspects:
-                    partition.work.claim.record_failure(job.shard, cause, suspects[job.key])
+            for one in (shard.shard for shard in partition.pending.values()):
+                if one.key in suspects:
+                    partition.work.claim.record_failure(one.planned, cause, suspects[one.key])
             partition.work.claim.give_up(status, progress, cause)
             partition.ended = status
 
@@ -160,7 +162,7 @@ class PartitionTracker:
     def _record_failures(self, partition: PartitionAccount) -> None:
         assert partition.work.claim
         while partition.unrecorded_failures:
-            shard = partition.unrecorded_failures[0].shard.shard
+            shard = partition.unrecorded_failures[0].shard.planned
             partition.work.claim.record_failure(shard, partition.failures[shard.number])
             partition.unrecorded_failures.pop(0)
         if partition.lost_a_worker:
@@ -189,7 +191,7 @@ class PartitionTracker:
             is_ours = not left_out or any(number not in left_out for number in partition.failures)
             partition.ended, partition.error = "failed", error if is_ours else None
             return
-        keep_chunks = not claim.plan.spec["checkpoint_config"]["cleanup_checkpoint"]
+        keep_chunks = not claim.plan.spec.checkpoint_config.cleanup_checkpoint
         claim.complete(progress, keep_chunks)
         partition.ended = "tried" if progress.is_a_trial else "complete"
         log.info(

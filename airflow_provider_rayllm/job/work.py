@@ -1,5 +1,6 @@
 """What a worker does before and after its engine. It differs between the file job and ``transform``."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -7,13 +8,16 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.documents import Place, Totals
-from airflow_provider_rayllm.engines.protocol import EngineLimits, Request
+from airflow_provider_rayllm.engines.protocol import EngineLimits
 from airflow_provider_rayllm.errors import RayLLMError, RowError, describe
 from airflow_provider_rayllm.inference.ordering import ShardOrder
 from airflow_provider_rayllm.spec.access import Access
-from airflow_provider_rayllm.spec.inference import InferenceSpec
+from airflow_provider_rayllm.spec.checkpoint import CheckpointConfig
+from airflow_provider_rayllm.spec.pool import PoolSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.storage.store import Store
 from airflow_provider_rayllm.tasks.answers import Outcome
+from airflow_provider_rayllm.tasks.contract import Asked
 
 # The most shards whose rows are sent as one. A worker holds them all, with their prompts.
 INTERLEAVED_SHARDS, INTERLEAVED_BYTES = 64, 512 * 2**20
@@ -34,7 +38,7 @@ class LoadedShard:
     def __init__(
         self,
         table: pa.Table,
-        build: Callable[[int], Request],
+        build: Callable[[int], Asked],
         warnings: Collection[str],
         places: Sequence[Place] = (),
         reorders: bool = True,
@@ -52,7 +56,7 @@ class LoadedShard:
         return f"Line {line} of {self._file}" if line else f"Row {number} of {self._file}"
 
 
-def _attempt(build: Callable[[int], Request], row: int) -> Request | RowError:
+def _attempt(build: Callable[[int], Asked], row: int) -> Asked | RowError:
     try:
         return build(row)
     except (RowError, TypeError, ValueError, RecursionError) as error:  # a cell can hold anything
@@ -74,23 +78,25 @@ class Saved:
     """For a driver that does not find them in storage."""
 
 
-class Work(Protocol):
+@dataclass
+class Work(ABC):
     """It travels to each worker, which calls it on threads."""
 
-    @property
-    def spec(self) -> InferenceSpec: ...
+    step: Step
+    pool: PoolSettings
+    checkpoints: CheckpointConfig
+    access: Access
+    image_folders: Sequence[str] = ()
 
-    @property
-    def access(self) -> Access: ...
-
-    @property
-    def image_folders(self) -> Sequence[str]: ...
-
+    @abstractmethod
     def load(self, storage: Store, shard: Any) -> LoadedShard: ...
 
+    @abstractmethod
     def saved_rows(self, storage: Store, shard: Any) -> set[int]: ...
 
+    @abstractmethod
     def save(self, storage: Store, finished: list[Finished]) -> list[Saved]: ...
 
+    @abstractmethod
     def publish(self, storage: Store, shard: Any, loaded: LoadedShard | None, limits: EngineLimits) -> Any:
         """Every row is saved. ``loaded`` are the shard's rows, if the worker still has them."""

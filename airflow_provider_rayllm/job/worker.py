@@ -16,10 +16,9 @@ from airflow_provider_rayllm.engines.protocol import (
     EngineDiedError,
     EngineLimits,
     EngineSetup,
-    Request,
 )
 from airflow_provider_rayllm.errors import RayLLMError, RowError, StorageError, code_of, describe
-from airflow_provider_rayllm.inference.pipeline import Batch, pipeline_for
+from airflow_provider_rayllm.inference.pipeline import Batch, Pipeline
 from airflow_provider_rayllm.inference.watchdog import StalledError
 from airflow_provider_rayllm.inference.window import lease_rows
 from airflow_provider_rayllm.job.compatibility import installed_versions
@@ -41,6 +40,7 @@ from airflow_provider_rayllm.pool.meter import Gauges
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.storage.store import RefusedError
 from airflow_provider_rayllm.tasks.answers import Outcome
+from airflow_provider_rayllm.tasks.contract import Asked
 from airflow_provider_rayllm.waiting import wait_at_most
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class _OpenShard:
 @dataclass
 class _Running:
     lease: Lease
-    rows: list[tuple[int, int, Request | RowError]] = field(default_factory=list)
+    rows: list[tuple[int, int, Asked | RowError]] = field(default_factory=list)
     """Position, row number and request."""
     unfinished: int = 0
 
@@ -83,17 +83,15 @@ class Worker:
         self._closing = AsyncExitStack()
 
     async def assign(self, work: Work) -> None:
-        self._work, self._threads = work, StorageThreads(work.access, work.spec.timeouts)
+        self._work, self._threads = work, StorageThreads(work.access, work.pool.timeouts)
         self._closing.callback(self._threads.close)
-        self._saver = Saver(
-            work.spec.checkpoint_config, partial(self._threads.run, work.save), self._on_saved
-        )
+        self._saver = Saver(work.checkpoints, partial(self._threads.run, work.save), self._on_saved)
 
     async def start(self, setup: EngineSetup) -> EngineLimits | EngineFailure:
-        spec = self._work.spec
+        work = self._work
         try:
-            self._pipeline = pipeline_for(
-                setup, spec, spec.timeouts, self._work.image_folders, self._warm_engine
+            self._pipeline = Pipeline(
+                setup, work.step, work.pool.timeouts, work.image_folders, self._warm_engine
             )
             self._closing.push_async_callback(self._pipeline.close)
             await self._pipeline.start()
@@ -205,7 +203,7 @@ class Worker:
     async def _feed(self) -> None:
         pipeline = self._pipeline
         # This bounds what a crash can cost: the rows in flight, and one checkpoint's worth.
-        at_risk = pipeline.window.size + self._work.spec.checkpoint_config.checkpoint_frequency
+        at_risk = pipeline.window.size + self._work.checkpoints.checkpoint_frequency
 
         def must_wait() -> bool:
             return self._saver.rows + pipeline.window.rows >= at_risk

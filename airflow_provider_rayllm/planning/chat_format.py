@@ -18,8 +18,8 @@ from airflow_provider_rayllm.models.fetch import cache_folder, without_weights
 from airflow_provider_rayllm.models.identity import ModelIdentity
 from airflow_provider_rayllm.planning.fingerprint import CHAT_FORMAT, NEWER_CHAT_FORMAT, NO_GENERATION_PROMPT
 from airflow_provider_rayllm.spec.access import Access
-from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.prompts import RawPromptConfig
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.storage.router import Storage
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
@@ -33,7 +33,7 @@ _ASKS_FOR_THINKING = {"thinking", "enable_thinking", "reasoning_effort"}
 _CHAT = (("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "Q"))
 
 
-def chat_format(spec: InferenceSpec, identity: ModelIdentity, access: Access) -> dict[str, Any]:
+def chat_format(spec: Step, identity: ModelIdentity, access: Access) -> dict[str, Any]:
     """What to add to the settings that change answers."""
     config = spec.prompt_config
     if isinstance(config, RawPromptConfig):
@@ -48,11 +48,11 @@ def chat_format(spec: InferenceSpec, identity: ModelIdentity, access: Access) ->
         )
     if config and config.chat_template:
         return {}
-    trial = PromptBuilder(spec).trial()
-    if not (trial.messages or trial.chat_if_possible) or not _has_own_format(spec, identity, access):
+    warm_up = PromptBuilder(spec).warm_up()
+    if not (warm_up.messages or warm_up.chat_if_possible) or not _has_own_format(spec, identity, access):
         return {}
     try:
-        text = _sample_chat(EngineSetup(spec, access, revision=identity.revision), identity, trial)
+        text = _sample_chat(EngineSetup(spec, access, revision=identity.revision), identity, warm_up)
     except Exception as error:  # a head node need not have vLLM
         log.warning(
             "The job's driver cannot tell whether this vLLM writes the model's chats as the one that made "
@@ -60,38 +60,38 @@ def chat_format(spec: InferenceSpec, identity: ModelIdentity, access: Access) ->
             describe(error),
         )
         return {}
-    return {CHAT_FORMAT: text} | ({NEWER_CHAT_FORMAT: True} if _is_newer(text, trial) else {})
+    return {CHAT_FORMAT: text} | ({NEWER_CHAT_FORMAT: True} if _is_newer(text, warm_up) else {})
 
 
-def _is_newer(text: str, trial: Request) -> bool:
+def _is_newer(text: str, warm_up: Request) -> bool:
     """Since 0.26, DeepSeek V4 has come to think unasked, and to be told another effort."""
-    is_asked = _ASKS_FOR_THINKING & {*(trial.chat_template_kwargs or ())}
+    is_asked = _ASKS_FOR_THINKING & {*(warm_up.chat_template_kwargs or ())}
     has_changed = "Reasoning Effort:" in text or (text.endswith("<think>") and not is_asked)
     return has_changed and not (version() or "").startswith("0.26.")
 
 
-def _has_template(spec: InferenceSpec, identity: ModelIdentity, access: Access) -> bool:
+def _has_template(spec: Step, identity: ModelIdentity, access: Access) -> bool:
     in_the_tokenizer = ModelConfig(spec, identity, access).file("tokenizer_config.json").get("chat_template")
     return bool(in_the_tokenizer) or any(name.startswith("chat_template.") for name in identity.files)
 
 
-def _has_own_format(spec: InferenceSpec, identity: ModelIdentity, access: Access) -> bool:
+def _has_own_format(spec: Step, identity: ModelIdentity, access: Access) -> bool:
     if (mode := spec.vllm_kwargs.get("tokenizer_mode", "auto")) != "auto":
         return mode not in ("hf", "slow")
     architectures = ModelConfig(spec, identity, access).values.get("architectures") or ()
     return identity.has_own_format or any(map(OWN_FORMATS.match, architectures))
 
 
-def _sample_chat(setup: EngineSetup, identity: ModelIdentity, trial: Request) -> str:
+def _sample_chat(setup: EngineSetup, identity: ModelIdentity, warm_up: Request) -> str:
     """Kept on this node's disk, since importing vLLM takes longer than a warm engine's whole start."""
-    key = digest([version(), identity.fingerprint, setup.settings.vllm_kwargs, trial.chat_template_kwargs])
+    key = digest([version(), identity.fingerprint, setup.settings.vllm_kwargs, warm_up.chat_template_kwargs])
     file, storage = str(cache_folder().with_name("chats") / key), Storage()
     with suppress(RayLLMError):
         if found := storage.read(file):
             return found[0].decode()
     with without_weights(setup.settings.model, setup.access) as model:
         renderer = Renderer(setup, model, has_own_template=False)
-        chat = renderer.chat([{"role": role, "content": text} for role, text in _CHAT], trial)
+        chat = renderer.chat([{"role": role, "content": text} for role, text in _CHAT], warm_up)
     text = chat if isinstance(chat, str) else renderer.tokenizer.decode(chat, skip_special_tokens=False)
     with suppress(RayLLMError):
         storage.write(file, text.encode())

@@ -29,7 +29,7 @@ class CommitQueue:
             if claim in self._committed:
                 return
             self._waiting.pop(claim, None)
-            storage, table = claim.fence.storage, OutputTable.parse(claim.plan.spec["output_table"])
+            storage, table = claim.fence.storage, OutputTable.parse(claim.plan.spec.output_table)
             if others := self._take_along(claim, done):
                 try:
                     TableCommits(storage, table).commit([(claim, done), *others])
@@ -42,7 +42,7 @@ class CommitQueue:
         others: list[Finished] = []
         room = _SHARED_BYTES - _size(done)
         for other, markers in self._waiting.copy().items():
-            if other.plan.spec["output_table"] == claim.plan.spec["output_table"] and _size(markers) <= room:
+            if other.plan.spec.output_table == claim.plan.spec.output_table and _size(markers) <= room:
                 room -= _size(markers)
                 others.append((other, self._waiting.pop(other)))
         return others

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from airflow_provider_rayllm.checkpoint.claim import Claim
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.fence import SupersededError
-from airflow_provider_rayllm.checkpoint.plan import decode_schema
 from airflow_provider_rayllm.errors import RayLLMError
-from airflow_provider_rayllm.outputs import encode_output
+from airflow_provider_rayllm.outputs.contract import MadeBy
 from airflow_provider_rayllm.planning.commit_queue import CommitQueue
-from airflow_provider_rayllm.planning.shard_job import written_columns
 from airflow_provider_rayllm.storage.paths import join
 
 
@@ -22,7 +20,7 @@ class Completion:
         plan = claim.plan
         if plan.empty_part:
             claim.fence.write(join(claim.layout.folder, plan.empty_part), _without_rows(claim))
-        if plan.spec.get("output_table") and not plan.selection.is_a_trial:
+        if plan.spec.output_table and not plan.selection.is_a_trial:
             try:
                 self._commits.commit(claim, done)
             except SupersededError:
@@ -36,13 +34,5 @@ class Completion:
 
 def _without_rows(claim: Claim) -> bytes:
     plan = claim.plan
-    inputs = written_columns(
-        decode_schema(plan.input_schema), plan.partition_values, plan.selection, claim.layout
-    )
-    return encode_output(
-        inputs.empty_table(),
-        decode_schema(plan.answer_schema).empty_table(),
-        plan.spec["output_format"],
-        output_column=plan.spec["output_column"],
-        model=plan.spec["model"],
-    )
+    inputs, answers = plan.written_columns(claim.layout).empty_table(), claim.store.schema.empty_table()
+    return plan.sink.encode(inputs, answers, MadeBy(plan.spec.model))

@@ -8,7 +8,7 @@ from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import published_plan, read_output_state
 from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import ConfigError, StaleOutputError
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.sink import SinkSettings
 from airflow_provider_rayllm.status.partitions import checkpointed_folders
 from airflow_provider_rayllm.storage.paths import join, normalize
 from airflow_provider_rayllm.storage.router import map_calls
@@ -20,12 +20,12 @@ Output = tuple[Layout, Plan]
 
 
 def earlier_outputs(
-    storage: Store, spec: JobSpec, own: set[Layout], changes: Callable[[Plan], list[str]]
+    storage: Store, sink: SinkSettings, own: set[Layout], changes: Callable[[Plan], list[str]]
 ) -> tuple[list[Output], str]:
     """The partitions under ``reuse_from`` that have this job's settings, and a mark for how far they are."""
     usable: dict[Layout, Plan] = {}
     complete = set[Layout]()
-    for path in map(normalize, spec.reuse_paths):
+    for path in map(normalize, sink.reuse_paths):
         layouts = [Layout(join(path, name)) for name in checkpointed_folders(storage, path)]
         if not layouts and (storage.stat(path) or storage.list_folder(path).files):
             raise ConfigError(
@@ -46,7 +46,7 @@ def earlier_outputs(
                 f"reuse_from: the answers in {layout.folder} have other settings, and do not count. "
                 "What differs:\n" + "".join(f"  {change}\n" for change in found)
             )
-            if len(other) == len(plans) and not spec.overwrite:
+            if len(other) == len(plans) and not sink.overwrite:
                 raise StaleOutputError(f"{text}To pay for new answers, set overwrite=True or drop that path.")
             log.warning("%sThat holds for %d of its %d partition(s).", text, len(other), len(plans))
         usable |= {layout: plan for layout, plan in plans.items() if layout not in other}

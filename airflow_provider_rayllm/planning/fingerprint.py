@@ -7,8 +7,8 @@ from typing import Any
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.spec import runtime_env
 from airflow_provider_rayllm.spec.base import Effect, Settings
-from airflow_provider_rayllm.spec.inference import InferenceSpec
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.spec.template import Template, root_of
 
 # Lists of vLLM's harmless arguments, so that one we have never heard of counts as a change.
@@ -73,7 +73,7 @@ _STRUCTURE = "sampling_params.structured_outputs"
 _FIELD_ORDER = f"{_STRUCTURE} (the order of the schema's fields)"
 
 
-def answer_settings(spec: InferenceSpec, model: str, adapters: Mapping[str, str]) -> dict[str, Any]:
+def answer_settings(spec: Step, model: str, adapters: Mapping[str, str]) -> dict[str, Any]:
     """One flat mapping. ``model`` and ``adapters`` are fingerprints of content, so a move changes nothing.
 
     Defaults are left out, so a release that adds a setting keeps every stored fingerprint.
@@ -95,10 +95,13 @@ def answer_settings(spec: InferenceSpec, model: str, adapters: Mapping[str, str]
         settings.pop("lora_config.path", None)  # it is among the adapters
         fields = {"column": lora.column, "root": lora.root, "adapters": dict(adapters)}
         settings |= {f"lora_config.{name}": value for name, value in fields.items()}
-    if isinstance(spec, JobSpec):
-        settings["output_format"] = spec.output_format
     stored: dict[str, Any] = json.loads(json.dumps(settings))  # as it will be read back
     return stored
+
+
+def layout_settings(job: Job) -> dict[str, Any]:
+    """What a job's source and sink add to its step's."""
+    return dict(_changed_answer_fields(job.source), output_format=job.sink.output_format)
 
 
 def _changed_answer_fields(settings: Settings, group: str = "") -> Iterator[tuple[str, Any]]:

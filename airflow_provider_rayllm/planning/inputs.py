@@ -13,7 +13,8 @@ from airflow_provider_rayllm.planning.snapshots import table_partitions
 from airflow_provider_rayllm.sources.columns import find_column
 from airflow_provider_rayllm.sources.contract import InputPartition, Source, source_at, source_of
 from airflow_provider_rayllm.sources.tables.source import TableSource
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.spec.source import SourceSettings
 from airflow_provider_rayllm.storage.paths import is_within, normalize
 from airflow_provider_rayllm.storage.store import FileInfo, Store
 
@@ -21,34 +22,36 @@ from airflow_provider_rayllm.storage.store import FileInfo, Store
 _fingerprints = WeakKeyDictionary[Store, dict[FileInfo, str]]()
 
 
-def find_input(storage: Store, spec: JobSpec, task_run: str | None = None) -> list[InputPartition]:
-    output, inputs = normalize(spec.output_path), [normalize(path) for path in spec.input_paths]
+def find_input(storage: Store, job: Job, task_run: str | None = None) -> list[InputPartition]:
+    output, inputs = normalize(job.sink.output_path), [normalize(path) for path in job.source.input_paths]
     if output in inputs:
         raise ConfigError(f"output_path is the input, {output}. Choose another folder for the answers.")
     if storage.stat(output):
         raise ConfigError(f"output_path must be a folder, but {output} is a file. Choose another.")
-    table = spec.output_table and spec.output_table.path and normalize(spec.output_table.path)
+    table = job.sink.output_table and job.sink.output_table.path and normalize(job.sink.output_table.path)
     if table and (table in inputs or is_within(table, output) or is_within(output, table)):
         raise ConfigError(f"output_table needs a folder apart from the input and the output, not {table}.")
-    source = source_at(storage, spec.input_paths, spec.input_options)
+    source = source_at(storage, job.source.input_paths, job.source.input_options)
     if isinstance(source, TableSource):
-        return table_partitions(source, spec, task_run)
-    ours = [normalize(path) for path in (spec.output_path, spec.checkpoint_config.path, table) if path]
+        return table_partitions(source, job, task_run)
+    ours = [
+        normalize(path) for path in (job.sink.output_path, job.sink.checkpoint_config.path, table) if path
+    ]
     exclude = [folder for folder in ours if not any(is_within(path, folder) for path in inputs)]
-    return without_own_output(list_input(storage, spec, exclude), output)
+    return without_own_output(list_input(storage, job.source, exclude), output)
 
 
-def list_input(storage: Store, spec: JobSpec, exclude: Sequence[str] = ()) -> list[InputPartition]:
-    source = source_at(storage, spec.input_paths, spec.input_options)
-    partitions = source.partitions(spec.input_paths, spec.input_options, spec.partitions, exclude)
-    return partitions[::-1] if spec.partition_order == "descending" else partitions
+def list_input(storage: Store, settings: SourceSettings, exclude: Sequence[str] = ()) -> list[InputPartition]:
+    paths, options = settings.input_paths, settings.input_options
+    partitions = source_at(storage, paths, options).partitions(paths, options, settings.partitions, exclude)
+    return partitions[::-1] if settings.partition_order == "descending" else partitions
 
 
 def may_hold_messages(plan: Plan) -> bool:
     """Whether the input column is more than plain text."""
     schema = decode_schema(plan.input_schema)
-    name = find_column(plan.spec["input_column"] or "", schema.names)
-    is_json = plan.spec.get("input_is_json") or any(file.dialect.get("openai_batch") for file in plan.files)
+    name = find_column(plan.spec.input_column, schema.names)
+    is_json = plan.spec.input_is_json or any(file.dialect.get("openai_batch") for file in plan.files)
     return bool(is_json or (name and pa.types.is_nested(schema.field(name).type)))
 
 

@@ -18,20 +18,20 @@ from airflow_provider_rayllm.planning.fingerprint import CONTENT_OF, answer_sett
 from airflow_provider_rayllm.planning.named_files import engine_marks, helper_marks
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.engine import EngineSettings
-from airflow_provider_rayllm.spec.inference import InferenceSpec
+from airflow_provider_rayllm.spec.pool import PoolSettings
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.prompt import check_prompt
 
 log = logging.getLogger(__name__)
 
-Spec = TypeVar("Spec", bound=InferenceSpec)
+Spec = TypeVar("Spec", bound=Step)
 
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    spec: InferenceSpec
+    step: Step
     """With the settings that the model decides, such as the labels of its head."""
     access: Access
     identity: ModelIdentity
@@ -45,13 +45,13 @@ class ResolvedModel:
 
     def description(self) -> str:
         """What made an answer, as JSON."""
-        made_by = {"model": self.spec.model, "revision": self.identity.revision, "settings": self.settings}
+        made_by = {"model": self.step.model, "revision": self.identity.revision, "settings": self.settings}
         return json.dumps(made_by)
 
     def engine_setup(
-        self, gpus: float, executor: str | None, row_fields: Collection[str] = ()
+        self, pool: PoolSettings, gpus: float, executor: str | None, row_fields: Collection[str] = ()
     ) -> EngineSetup:
-        spec, lora = self.spec, self.spec.lora_config
+        spec, lora = self.step, self.step.lora_config
         needs = _needs(spec, row_fields)
         if lora:
             needs = replace(
@@ -68,14 +68,14 @@ class ResolvedModel:
             revision=self.identity.revision,
             weight_bytes=self.identity.weight_bytes,
             grammar_context_bytes=self.grammar_context_bytes,
-            cpus=None if gpus else spec.cpus_per_worker,
-            workers=1 if gpus else spec.max_workers,
+            cpus=None if gpus else pool.cpus_per_worker,
+            workers=1 if gpus else pool.max_workers,
             encoder=self.encoder,
             fingerprint=" ".join([self.identity.fingerprint, *named]),
         )
 
 
-def _needs(spec: RequestSettings, row_fields: Collection[str] = ()) -> EngineNeeds:
+def _needs(spec: Step, row_fields: Collection[str] = ()) -> EngineNeeds:
     prompt = spec.prompt_config
     max_images = prompt.max_images_per_row if isinstance(prompt, MultimodalConfig) else 0
     return replace(task_of(spec).needs(row_fields), max_images=max_images)
@@ -88,7 +88,7 @@ def fit_to_the_model(spec: Spec, identity: ModelIdentity, access: Access) -> tup
     return spec, None if spec.lora_config else encoder_for(config, _needs(spec))
 
 
-def resolve_model(spec: InferenceSpec, access: Access) -> ResolvedModel:
+def resolve_model(spec: Step, access: Access) -> ResolvedModel:
     """Raises `ConfigError` for whatever is wrong about the model that shows without loading it."""
     check_prompt(spec)
     needs, encoder = _needs(spec), None
@@ -114,7 +114,7 @@ def resolve_model(spec: InferenceSpec, access: Access) -> ResolvedModel:
             "(vllm-project/vllm#49694). Use 'ngram'."
         )
     return ResolvedModel(
-        spec=spec,
+        step=spec,
         access=access,
         identity=identity,
         settings=settings,

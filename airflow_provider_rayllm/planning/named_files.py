@@ -12,14 +12,14 @@ from airflow_provider_rayllm.models.sources import WEIGHT_SUFFIXES, kind_of, mod
 from airflow_provider_rayllm.planning.fingerprint import CONTENT_OF
 from airflow_provider_rayllm.spec import code
 from airflow_provider_rayllm.spec.access import Access
-from airflow_provider_rayllm.spec.inference import InferenceSpec
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.storage.paths import normalize
 from airflow_provider_rayllm.storage.router import Storage
 
 log = logging.getLogger(__name__)
 
 
-def helper_marks(spec: InferenceSpec) -> dict[str, str]:
+def helper_marks(spec: Step) -> dict[str, str]:
     """They do not travel, so the copies on this process's path are the ones that the function gets."""
     if spec.row_function is None:
         return {}
@@ -30,7 +30,7 @@ def helper_marks(spec: InferenceSpec) -> dict[str, str]:
     }
 
 
-def engine_marks(spec: InferenceSpec, access: Access) -> dict[str, str]:
+def engine_marks(spec: Step, access: Access) -> dict[str, str]:
     marks = {}
     for name, source, revision in _named_by(spec.vllm_kwargs):
         if source == spec.model:

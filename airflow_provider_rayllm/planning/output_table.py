@@ -92,7 +92,7 @@ class TableCommits:
         foreign = (
             rows if owner is None else TableContents(self._storage, target, partition).count_foreign_rows()
         )
-        if foreign and not partition.plan.spec["overwrite"]:
+        if foreign and not partition.plan.spec.overwrite:
             raise StaleOutputError(
                 f"output_table: {folder} would delete {foreign} row(s) of {name} that did not come from it, "
                 "or were edited there. To keep them, move them to another table or partition, or choose "

@@ -13,7 +13,7 @@ from airflow_provider_rayllm.sources.contract import InputPartition, source_at
 from airflow_provider_rayllm.sources.files.names import MAY_BE_PROMPTS, may_lack_a_header
 from airflow_provider_rayllm.sources.filters import column_of
 from airflow_provider_rayllm.spec.access import Access
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.storage.paths import parent_of
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
@@ -32,13 +32,13 @@ class CheckedRun:
     """If not, another file or a later record may have the column. Planning reads them all, and decides."""
 
 
-def check_run(storage: Store, spec: JobSpec, access: Access, task_run: str | None = None) -> CheckedRun:
+def check_run(storage: Store, job: Job, access: Access, task_run: str | None = None) -> CheckedRun:
     """Raises for a wrong path, column, model or setting. It takes a second, and writes nothing."""
-    partitions = find_input(storage, spec, task_run)
-    if not spec.is_a_trial:
+    partitions = find_input(storage, job, task_run)
+    if not job.source.is_a_trial:
         _refuse_unfinished_input(storage, partitions)
-    look_right = columns_look_right(storage, spec, partitions)
-    return CheckedRun(partitions, resolve_model(spec, access), look_right)
+    look_right = columns_look_right(storage, job, partitions)
+    return CheckedRun(partitions, resolve_model(job.step, access), look_right)
 
 
 def _refuse_unfinished_input(storage: Store, partitions: list[InputPartition]) -> None:
@@ -69,13 +69,13 @@ def _why_unfinished(storage: Store, layout: Layout) -> str | None:
     return None
 
 
-def columns_look_right(storage: Store, spec: JobSpec, partitions: list[InputPartition]) -> bool:
-    source = source_at(storage, spec.input_paths, spec.input_options)
+def columns_look_right(storage: Store, job: Job, partitions: list[InputPartition]) -> bool:
+    source = source_at(storage, job.source.input_paths, job.source.input_options)
     files = [(partition, file.info) for partition in partitions for file in partition.files]
     for partition, file in files[:1]:
         try:
-            if columns := source.peek_columns(file, spec.input_options, spec.needed_columns):
-                check_columns(spec, columns, partition)
+            if columns := source.peek_columns(file, job.source.input_options, job.step.needed_columns):
+                check_columns(job, columns, partition)
         except ConfigError:
             # Our own file for an empty day has only the columns that were known that day.
             if len(files) == 1 and file.size <= _SEEN_WHOLE_BYTES and not is_part(file.path):
@@ -100,15 +100,17 @@ def require_columns(wanted: list[str], available: list[str], partition: InputPar
         ) from None
 
 
-def check_columns(spec: JobSpec, columns: list[str], partition: InputPartition) -> None:
+def check_columns(job: Job, columns: list[str], partition: InputPartition) -> None:
     available = list(dict.fromkeys([*columns, *partition.values]))
-    require_columns(Placeholders(spec, available).columns, available, partition)
-    for name, _, _ in (condition for group in spec.filters or () for condition in group):
+    require_columns(Placeholders(job.step, available).columns, available, partition)
+    for name, _, _ in (condition for group in job.source.filters or () for condition in group):
         column_of(name, available)
-    if spec.output_format != "openai":
+    if not job.step.writes_whole_replies:
         written = (
-            available if spec.keep_columns is None else match_columns(spec.keep_columns, available).values()
+            available
+            if job.source.keep_columns is None
+            else match_columns(job.source.keep_columns, available).values()
         )
-        refuse_clashes(written, answer_schema(spec))
+        refuse_clashes(written, answer_schema(job.step))
     elif not {"custom_id", "id"} & set(available):
         raise ConfigError("output_format='openai' names each result by custom_id or id. Add such a column.")

@@ -8,32 +8,27 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress
-from typing import Any
+from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 
+from airflow_provider_rayllm.checkpoint.answer_index import MISSING, AnswerIndex
+from airflow_provider_rayllm.checkpoint.answer_store import KEY, AnswerStore
 from airflow_provider_rayllm.checkpoint.answers import as_saved
-from airflow_provider_rayllm.checkpoint.chunks import Chunks
 from airflow_provider_rayllm.checkpoint.layout import Layout
-from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, SetAside, decode_schema
-from airflow_provider_rayllm.checkpoint.requests import write_requests
+from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, SetAside, Shard
 from airflow_provider_rayllm.engines.protocol import Request
-from airflow_provider_rayllm.planning.answer_index import AnswerIndex
-from airflow_provider_rayllm.planning.diff import PlanDiff
+from airflow_provider_rayllm.errors import InputError
+from airflow_provider_rayllm.planning.decide import Decision
 from airflow_provider_rayllm.planning.earlier_outputs import Output
-from airflow_provider_rayllm.planning.image_versions import keys_to_look_up
-from airflow_provider_rayllm.planning.shard_job import ShardJob, in_batches
-from airflow_provider_rayllm.planning.stored_answers import (
-    Answers,
-    good_answers,
-    read_set_aside,
-    write_set_aside,
-)
+from airflow_provider_rayllm.planning.file_shard import FileShard, a_few_at_a_time, shards_of
+from airflow_provider_rayllm.planning.shard_keys import ShardKeys, keys_of, keys_to_look_up
 from airflow_provider_rayllm.planning.wanted import Wanted
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
 from airflow_provider_rayllm.tasks import task_of
@@ -45,73 +40,77 @@ _ROWS_AT_ONCE = 512
 
 @dataclass
 class _Offer:
-    answers: Iterable[Answers]
+    answers: Iterable[pa.Table]
     made: SetAside
     """What they were made with, and what they are stored as if they are left over."""
+    store: AnswerStore
     owner: Layout | None
     """``None`` for another output, which is only read."""
     is_stored: bool = False
     """They were set aside before."""
+    tables: list[int] = field(default_factory=list)
+    """Their numbers in the index."""
     taken: int = 0
-
-    def __post_init__(self) -> None:
-        self.column = decode_schema(self.made.answer_schema).names[0]
 
 
 class Reuse:
-    def __init__(self, storage: Store, spec: JobSpec, wanted: Wanted, diffs: list[PlanDiff]) -> None:
-        self._storage, self._spec, self._wanted, self._diffs = storage, spec, wanted, diffs
-        self._task = task_of(spec)
+    def __init__(self, storage: Store, job: Job, wanted: Wanted, decisions: list[Decision]) -> None:
+        self._storage, self._job, self._wanted, self._decisions = storage, job, wanted, decisions
+        self._task, self._offer_of_table = task_of(job.step), list[_Offer]()
         self.rows_in, self.rows_from = Counter[Layout](), Counter[Layout | None]()
         """How many answers each partition got, and how many of those that it replaces were used."""
-        self.set_aside = {diff.found.layout: list(diff.set_aside) for diff in diffs}
+        self.set_aside = {one.layout: list(one.set_aside) for one in decisions}
         """For each partition's next plan."""
 
-    def carry_over(self, jobs: list[ShardJob], earlier: list[Output]) -> None:
+    def carry_over(self, shards: list[FileShard], earlier: list[Output]) -> None:
         offers = []
         for offer in self._own_offers():
             holds = not self._wanted.other_requests(offer.made)
-            if holds and not self._spec.checkpoint_config.resume_from_checkpoint:
+            if holds and not self._job.sink.checkpoint_config.resume_from_checkpoint:
                 self._forget(offer)  # the user wants others in their place
-            elif holds and jobs:
+            elif holds and shards:
                 offers.append(offer)
             elif not offer.is_stored:
                 self._store(offer, offer.answers)
-        if jobs and earlier:
+        if shards and earlier:
             offers += self._earlier_offers(earlier, offers)
         if not offers:
             return
-        with AnswerIndex() as index:
-            for number, offer in enumerate(offers):
-                for requests, answers in offer.answers:
-                    index.add(number, requests, answers)
-            index.seal()
-            for batch in in_batches(jobs):
-                keys = map_calls(partial(keys_to_look_up, self._storage, self._spec), batch)
-                taken = [self._take(index, offers, *pair) for pair in zip(batch, keys, strict=True)]
-                map_calls(self._write, taken)
-            for number, offer in enumerate(offers):
-                if offer.owner and (offer.taken or not offer.is_stored):
-                    self._forget(offer)
-                    self._store(offer, index.unused(number, decode_schema(offer.made.answer_schema)))
+        index = AnswerIndex(self._numbered(offers))
+        for batch in a_few_at_a_time(shards):
+            keys = map_calls(partial(keys_to_look_up, self._storage, self._job), batch)
+            map_calls(self._write, [self._take(index, *pair) for pair in zip(batch, keys, strict=True)])
+        for offer in offers:
+            if offer.owner and (offer.taken or not offer.is_stored):
+                self._forget(offer)
+                self._store(offer, map(index.unused, offer.tables))
+
+    def _numbered(self, offers: list[_Offer]) -> Iterator[pa.Table]:
+        for offer in offers:
+            for table in offer.answers:
+                offer.tables.append(len(self._offer_of_table))
+                self._offer_of_table.append(offer)
+                yield table
 
     def _own_offers(self) -> Iterator[_Offer]:
         """What is about to leave comes first, and then what left last."""
-        for diff in self._diffs:
-            if (old := diff.found.plan) and (diff.replaced_files() or diff.has_spare_answers):
-                yield self._offer(diff.found.layout, old, diff.replaced_files(), diff.found.layout)
-            if old and (plan := diff.given_up):
+        stored = [(one, plan) for one in self._decisions if (plan := one.found.plan)]
+        for one, old in stored:
+            if one.replaced_files() or one.has_spare_answers:
+                yield self._offer(one.layout, old, one.replaced_files(), one.layout)
+            if plan := one.given_up:
                 shared = {shard.key for _, shard in old.shards()}
-                yield self._offer(diff.found.layout, plan, plan.files_without(shared), diff.found.layout)
-        for diff in self._diffs:
-            for made in reversed(diff.set_aside):
-                answers = read_set_aside(self._storage, diff.found.layout, made)
-                yield _Offer(answers, made, diff.found.layout, is_stored=True)
+                yield self._offer(one.layout, plan, plan.files_without(shared), one.layout)
+        for one, old in stored:
+            for made in reversed(one.set_aside):
+                store = AnswerStore(self._storage, one.layout, old)
+                yield _Offer(store.replaced.each(made.key), made, store, one.layout, is_stored=True)
 
     def _offer(self, layout: Layout, plan: Plan, files: list[PlannedFile], owner: Layout | None) -> _Offer:
         if not all(file.is_reusable for file in files):
             log.warning("The answers of the first release are not reused, since it sent other prompts.")
-        spec = None if self._wanted.other_requests(plan) else self._spec
+        store = AnswerStore(self._storage, layout, plan)
+        answers = store.reusable(files, partial(self._keys_of_input, layout, plan))
         made = SetAside(
             key="",
             settings=plan.settings,
@@ -119,83 +118,96 @@ class Reuse:
             answer_schema=plan.answer_schema,
             replaced_at=time.time(),
         )
-        return _Offer(good_answers(self._storage, layout, plan, files, spec), made, owner)
+        return _Offer(chain(answers, store.chunks.each(plan.spare) if plan.spare else ()), made, store, owner)
+
+    def _keys_of_input(self, layout: Layout, plan: Plan, file: PlannedFile, one: Shard) -> list[bytes] | None:
+        """For a shard that has lost its file of keys. Only a step that asks the same can make them."""
+        if not self._wanted.other_requests(plan):
+            (shard,) = shards_of(plan, layout, [file.model_copy(update={"shards": [one]})])
+            with suppress(InputError):
+                return keys_of(shard.read(self._storage, self._job.step)).keys
+        return None
 
     def _earlier_offers(self, earlier: list[Output], own: list[_Offer]) -> list[_Offer]:
         """Without the samples that this output has copied from them already."""
-        offers = [self._offer(layout, plan, plan.files, None) for layout, plan in earlier]
-        if self._task.is_repeatable(Request(self._spec.sampling_params)) and not self._spec.sampling_column:
+        offers, step = (
+            [self._offer(layout, plan, plan.files, None) for layout, plan in earlier],
+            self._job.step,
+        )
+        is_repeatable = self._task.is_repeatable(Request(step.sampling_params))
+        if is_repeatable and not (step.sampling_column or step.row_function):
             return offers
         held = Counter[tuple[bytes, int]]()
 
-        def noted(answers: Iterable[Answers]) -> Iterator[Answers]:
-            for one in answers:
-                held.update(_samples(one))
-                yield one
+        def noted(table: pa.Table) -> pa.Table:
+            held.update(_samples(table))
+            return table
 
         def is_new(sample: tuple[bytes, int]) -> bool:
             if is_held := held[sample] > 0:
                 held[sample] -= 1
             return not is_held
 
-        def new(answers: Iterable[Answers]) -> Iterator[Answers]:
-            for one in answers:
-                mask = list(map(is_new, _samples(one))) if held else [True] * len(one[0])
-                yield list(compress(one[0], mask)), one[1].filter(pa.array(mask, pa.bool_()))
+        def new(table: pa.Table) -> pa.Table:
+            return table.filter(pa.array(map(is_new, _samples(table)), pa.bool_())) if held else table
 
-        for diff in self._diffs:
-            if diff.kept and (plan := diff.found.plan):
-                layout, plan = diff.found.layout, plan.model_copy(update={"spare": None})
-                for answers in good_answers(self._storage, layout, plan, diff.kept, self._spec):
-                    held.update(_samples(answers))
+        for one in self._decisions:
+            if one.kept and (plan := one.found.plan):
+                store = AnswerStore(self._storage, one.layout, plan)
+                for table in store.reusable(one.kept, partial(self._keys_of_input, one.layout, plan)):
+                    noted(table)
         for offer in own:
-            offer.answers = noted(offer.answers)
+            offer.answers = map(noted, offer.answers)
         for offer in offers:
-            offer.answers = new(offer.answers)
+            offer.answers = map(new, offer.answers)
         return offers
 
     def _take(
-        self, index: AnswerIndex, offers: list[_Offer], job: ShardJob, keys: list[tuple[bytes, bytes | None]]
-    ) -> tuple[ShardJob, list[bytes], pa.Table]:
-        schema, name = decode_schema(job.answer_schema), self._spec.output_column
+        self, index: AnswerIndex, shard: FileShard, found: ShardKeys
+    ) -> tuple[FileShard, list[bytes], list[pa.Table]]:
+        positions, schema, saved = index.take(found.keys), shard.store(self._storage).schema, []
+        if rows := [row for row in found.former if positions[row] == MISSING]:
+            positions[rows] = index.take([found.former[row] for row in rows])
+        for number, which, answers in index.read(positions):
+            offer, answers = self._offer_of_table[number], answers.drop_columns(KEY)
+            if answers.schema != schema:
+                answers, fits = self._adopted(answers, schema)
+                which = which[fits]
+            index.is_used[positions[which]] = True
+            offer.taken += len(which)
+            self.rows_from[None if offer.is_stored else offer.owner] += len(which)
+            self.rows_in[shard.layout] += len(which)
+            saved += [as_saved(answers, which.tolist())] if answers else []
+        return shard, found.keys, saved
 
-        def adopted(number: int, cells: dict[str, Any]) -> dict[str, Any] | None:
-            if (offer := offers[number]).column != name:
-                cells = {name + column.removeprefix(offer.column): cell for column, cell in cells.items()}
-            if (found := self._task.adopted(cells, schema)) is not None:
-                offer.taken += 1
-                self.rows_from[None if offer.is_stored else offer.owner] += 1
-            return found
+    def _adopted(self, answers: pa.Table, schema: pa.Schema) -> tuple[pa.Table, np.ndarray]:
+        """In other columns, and which of them fit those."""
+        old, new = answers.field(0).name, schema.field(0).name
+        answers = answers.rename_columns([new + name.removeprefix(old) for name in answers.column_names])
+        tables, fits = [schema.empty_table()], list[bool]()
+        for batch in answers.to_batches(_ROWS_AT_ONCE):
+            rows = [self._task.adopted(cells, schema) for cells in batch.to_pylist()]
+            fits += map(bool, rows)
+            tables.append(pa.Table.from_pylist(list(filter(None, rows)), schema))
+        return pa.concat_tables(tables), np.array(fits, bool)
 
-        def take(key: bytes, former_key: bytes | None) -> dict[str, Any] | None:
-            return index.take(key, adopted) or (index.take(former_key, adopted) if former_key else None)
-
-        tables = [as_saved(schema.empty_table(), [])]
-        for start in range(0, len(keys), _ROWS_AT_ONCE):
-            rows = enumerate(keys[start : start + _ROWS_AT_ONCE], start)
-            found = {row: cells for row, both in rows if (cells := take(*both))}
-            tables.append(as_saved(pa.Table.from_pylist(list(found.values()), schema), list(found)))
-            self.rows_in[job.layout] += len(found)
-        return job, [key for key, _ in keys], pa.concat_tables(tables)
-
-    def _write(self, taken: tuple[ShardJob, list[bytes], pa.Table]) -> None:
-        job, requests, saved = taken
-        if saved.num_rows:
-            write_requests(self._storage, job.layout, job.key, requests)
-            Chunks(self._storage, job.chunk_folder).write(job.key, saved)
+    def _write(self, taken: tuple[FileShard, list[bytes], list[pa.Table]]) -> None:
+        shard, keys, saved = taken
+        if saved:
+            store = shard.store(self._storage)
+            store.write_keys(shard.planned, keys)
+            store.chunks.write(shard.key, pa.concat_tables(saved))
 
     def _forget(self, offer: _Offer) -> None:
         if offer.owner and offer.is_stored:
             self.set_aside[offer.owner].remove(offer.made)
 
-    def _store(self, offer: _Offer, answers: Iterable[Answers]) -> None:
-        """Under a new key, which counts only once a plan that names it is claimed."""
+    def _store(self, offer: _Offer, answers: Iterable[pa.Table]) -> None:
         assert offer.owner
         made = offer.made.model_copy(update={"key": uuid.uuid4().hex})
-        if write_set_aside(self._storage, offer.owner, made, answers):
+        if offer.store.set_aside(made.key, answers):
             self.set_aside[offer.owner].append(made)
 
 
-def _samples(answers: Answers) -> Iterator[tuple[bytes, int]]:
-    requests, table = answers
-    return zip(requests, (hash(repr(cell.as_py())) for cell in table[0]), strict=True)
+def _samples(answers: pa.Table) -> Iterator[tuple[bytes, int]]:
+    return zip(answers[KEY].to_pylist(), (hash(repr(cell.as_py())) for cell in answers[0]), strict=True)

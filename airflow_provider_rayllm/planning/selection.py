@@ -2,42 +2,43 @@
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.plan import Plan
-from airflow_provider_rayllm.planning.diff import PlanDiff
-from airflow_provider_rayllm.planning.shard_job import ShardJob, in_batches, jobs_of
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.planning.decide import Decision
+from airflow_provider_rayllm.planning.file_shard import FileShard, a_few_at_a_time, shards_of
+from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.spec.source import SourceSettings
 from airflow_provider_rayllm.storage.router import map_calls
 from airflow_provider_rayllm.storage.store import Store
 
 
-def fill_the_limit(spec: JobSpec, diffs: list[PlanDiff]) -> None:
+def fill_the_limit(source: SourceSettings, decisions: list[Decision]) -> None:
     """An earlier trial may have spent the limit on partitions that this one leaves out."""
-    if spec.limit is not None and sum(diff.rows_kept for diff in diffs) < spec.limit:
-        for diff in diffs:
-            if any(file.rows_untried for file in diff.kept):
-                diff.start_over(["the limit has room for more of its rows"])
+    if source.limit is not None and sum(one.rows_kept for one in decisions) < source.limit:
+        for decision in decisions:
+            if any(file.rows_untried for file in decision.kept):
+                decision.start_over(["the limit has room for more of its rows"])
 
 
-def select_rows(
-    storage: Store, spec: JobSpec, plans: list[tuple[PlanDiff, Plan]], rows_elsewhere: int
-) -> None:
+def select_rows(storage: Store, job: Job, plans: list[tuple[Decision, Plan]], rows_elsewhere: int) -> None:
     """Drops the shards that are left with none. ``rows_elsewhere`` count against the limit."""
-    room = float("inf") if spec.limit is None else spec.limit - rows_elsewhere
-    files = {(diff.found.layout, file.name): file for diff, plan in plans for file in diff.new_files_of(plan)}
-    jobs = [job for diff, plan in plans for job in jobs_of(plan, diff.found.layout, diff.new_files_of(plan))]
+    source = job.source
+    room = float("inf") if source.limit is None else source.limit - rows_elsewhere
+    files = {(one.layout, file.name): file for one, plan in plans for file in one.new_files_of(plan)}
+    shards = [new for one, plan in plans for new in shards_of(plan, one.layout, one.new_files_of(plan))]
 
-    def count(job: ShardJob) -> tuple[int, int]:
-        if not spec.filters and (room <= 0 or spec.sample is None):
-            return job.shard.rows, job.shard.rows
-        found = job.read(storage, spec)
-        return found.passing, len(found.rows)
+    def count(shard: FileShard) -> tuple[int, int]:
+        if not source.filters and (room <= 0 or source.sample is None):
+            return shard.planned.rows, shard.planned.rows
+        found = shard.read(storage, job.step)
+        return found.passing, len(found.cells)
 
-    for batch in in_batches(jobs):
-        for job, (passing, sampled) in zip(batch, map_calls(count, batch), strict=True):
-            file, job.shard.selected = files[job.layout, job.file.name], int(max(0, min(sampled, room)))
-            room -= job.shard.rows
-            if spec.limit is not None:  # a killed run may have left chunks of another number of rows
-                job.shard.key = digest(job.shard.key, job.shard.selected)
-            file.rows_skipped += job.shard.slice.rows - passing
-            file.rows_untried += passing - job.shard.rows
+    for batch in a_few_at_a_time(shards):
+        for shard, (passing, sampled) in zip(batch, map_calls(count, batch), strict=True):
+            file, planned = files[shard.layout, shard.file.name], shard.planned
+            planned.selected = int(max(0, min(sampled, room)))
+            room -= planned.rows
+            if source.limit is not None:  # a killed run may have left chunks of another number of rows
+                planned.key = digest(planned.key, planned.selected)
+            file.rows_skipped += planned.slice.rows - passing
+            file.rows_untried += passing - planned.rows
     for file in files.values():
         file.shards = [shard for shard in file.shards if shard.rows]

@@ -13,7 +13,7 @@ from airflow_provider_rayllm.sources.tables.listing import TableListing
 from airflow_provider_rayllm.sources.tables.source import TableSource, has_no_partition, partitions_of
 from airflow_provider_rayllm.spec.base import Effect
 from airflow_provider_rayllm.spec.inputs import InputOptions
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.job import Job, JobSpec
 from airflow_provider_rayllm.spec.selection import Selection
 from airflow_provider_rayllm.spec.tables import Snapshot
 from airflow_provider_rayllm.status.partitions import PartitionStatus, read_partitions
@@ -30,27 +30,29 @@ _OF_ONE_JOB = {
 } - {"vllm_kwargs"}
 
 
-def table_partitions(source: TableSource, spec: JobSpec, task_run: str | None) -> list[InputPartition]:
-    stored = read_partitions(source.storage, spec.output_path)
-    job, wanted = _identity(spec), selection(spec.partitions, {})
+def table_partitions(source: TableSource, job: Job, task_run: str | None) -> list[InputPartition]:
+    stored = read_partitions(source.storage, job.sink.output_path)
+    identity, wanted = _identity(job), selection(job.source.partitions, {})
     chosen = [one for one in stored if wanted.takes(folder_values(one.name.split("/")))]
-    listing = _pinned(source, chosen, job, task_run) or source.listing(spec.input_paths, spec.input_options)
-    listing = replace(
-        listing, snapshot=listing.snapshot.model_copy(update={"job": job, "task_run": task_run})
+    listing = _pinned(source, chosen, identity, task_run) or source.listing(
+        job.source.input_paths, job.source.input_options
     )
-    found = partitions_of(listing, spec.partitions)
-    if spec.missing_input != "keep":
-        found += _dropped(source.storage, spec, chosen, {one.name for one in found}, listing.snapshot)
+    listing = replace(
+        listing, snapshot=listing.snapshot.model_copy(update={"job": identity, "task_run": task_run})
+    )
+    found = partitions_of(listing, job.source.partitions)
+    if job.source.missing_input != "keep":
+        found += _dropped(source.storage, job, chosen, {one.name for one in found}, listing.snapshot)
     if not (found or stored):
         raise has_no_partition(listing)
     return sorted(
-        found, key=lambda one: natural_order(one.name), reverse=spec.partition_order == "descending"
+        found, key=lambda one: natural_order(one.name), reverse=job.source.partition_order == "descending"
     )
 
 
-def _identity(spec: JobSpec) -> str:
+def _identity(job: Job) -> str:
     """Plans store it, so its values must stay as they are."""
-    stored, sampling = spec.as_stored(), spec.sampling_params
+    stored, sampling = job.stored().model_dump(mode="json"), job.step.sampling_params
     stored["sampling_params"] |= {name: getattr(sampling, name) for name in sampling.left_to_the_model}
     return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB})
 
@@ -97,16 +99,16 @@ def _was_cut_short(partition: PartitionStatus, plan: Plan) -> bool:
     progress = partition.progress
     if partition.status == "running" or progress.shards_done < progress.shards_total:
         return True
-    allowed = allowed_failures(plan.spec["max_failed_rows"], plan.rows)
+    allowed = allowed_failures(plan.spec.max_failed_rows, plan.rows)
     return not progress.is_a_trial and progress.totals.failed <= allowed
 
 
 def _dropped(
-    storage: Store, spec: JobSpec, stored: list[PartitionStatus], present: set[str], snapshot: Snapshot
+    storage: Store, job: Job, stored: list[PartitionStatus], present: set[str], snapshot: Snapshot
 ) -> list[InputPartition]:
     """As partitions without files, so that their answers go as those to any deleted row do."""
     others = [one for one in stored if one.name not in present]
-    if not spec.output_table:  # whose rollback can bring the rows of an emptied partition back
+    if not job.sink.output_table:  # whose rollback can bring the rows of an emptied partition back
         others = [one for one in others if one.status != "complete" or one.progress.rows_total]
     plans = map_calls(lambda one: _plan_of(storage, one), others)
     tables = [snapshot]

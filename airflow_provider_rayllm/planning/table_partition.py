@@ -10,9 +10,8 @@ from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.errors import StorageError
-from airflow_provider_rayllm.outputs.formats import decode_parquet
+from airflow_provider_rayllm.outputs.parquet import decode_parquet
 from airflow_provider_rayllm.outputs.tables.columns import conformed, merged, typed_values
-from airflow_provider_rayllm.planning.shard_job import written_columns
 from airflow_provider_rayllm.sources.partitions import Values, trailing_values
 from airflow_provider_rayllm.storage.paths import join
 from airflow_provider_rayllm.storage.store import Store
@@ -39,7 +38,7 @@ class TablePartition:
         if table is not None and not plan.rows:  # its types were settled without a value to go by
             return table
         inputs = decode_schema(plan.input_schema)
-        written = written_columns(inputs, plan.partition_values, plan.selection, self.layout)
+        written = plan.written_columns(self.layout)
         fields = [field for field in written if field.name not in self.values]
         fields += decode_schema(plan.answer_schema)
         if table is not None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.plan import Plan, SetAside
-from airflow_provider_rayllm.planning.fingerprint import changed_adapters, differences
+from airflow_provider_rayllm.planning.fingerprint import changed_adapters, differences, layout_settings
+from airflow_provider_rayllm.planning.model import ResolvedModel
+from airflow_provider_rayllm.spec.job import Job
 
 # What input_options does to a request is in the row's cells, and so in its key.
 _LAYOUT = {"input_options", "output_column", "output_format", "typed_output"}
@@ -17,6 +19,10 @@ class Wanted:
     settings: dict[str, Any]
     adapters: dict[str, str]
     """The fingerprints of what ``lora_config.root`` holds."""
+
+    @classmethod
+    def of(cls, job: Job, model: ResolvedModel) -> Self:
+        return cls(model.settings | layout_settings(job), model.adapters_under_root)
 
     @property
     def fingerprint(self) -> str:

@@ -11,12 +11,12 @@ from typing import Any
 
 from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import RayLLMError
-from airflow_provider_rayllm.planning.shard_job import jobs_of
+from airflow_provider_rayllm.planning.file_shard import shards_of
 from airflow_provider_rayllm.planning.work import PartitionWork
 from airflow_provider_rayllm.sources.contract import InputPartition
 from airflow_provider_rayllm.sources.partitions import day_of
 from airflow_provider_rayllm.spec.inputs import DateRange
-from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.storage.store import Store
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 _SHOWN = 3
 
 
-def warn_of_days_without_input(spec: JobSpec, partitions: list[InputPartition]) -> None:
-    if not isinstance(dates := spec.partitions, DateRange):
+def warn_of_days_without_input(job: Job, partitions: list[InputPartition]) -> None:
+    if not isinstance(dates := job.source.partitions, DateRange):
         return
     found = sorted({day for one in partitions if (day := day_of(one.values, dates.key))})
     # The days just outside the range, so that a gap at either end shows too.
@@ -43,29 +43,29 @@ def warn_of_days_without_input(spec: JobSpec, partitions: list[InputPartition]) 
         )
 
 
-def warn_of_templates(spec: JobSpec, plans: Iterable[Plan]) -> None:
+def warn_of_templates(job: Job, plans: Iterable[Plan]) -> None:
     examples = {plan.input_schema: plan for plan in plans if plan.rows}.values()
-    found = (text for plan in examples for text in Placeholders(spec, plan.input_columns).warnings())
+    found = (text for plan in examples for text in Placeholders(job.step, plan.input_columns).warnings())
     for text in dict.fromkeys(found):
         log.warning("%s", text)
 
 
-def id_column(spec: JobSpec, columns: Collection[str]) -> str | None:
+def id_column(output_format: str, columns: Collection[str]) -> str | None:
     """The column by which the results of an OpenAI batch are told apart."""
-    names = ("custom_id", "id") if spec.output_format == "openai" else ("custom_id",)
+    names = ("custom_id", "id") if output_format == "openai" else ("custom_id",)
     return next((name for name in names if name in columns), None)
 
 
-async def warn_of_repeated_ids(storage: Store, spec: JobSpec, partitions: list[PartitionWork]) -> None:
+async def warn_of_repeated_ids(storage: Store, job: Job, partitions: list[PartitionWork]) -> None:
     """It reads the input once more, so it runs beside the engines' start."""
     for work in partitions:
-        if not (work.claim and (column := id_column(spec, work.plan.input_columns))):
+        if not (work.claim and (column := id_column(job.sink.output_format, work.plan.input_columns))):
             continue
         ids: list[Any] = []
-        for job in jobs_of(work.plan, work.claim.layout, work.plan.files):
+        for shard in shards_of(work.plan, work.claim.layout, work.plan.files):
             with suppress(RayLLMError):  # the shard's worker will meet the same error, and report it
-                found = await asyncio.to_thread(job.read, storage, spec, [column])
-                ids += (row.cells[column] for row in found.rows)
+                found = await asyncio.to_thread(shard.read, storage, job.step, [column])
+                ids += (cells[column] for cells in found.cells)
         if text := describe_repeats(column, work.name, ids):
             log.warning("%s", text)
 

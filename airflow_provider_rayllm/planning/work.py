@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from airflow_provider_rayllm.checkpoint.answers import totals_of, with_bookkeeping
-from airflow_provider_rayllm.checkpoint.chunks import Chunks, key_of
+from airflow_provider_rayllm.checkpoint.answers import totals_of
+from airflow_provider_rayllm.checkpoint.chunks import key_of
 from airflow_provider_rayllm.checkpoint.claim import Claim
 from airflow_provider_rayllm.checkpoint.documents import Failure, Marker, Totals
 from airflow_provider_rayllm.checkpoint.fence import TRIES, CompletedMeanwhileError, SupersededError
 from airflow_provider_rayllm.checkpoint.output_state import Inventory, OutputState, take_inventory
-from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
+from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import Cause, ErrorCode, RayLLMError, StorageError
 from airflow_provider_rayllm.storage.proof import prove_conditional_writes
 from airflow_provider_rayllm.storage.router import map_calls
@@ -76,10 +76,6 @@ def already_complete(
     return PartitionWork(name, found.plan, done)
 
 
-def chunks_of(storage: Store, found: OutputState, plan: Plan) -> Chunks:
-    return Chunks(storage, found.layout.chunks(plan.spec["checkpoint_config"]["path"]))
-
-
 def claim_all(storage: Store, draft: Callable[[], list[NextPlan | PartitionWork]]) -> list[PartitionWork]:
     """Claim every partition that ``draft`` finds unfinished, or leave none claimed.
 
@@ -135,13 +131,11 @@ def release(partitions: Iterable[PartitionWork]) -> None:
 
 
 def _claim(storage: Store, draft: NextPlan) -> PartitionWork:
-    claim = Claim(
-        storage, draft.found, draft.plan, chunks_of(storage, draft.found, draft.plan), draft.replaces
-    )
+    claim = Claim(storage, draft.found, draft.plan, draft.replaces)
     try:
         if draft.stays_complete:
             claim.amend()
-            return replace(draft.stays_complete, plan=draft.plan)
+            return replace(draft.stays_complete, name=draft.name, plan=draft.plan)
         return _work_under(claim, draft, claim.take())
     except Exception:
         with suppress(RayLLMError):
@@ -152,15 +146,14 @@ def _claim(storage: Store, draft: NextPlan) -> PartitionWork:
 def _work_under(claim: Claim, draft: NextPlan, inventory: Inventory) -> PartitionWork:
     plan, only = draft.plan, draft.only
     work = PartitionWork(draft.name, plan, inventory.done, claim, reused=draft.reused)
-    may_have_chunks = draft.reused or not draft.found.is_untouched or plan.spec["checkpoint_config"]["path"]
-    with_chunks = set(map(key_of, claim.chunks.paths() if may_have_chunks else []))
-    schema = with_bookkeeping(decode_schema(plan.answer_schema))
+    may_have_chunks = draft.reused or not draft.found.is_untouched or plan.spec.checkpoint_config.path
+    with_chunks = set(map(key_of, claim.store.chunks.paths() if may_have_chunks else []))
     forgiven = []
     for _, shard in plan.shards():
         failure_path = claim.layout.failure(shard.number)
         pending = shard.number not in work.done
         if pending and shard.key in with_chunks:
-            work.saved[shard.number] = totals_of(claim.chunks.read(shard.key, schema))
+            work.saved[shard.number] = totals_of(claim.store.saved(shard.key))
         has_failed = pending and failure_path in inventory.marker_files
         failure = Failure.load(claim.fence.storage, failure_path) if has_failed else None
         if pending and only is not None and shard.number not in only:

@@ -1,7 +1,6 @@
 """A dataset's block as a shard: its rows travel with its leases, and its answers with the reports."""
 
 import time
-from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
@@ -11,13 +10,14 @@ from airflow_provider_rayllm.checkpoint.answers import ROW, totals_of
 from airflow_provider_rayllm.engines.protocol import EngineLimits
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.job.messages import ShardFailure
-from airflow_provider_rayllm.job.work import Finished, LoadedShard, Saved
+from airflow_provider_rayllm.job.work import Finished, LoadedShard, Saved, Work
 from airflow_provider_rayllm.ray_data.checkpoint import KEY, open_checkpoint
 from airflow_provider_rayllm.ray_data.plan import Plan
 from airflow_provider_rayllm.ray_data.rows import rows_of
 from airflow_provider_rayllm.storage.store import Store
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.answers import answer_table
+from airflow_provider_rayllm.tasks.contract import Asked
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 
 # Blocks that end within this time share one write.
@@ -61,32 +61,30 @@ class BlockAccount:
         self.result.set_exception(RayLLMError(failure.cause, code=failure.code))
 
 
-class BlockWork:
-    """The worker's `Work`."""
-
-    image_folders: Sequence[str] = ()
-
+class BlockWork(Work):
     def __init__(self, plan: Plan) -> None:
-        self._plan, self.spec, self.access = plan, plan.spec, plan.model.access
-        self._saved_at = 0.0
+        super().__init__(plan.spec, plan.spec, plan.spec.checkpoint_config, plan.model.access)
+        self._plan, self._saved_at = plan, 0.0
 
     def load(self, storage: Store, block: Block) -> LoadedShard:
         return self.requests_of(block)
 
     def requests_of(self, block: Block) -> LoadedShard:
         builder = PromptBuilder(
-            self.spec, block.answer_schema.names, block.rows.drop_columns(KEY).column_names
+            self.step, block.answer_schema.names, block.rows.drop_columns(KEY).column_names
         )
-        rows, keys = rows_of(block.rows, builder.columns), block.rows[KEY].to_pylist()
-        return LoadedShard(
-            block.rows, lambda row: builder.build(rows[row], keys[row].hex()), builder.warnings
-        )
+        rows, names = rows_of(block.rows, builder.columns), block.rows[KEY].to_pylist()
+
+        def build(row: int) -> Asked:
+            return builder.build(rows[row], names[row].hex(), key=builder.keys.of(rows[row], True))
+
+        return LoadedShard(block.rows, build, builder.warnings)
 
     def saved_rows(self, storage: Store, block: Block) -> set[int]:
         return set(block.answered)
 
     def save(self, storage: Store, finished: list[Finished]) -> list[Saved]:
-        tables = [answer_table(task_of(self.spec), one.shard.answer_schema, one.outcomes) for one in finished]
+        tables = [answer_table(task_of(self.step), one.shard.answer_schema, one.outcomes) for one in finished]
         if checkpoint := open_checkpoint(self._plan):
             keyed = pa.concat_tables(
                 table.select(one.shard.answer_schema.names).append_column(
@@ -95,7 +93,7 @@ class BlockWork:
                 for one, table in zip(finished, tables, strict=True)
             )
             checkpoint.save(keyed)
-            if keyed.num_rows < self.spec.checkpoint_config.checkpoint_frequency / 2:
+            if keyed.num_rows < self.checkpoints.checkpoint_frequency / 2:
                 time.sleep(max(0, self._saved_at + _GATHER_SECONDS - time.monotonic()))
             self._saved_at = time.monotonic()
         return [

@@ -7,22 +7,22 @@ PATH/_rayllm/transform-<output column's digest>/<settings' digest>/<random>.chun
 from __future__ import annotations
 
 import logging
-import mmap
-import tempfile
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from airflow_provider_rayllm.checkpoint.answer_index import AnswerIndex
 from airflow_provider_rayllm.checkpoint.chunks import Chunks, key_of
-from airflow_provider_rayllm.checkpoint.envelope import Document, digest, unseal
+from airflow_provider_rayllm.checkpoint.envelope import Document, digest
 from airflow_provider_rayllm.checkpoint.plan import PROMPT_RULES
 from airflow_provider_rayllm.errors import StaleOutputError
 from airflow_provider_rayllm.planning.fingerprint import differences, settings_to_store
 from airflow_provider_rayllm.ray_data.plan import Plan
 from airflow_provider_rayllm.storage.paths import join
-from airflow_provider_rayllm.storage.router import Storage, map_calls
+from airflow_provider_rayllm.storage.router import Storage, in_batches, map_calls
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class Checkpoint:
                 "Use another path, or set resume_from_checkpoint=False to replace it."
             )
 
-    def begin(self, resume: bool) -> SavedAnswers:
+    def begin(self, resume: bool) -> AnswerIndex:
         stored = None
         if resume:
             self.refuse_other_settings()
@@ -93,7 +93,7 @@ class Checkpoint:
                 self._path,
             )
         self._storage.write(self._settings_file, self._wanted.sealed())
-        return SavedAnswers(self._read(usable), self._output_column)
+        return AnswerIndex(self._read(usable))
 
     def save(self, answers: pa.Table) -> None:
         """``answers`` has the answer columns and `KEY`."""
@@ -104,36 +104,8 @@ class Checkpoint:
         self._storage.delete(self._settings_file)
 
     def _read(self, paths: list[str]) -> Iterator[pa.Table]:
-        for start in range(0, len(paths), _CHUNKS_AT_ONCE):
-            some = paths[start : start + _CHUNKS_AT_ONCE]
-            for path, found in zip(some, map_calls(self._storage.read, some), strict=True):
-                if body := found and unseal(found[0], path):  # a damaged chunk counts as missing
-                    yield pa.ipc.open_stream(body).read_all()
-
-
-class SavedAnswers:
-    """Only the keys stay in memory. The answers lie in a temporary file that is mapped."""
-
-    def __init__(self, chunks: Iterator[pa.Table], output_column: str) -> None:
-        self._place: dict[bytes, tuple[int, int]] = {}
-        spans = []
-        with tempfile.TemporaryFile() as file:
-            for number, chunk in enumerate(chunks):
-                columns = (KEY, f"{output_column}_error", f"{output_column}_generated_tokens")
-                for row, (key, error, tokens) in enumerate(
-                    zip(*(chunk[name].to_pylist() for name in columns), strict=True)
-                ):
-                    if error is None or tokens:  # a failure that cost nothing gets another try
-                        self._place[key] = number, row
-                start = file.tell()
-                with pa.ipc.new_stream(file, chunk.schema) as writer:
-                    writer.write_table(chunk)
-                spans.append(slice(start, file.tell()))
-            file.flush()
-            mapped = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if spans else b"")
-        self._tables = [pa.ipc.open_stream(mapped[span]).read_all() for span in spans]
-
-    def get(self, key: bytes) -> pa.Table | None:
-        """One row."""
-        place = self._place.get(key)
-        return place and self._tables[place[0]].slice(place[1], 1)
+        name = self._output_column
+        # A failure that cost nothing gets another try.
+        is_paid = pc.field(f"{name}_error").is_null() | (pc.field(f"{name}_generated_tokens") > 0)
+        for some in in_batches(paths, lambda path: 1, _CHUNKS_AT_ONCE):
+            yield from (one.filter(is_paid) for one in filter(None, map_calls(self._chunks.read_one, some)))

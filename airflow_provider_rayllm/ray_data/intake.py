@@ -3,11 +3,13 @@
 import logging
 import time
 
+import numpy as np
 import pyarrow as pa
 from ray.data import DataContext
 
+from airflow_provider_rayllm.checkpoint.answer_index import AnswerIndex
 from airflow_provider_rayllm.ray_data.blocks import Block, BlockWork
-from airflow_provider_rayllm.ray_data.checkpoint import KEY, SavedAnswers, open_checkpoint
+from airflow_provider_rayllm.ray_data.checkpoint import KEY, open_checkpoint
 from airflow_provider_rayllm.ray_data.plan import Plan
 from airflow_provider_rayllm.ray_data.rows import RowKeys, rows_of
 from airflow_provider_rayllm.tasks import task_of
@@ -28,7 +30,7 @@ class VLLMIntake:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._spec = plan, plan.spec
         self._keys = RowKeys(count_equal_rows=plan.spec.id_column is None)
-        self._saved: SavedAnswers | None = None
+        self._saved: AnswerIndex | None = None
         self._answers: pa.Schema | None = None
 
     def __call__(self, block: pa.Table) -> pa.Table:
@@ -66,11 +68,11 @@ class VLLMIntake:
             time.sleep(0.5)
 
     def _saved_answers(self, keys: list[bytes], schema: pa.Schema) -> pa.Table:
-        found = [self._saved.get(key) for key in keys] if self._saved else []
-        if all(row is None for row in found):
+        found = list(self._saved.read(self._saved.latest(keys))) if self._saved else []
+        if not found:
             return pa.table([pa.nulls(len(keys), field.type) for field in schema], schema=schema)
-        missing = pa.Table.from_pylist([{}], schema)
-        rows = [missing, *(missing if row is None else row for row in found)]
-        return (
-            pa.concat_tables(rows, promote_options="default").slice(1).select(schema.names).combine_chunks()
-        )
+        rows = np.concatenate([which for _, which, _ in found])
+        places = np.zeros(len(keys), np.int64)  # the first stands for those that are missing
+        places[rows] = np.arange(1, len(rows) + 1)
+        tables = [pa.Table.from_pylist([{}], schema), *(table for *_, table in found)]
+        return pa.concat_tables(tables, promote_options="default").select(schema.names).take(places)

@@ -109,7 +109,7 @@ def _make_plan(spec: TransformSpec, rows: int | None) -> Plan:
         endpoint_api_key=os.environ.get("RAYLLM_ENDPOINT_API_KEY") or None,
     )
     model = resolve_model(spec, Access(secrets=secrets, patience=spec.timeouts.storage))
-    spec = cast(TransformSpec, model.spec)
+    spec = cast(TransformSpec, model.step)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
     has_bundles = spec.placement_group_config and spec.placement_group_config.bundles
     takes_no_cpu = spec.cpus_per_worker is None and not has_bundles

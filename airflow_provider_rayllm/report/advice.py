@@ -147,6 +147,6 @@ def _has_too_many_failed_rows(storage: Store, overview: Overview) -> bool:
     suspects.sort(key=lambda one: one.progress.totals.failed / one.progress.rows_total, reverse=True)
     return any(
         (plan := load_plan(storage, one))
-        and one.progress.totals.failed > allowed_failures(plan.spec["max_failed_rows"], plan.rows)
+        and one.progress.totals.failed > allowed_failures(plan.spec.max_failed_rows, plan.rows)
         for one in suspects[:_PLANS_READ]
     )

@@ -56,7 +56,7 @@ def read_failed_rows(
 
 
 def _failed_rows_of(storage: Store, plan: Plan, part: Part) -> Iterator[FailedRow]:
-    error, text = f"{plan.spec['output_column']}_error", telling_column(plan)
+    error, text = f"{plan.spec.output_column}_error", telling_column(plan)
     places, is_whole = iter(part.marker.failed_rows), part.shard.rows == part.shard.slice.rows
     for number, cells in enumerate(rows_of(storage, plan, part.path, [text, error], _ROWS_AT_ONCE), 1):
         if cells.get(error) is not None:

@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.layout import staged_name
 from airflow_provider_rayllm.checkpoint.output_state import markers_of
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
 from airflow_provider_rayllm.errors import StorageError
-from airflow_provider_rayllm.outputs.openai import answer_of
 from airflow_provider_rayllm.status.partitions import PartitionStatus
 from airflow_provider_rayllm.storage.paths import join
 from airflow_provider_rayllm.storage.router import map_calls
@@ -48,28 +46,18 @@ def parts_of(storage: Store, partition: PartitionStatus, plan: Plan) -> Iterator
 
 
 def rows_of(storage: Store, plan: Plan, path: str, columns: list[str], at_once: int) -> Iterator[Any]:
-    output_format = plan.spec["output_format"]
     with storage.open(path) as file:
-        if output_format == "parquet":
-            table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            present = [name for name in columns if name in table.schema_arrow.names]
-            batches = table.iter_batches(at_once, columns=present, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist())
-        else:
-            rows = (json.loads(line) for line in file)
-        if output_format == "openai":
-            rows = ({**row, **answer_of(row, plan.spec["output_column"])} for row in rows)
-        yield from rows
+        yield from plan.sink.rows(file, plan.spec.output_column, columns, at_once)
 
 
 def telling_column(plan: Plan) -> str:
     """The output's column by which people know a row."""
-    if plan.spec["output_format"] == "openai":
+    if plan.spec.output_format == "openai":
         return "custom_id"
     schema = decode_schema(plan.input_schema)
     names, texts = schema.names, [field.name for field in schema if pa.types.is_string(field.type)]
     # A row function needs none. Ids and keys usually come before the text.
-    wanted: str = plan.spec["input_column"] or (texts or names or [""])[-1]
+    wanted: str = plan.spec.input_column or (texts or names or [""])[-1]
     alike = (name for name in names if name.strip().casefold() == wanted.strip().casefold())
     return wanted if wanted in names else next(alike, wanted)
 

@@ -43,7 +43,7 @@ def read_samples(storage: Store, overview: Overview) -> list[Sample]:
     plan = load_plan(storage, partition) if partition else None
     if partition is None or plan is None:
         return []
-    name, source = plan.spec["output_column"], telling_column(plan)
+    name, source = plan.spec.output_column, telling_column(plan)
     columns = [source, name, f"{name}_finish_reason", f"{name}_generated_tokens"]
     parts = islice(parts_of(storage, partition, plan), _FILES_SEARCHED)
     answered = [one for one in parts if one.marker.totals.failed < one.marker.totals.rows]
@@ -62,7 +62,7 @@ def read_error_examples(storage: Store, overview: Overview) -> dict[str, str]:
     for partition in with_errors[:_PARTITIONS_SEARCHED]:
         if (plan := load_plan(storage, partition)) is None:
             continue
-        column = f"{plan.spec['output_column']}_error"
+        column = f"{plan.spec.output_column}_error"
         parts = islice(parts_of(storage, partition, plan), _FILES_SEARCHED)
         for part in islice((one for one in parts if one.marker.totals.errors.keys() - examples.keys()), 2):
             for row in _first_rows(storage, plan, part, [column], _ROWS_SEARCHED):

@@ -39,7 +39,12 @@ def path_text(value: Any) -> Any:
     return os.fspath(value)
 
 
+def _path_texts(value: Any) -> Any:
+    return list(map(path_text, value)) if isinstance(value, list | tuple) else path_text(value)
+
+
 PathText = Annotated[str, BeforeValidator(path_text)]
+Paths = Annotated[str | list[str], BeforeValidator(_path_texts)]
 
 
 class Settings(BaseModel):

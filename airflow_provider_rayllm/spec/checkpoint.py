@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from airflow_provider_rayllm.spec.base import PathText, Settings
+from airflow_provider_rayllm.spec.base import PathText, Settings, Steers
 
 
 class CheckpointConfig(Settings):
@@ -28,3 +28,8 @@ class CheckpointConfig(Settings):
     """Delete saved rows once they are in the output. A rerun stays free."""
     checkpoint_interval: PositiveFloat = 10.0
     """An engine also saves its finished rows after this many seconds."""
+
+
+class CheckpointSettings(Settings):
+    checkpoint_config: Steers[CheckpointConfig] = Field(default_factory=CheckpointConfig)
+    """When and where finished rows are saved."""

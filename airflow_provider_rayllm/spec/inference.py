@@ -2,24 +2,18 @@
 
 from typing import Any
 
-from pydantic import Field
-
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.spec.base import Steers
-from airflow_provider_rayllm.spec.checkpoint import CheckpointConfig
+from airflow_provider_rayllm.spec.checkpoint import CheckpointSettings
 from airflow_provider_rayllm.spec.engine import vLLMEngineConfig
 from airflow_provider_rayllm.spec.pool import PoolSettings
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 
 # People who come from Ray Data LLM or vLLM write these among the engine's arguments.
 _ALSO_IN_VLLM_KWARGS = ("num_workers", "distributed_executor_backend")
 
 
-class InferenceSpec(RequestSettings, PoolSettings):
+class InferenceSpec(Step, PoolSettings, CheckpointSettings):
     """The parts as users write them: side by side. A function takes the part that it uses."""
-
-    checkpoint_config: Steers[CheckpointConfig] = Field(default_factory=CheckpointConfig)
-    """When and where finished rows are saved."""
 
     @staticmethod
     def with_the_engine_unpacked(data: dict[str, Any]) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from airflow_provider_rayllm.spec.base import Answers, Settings, Sizes, Steers
+from airflow_provider_rayllm.spec.base import Settings, Sizes, Steers
 from airflow_provider_rayllm.spec.engine import EngineSettings
 from airflow_provider_rayllm.spec.placement import PlacementGroupConfig
-from airflow_provider_rayllm.spec.runtime_env import RuntimeEnv
+from airflow_provider_rayllm.spec.runtime_env import Environment
 
 
 class Timeouts(Settings):
@@ -27,7 +27,7 @@ class Timeouts(Settings):
     becomes an error row."""
 
 
-class PoolSettings(EngineSettings):
+class PoolSettings(EngineSettings, Environment):
     """The engine and its workers: all that the pool knows."""
 
     num_workers: Sizes[PositiveInt | tuple[PositiveInt, PositiveInt]] = 1
@@ -45,9 +45,6 @@ class PoolSettings(EngineSettings):
     distributed_executor_backend: Sizes[Literal["mp", "ray"] | None] = None
     """How vLLM runs an engine on several GPUs. By default ``mp`` if one node has enough of them, and
     otherwise ``ray``."""
-    runtime_env: Answers[RuntimeEnv] = Field(default_factory=dict)
-    """Ray's runtime environment for the job, such as packages and variables. A row function can read them, so
-    it changes answers. See docs/workloads/row-functions.md#packages-and-variables."""
     keep_warm: Sizes[float] = Field(0, ge=0, allow_inf_nan=False)
     """Seconds for which the engines wait on the cluster for the next job. See docs/warm-engines.md."""
     timeouts: Steers[Timeouts] = Field(default_factory=Timeouts)

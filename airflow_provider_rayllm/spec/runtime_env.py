@@ -6,8 +6,9 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
+from airflow_provider_rayllm.spec.base import Answers, Settings
 from airflow_provider_rayllm.spec.engine import CREDENTIAL
 
 _FIELDS = {"pip", "uv", "conda", "env_vars", "py_modules", "py_executable", "image_uri", "config"}
@@ -58,3 +59,9 @@ def digests(environment: dict[str, Any]) -> dict[str, str]:
         name: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
         for name, value in parts.items()
     }
+
+
+class Environment(Settings):
+    runtime_env: Answers[RuntimeEnv] = Field(default_factory=dict)
+    """Ray's runtime environment for the job, such as packages and variables. It changes answers
+    only for a row function. See docs/workloads/row-functions.md#packages-and-variables."""

@@ -1,7 +1,6 @@
 """Which of the input's rows and columns a job takes."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, PositiveInt, field_validator
 from pydantic_core import to_jsonable_python
@@ -45,10 +44,6 @@ class Selection(Settings):
             if isinstance(value, list):
                 value.sort(key=repr)  # a set has another order in each process
         return filters
-
-    @classmethod
-    def stored_in(cls, spec: Mapping[str, Any]) -> Self:
-        return cls.parse({name: spec.get(name) for name in Selection.model_fields})
 
     @property
     def selection(self) -> dict[str, Any]:

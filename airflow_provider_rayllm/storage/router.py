@@ -6,7 +6,7 @@ import logging
 import pkgutil
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
@@ -145,6 +145,21 @@ class _PatientReader(io.RawIOBase):
             return self._file.read(size)
 
         return self._patiently(read)
+
+
+def in_batches(
+    items: Iterable[Item], weight_of: Callable[[Item], float], most: float
+) -> Iterator[list[Item]]:
+    """An item that weighs more than ``most`` comes alone."""
+    batch, total = list[Item](), 0.0
+    for item in items:
+        if batch and total + weight_of(item) > most:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += weight_of(item)
+    if batch:
+        yield batch
 
 
 def map_calls(call: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from airflow_provider_rayllm.errors import ConfigError, did_you_mean
 
 if TYPE_CHECKING:
-    from airflow_provider_rayllm.spec.task import RequestSettings
+    from airflow_provider_rayllm.spec.step import Step
     from airflow_provider_rayllm.tasks.contract import Task
 
 TASKS = {
@@ -19,7 +19,7 @@ TASKS = {
 }
 
 
-def task_of(settings: RequestSettings) -> Task:
+def task_of(settings: Step) -> Task:
     """Raises `ConfigError` for an unknown task, and for settings that the task cannot use."""
     if settings.task not in TASKS:
         raise ConfigError(f"task: there is no {settings.task!r}. {did_you_mean(settings.task, TASKS)}")

@@ -11,19 +11,18 @@ import pyarrow as pa
 from airflow_provider_rayllm.engines.protocol import Completion, Options, Request
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.models.config import WITH_HEAD, ModelConfig
-from airflow_provider_rayllm.spec.engine import EngineSettings
 from airflow_provider_rayllm.spec.sampling import SamplingParams
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Row, Task
 
 
 class Classify(Task):
-    def __init__(self, settings: RequestSettings) -> None:
+    def __init__(self, settings: Step) -> None:
         super().__init__(settings)
         self.refuse_sampling()
         self.require_own_engine("give the labels to task='generate' as structured_outputs.choice")
         self._labels = settings.labels or []
-        self._arguments: dict[str, Any] = settings.vllm_kwargs if isinstance(settings, EngineSettings) else {}
+        self._arguments = settings.vllm_kwargs
         if WITH_HEAD.items() <= self._arguments.items():  # `settings_from` has put it there
             self.pooling = "classify"
         # Room in the context for the tokens that labels share, and one more. A token has at least one byte.

@@ -5,14 +5,12 @@ from collections.abc import Collection, Iterable
 import pyarrow as pa
 
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.storage.values import is_list
 from airflow_provider_rayllm.tasks import task_of
 
 
-def row_sampling_fields(
-    spec: RequestSettings, input_schema: pa.Schema, scanned: Collection[str] = ()
-) -> set[str]:
+def row_sampling_fields(spec: Step, input_schema: pa.Schema, scanned: Collection[str] = ()) -> set[str]:
     """What rows may set, by the types of ``sampling_column`` and of a batch line's body, or by a scan."""
     fields = set(_struct_fields(input_schema, spec.sampling_column))
     body = _struct_fields(input_schema, spec.input_column)
@@ -29,7 +27,7 @@ def _struct_fields(schema: pa.Schema, column: str | None) -> dict[str, pa.DataTy
     return {field.name: field.type for field in kind} if pa.types.is_struct(kind) else {}
 
 
-def answer_schema(spec: RequestSettings, row_fields: Collection[str] = ()) -> pa.Schema:
+def answer_schema(spec: Step, row_fields: Collection[str] = ()) -> pa.Schema:
     """``row_fields`` are the sampling fields that rows may set for themselves."""
     name, own = spec.output_column, task_of(spec).columns(row_fields)
     shared = {

@@ -1,7 +1,8 @@
 """What the rest of the product asks of a task."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,27 +11,53 @@ import pyarrow as pa
 from airflow_provider_rayllm.engines.protocol import Completion, EngineNeeds, Request
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.models.config import ModelConfig
-from airflow_provider_rayllm.spec.engine import EngineSettings
+from airflow_provider_rayllm.spec.access import Secrets
 from airflow_provider_rayllm.spec.sampling import SamplingParams
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 
 _TASK_OF_SETTING = {"labels": "classify", "query_column": "score"}
 
 
-@dataclass(slots=True)
+Ask = Callable[[Request], asyncio.Future[Completion]]
+"""A call to the step's model. Its future raises `RowError` for a request that is refused."""
+
+
+@dataclass(slots=True, eq=False)
 class Row:
     cells: Mapping[str, Any]
-    key: str
-    """Names the row the same way in every run."""
+    name: str
+    """The same in every run. It decides the row's seed."""
     overrides: dict[str, Any]
     """The sampling fields that the row sets for itself."""
     answer_columns: Collection[str] | None = None
     """What the output has room for, if that is known."""
+    requests: Sequence[Request] = ()
+    """For `Task.run`, those that are known beforehand."""
+    max_tokens: int | None = None
+    """A redo of cut-off rows allows each of its calls at least this many."""
 
     @property
-    def is_a_trial(self) -> bool:
+    def is_a_warm_up(self) -> bool:
         """No row of the input: it only makes a request of the job's kind."""
         return not self.cells
+
+
+Asked = Request | Row
+"""A row as a worker holds it: its one request, or itself if it takes a `Task.run`."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a worker offers to `Task.serve`."""
+
+    capacity: asyncio.Future[int]
+    """How many calls may be open, once the engine has started."""
+    row_seconds: float
+    save_tokenizer: Callable[[str], bool] | None
+    secrets: Secrets
+    warnings: set[str]
+    changed: asyncio.Event
+    """To be set when `Task.backlog` falls."""
 
 
 class Task(ABC):
@@ -40,13 +67,13 @@ class Task(ABC):
     """As in `EngineNeeds`. A task that pools has no answer tokens, and no chat template unless asked for."""
     openai_prompts: ClassVar[tuple[str, ...]] = ("messages", "prompt")
     """The fields of an OpenAI request that it takes its prompt from."""
-    pipeline: ClassVar[str | None] = None
-    """``module:class``, for a task whose rows need a subclass of `Pipeline`."""
     builds_its_prompts: ClassVar[bool] = False
-    """`PromptBuilder` leaves its requests as they are."""
+    """Each row goes to `run` as it is."""
 
-    def __init__(self, settings: RequestSettings) -> None:
+    def __init__(self, settings: Step) -> None:
         self.settings, self.name = settings, settings.output_column
+        self.step_of_calls = settings
+        """What the tokenizer and the engine are to know of the requests."""
         for name, task in _TASK_OF_SETTING.items():
             if getattr(settings, name) and settings.task != task:
                 raise ConfigError(f"{name} has no effect on task={settings.task!r}. Set task={task!r}.")
@@ -58,11 +85,27 @@ class Task(ABC):
     @property
     def gains_from_order(self) -> bool:
         """Whether rows that start alike or name one adapter are better sent together."""
-        return not (self.pipeline or (self.pooling and self.settings.lora_config is None))
+        return not (self.builds_its_prompts or (self.pooling and self.settings.lora_config is None))
 
     @abstractmethod
     def request(self, row: Row) -> Request:
         """The row's request, into which `PromptBuilder` puts the prompt. May raise `RowError`."""
+
+    async def run(self, row: Row, llm: Ask) -> Completion:
+        """A row's answer from any number of calls. May raise `RowError`.
+
+        A row of one request needs no coroutine, so the pipeline sends that itself.
+        """
+        (request,) = row.requests
+        return await llm(request)
+
+    async def serve(self, host: Host) -> None:  # noqa: B027
+        """Whatever `run` needs beside it, such as a process. It is cancelled when the worker ends."""
+
+    @property
+    def backlog(self) -> float:
+        """How many calls the running rows are about to make."""
+        return 0
 
     @abstractmethod
     def columns(self, row_fields: Collection[str]) -> dict[str, pa.DataType]:
@@ -107,7 +150,7 @@ class Task(ABC):
     def require_own_engine(self, instead: str) -> None:
         """For a task that OpenAI's API has no form for, to ask or to answer in."""
         settings = self.settings
-        if isinstance(settings, EngineSettings) and settings.endpoint:
+        if settings.endpoint:
             raise ConfigError(
                 f"An endpoint offers no task={settings.task!r}. Remove endpoint to run an engine of your "
                 f"own, or {instead}."

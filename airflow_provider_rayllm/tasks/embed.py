@@ -1,6 +1,8 @@
 """A vector for each row."""
 
+import asyncio
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -10,8 +12,8 @@ from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.models.pooling import check_dense_layers, pooling_of
 from airflow_provider_rayllm.spec.sampling import SamplingParams
-from airflow_provider_rayllm.spec.task import RequestSettings
-from airflow_provider_rayllm.tasks.contract import Row, Task
+from airflow_provider_rayllm.spec.step import Step
+from airflow_provider_rayllm.tasks.contract import Ask, Row, Task
 from airflow_provider_rayllm.tasks.options import NO_ROOM
 
 
@@ -19,7 +21,7 @@ class Embed(Task):
     pooling = "embed"
     openai_prompts = (*Task.openai_prompts, "input")
 
-    def __init__(self, settings: RequestSettings) -> None:
+    def __init__(self, settings: Step) -> None:
         super().__init__(settings)
         self.refuse_sampling()
 
@@ -42,6 +44,13 @@ class Embed(Task):
         if row.answer_columns is not None and f"{self.name}_dimensions" not in row.answer_columns:
             raise RowError(f"The row sets dimensions, but the output's vectors have one size. {NO_ROOM}")
         return Request(self.settings.sampling_params, options=Options(dimensions=dimensions))
+
+    async def run(self, row: Row, llm: Ask) -> Completion:
+        """A batch line with several inputs."""
+        first, *others = await asyncio.gather(*map(llm, row.requests))
+        tokens = first.prompt_tokens + sum(other.prompt_tokens for other in others)
+        vectors = [other.embedding for other in others if other.embedding is not None]
+        return replace(first, prompt_tokens=tokens, further_embeddings=vectors)
 
     def columns(self, row_fields: Collection[str]) -> dict[str, pa.DataType]:
         columns = {self.name: pa.list_(pa.float32())}

@@ -20,11 +20,10 @@ from airflow_provider_rayllm.engines.protocol import (
 )
 from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.models.config import ModelConfig
-from airflow_provider_rayllm.spec.engine import EngineSettings
 from airflow_provider_rayllm.spec.prompts import RawPromptConfig
 from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.sampling import SamplingParams
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Row, Task
 from airflow_provider_rayllm.tasks.json_types import arrow_type
 from airflow_provider_rayllm.tasks.options import (
@@ -59,7 +58,7 @@ _TOOL_CALLS = pa.list_(pa.struct({"id": pa.string(), "name": pa.string(), "argum
 
 
 class Generate(Task):
-    def __init__(self, settings: RequestSettings) -> None:
+    def __init__(self, settings: Step) -> None:
         super().__init__(settings)
         if settings.tools and isinstance(settings.prompt_config, RawPromptConfig):
             raise ConfigError("tools reach the model through its chat template. Remove RawPromptConfig.")
@@ -95,9 +94,9 @@ class Generate(Task):
         if seed is not None and not (isinstance(seed, int) and -(2**63) <= seed < 2**63):
             raise RowError("The row's seed must be a whole number of at most 64 bits.")
         if seed is None and self._sampling.seed is not None:
-            # One seed for all would give equal prompts equal answers. The key is the row's place in its file.
+            # One seed for all would give equal prompts equal answers. The name holds the row's place.
             hashed = hashlib.blake2b(
-                f"{self._sampling.seed}/{row.key}".encode(errors="replace"), digest_size=8
+                f"{self._sampling.seed}/{row.name}".encode(errors="replace"), digest_size=8
             )
             seed = int.from_bytes(hashed.digest()) >> 2
         options = self._options
@@ -166,7 +165,7 @@ class Generate(Task):
         settings, parts = self.settings, {}
         calls = settings.tools or settings.tool_choice or settings.tool_parser or "tools" in row_fields
         # A parser in vllm_kwargs alone leaves a plain answer whole. A structure or a call needs them apart.
-        has_a_parser = isinstance(settings, EngineSettings) and settings.vllm_kwargs.get("reasoning_parser")
+        has_a_parser = settings.vllm_kwargs.get("reasoning_parser")
         must_split = has_a_parser and (calls or self._sampling.structured_outputs)
         if settings.reasoning or must_split or settings.writes_whole_replies:
             parts["reasoning"] = pa.string()

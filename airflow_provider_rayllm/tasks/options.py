@@ -7,7 +7,7 @@ from typing import Any
 from airflow_provider_rayllm.engines.protocol import Options
 from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.spec.reply import ReplySettings
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 
 NO_ROOM = "To plan its columns anew, run with a new output_path and this one as reuse_from."
 _KINDS = {"parallel_tool_calls": bool, "reasoning_effort": str, "verbosity": str}
@@ -23,7 +23,7 @@ def job_options(settings: ReplySettings) -> Options:
     )
 
 
-def has_room_for_calls(settings: RequestSettings, answer_columns: Collection[str] | None) -> bool:
+def has_room_for_calls(settings: Step, answer_columns: Collection[str] | None) -> bool:
     return answer_columns is None or f"{settings.output_column}_tool_calls" in answer_columns
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.errors import ConfigError, RowError, did_you_mean
 from airflow_provider_rayllm.sources.columns import find_column
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.spec.template import Template, root_of
 
 _DOUBLE_BRACES = re.compile(r"\{\{-?\s*(?P<name>[^\W\d][\w. \-]*\w|[^\W\d])[^{}]*\}\}")
@@ -23,7 +23,7 @@ _AIRFLOWS_NAMES = re.compile(
 class Placeholders:
     """Raises `ConfigError` for a template that cannot mean anything with these columns."""
 
-    def __init__(self, spec: RequestSettings, available: Sequence[str]) -> None:
+    def __init__(self, spec: Step, available: Sequence[str]) -> None:
         self._spec, self._available = spec, available
         self.template = Template(spec.prompt_template)
         for name in spec.template_vars:

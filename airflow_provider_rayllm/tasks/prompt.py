@@ -10,10 +10,10 @@ from typing import Any
 from airflow_provider_rayllm.engines.protocol import Message, Request
 from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig, RawPromptConfig, SharedPrefixConfig
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.spec.template import Template, root_of
 from airflow_provider_rayllm.tasks import task_of
-from airflow_provider_rayllm.tasks.contract import Row
+from airflow_provider_rayllm.tasks.contract import Asked, Row
 from airflow_provider_rayllm.tasks.conversations import (
     content_text,
     is_conversation,
@@ -24,6 +24,7 @@ from airflow_provider_rayllm.tasks.conversations import (
 from airflow_provider_rayllm.tasks.openai_requests import is_request, split_request
 from airflow_provider_rayllm.tasks.options import NO_ROOM, has_room_for_calls
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
+from airflow_provider_rayllm.tasks.request_keys import RequestKeys
 
 # Stands for the images while the template is filled in. No cell can hold it.
 _IMAGE_MARK = uuid.uuid4().hex
@@ -35,18 +36,18 @@ _MESSAGES_AS_TEXT = re.compile(
 class PromptBuilder:
     def __init__(
         self,
-        spec: RequestSettings,
+        spec: Step,
         answer_columns: Collection[str] | None = None,
         input_columns: Sequence[str] | None = None,
+        input_folder: str = "",
     ) -> None:
         """Without ``input_columns``, the input is taken to have those that the settings name."""
         self._spec, self._config = spec, spec.prompt_config
         available = _named_columns(spec) if input_columns is None else input_columns
         self._placeholders = Placeholders(spec, available)
-        self.columns = self._placeholders.columns
+        self.keys = RequestKeys(spec, available, has_room_for_calls(spec, answer_columns), input_folder)
+        self.columns = self.keys.columns
         """What `build` reads of a row."""
-        if "url" in available and "url" not in self.columns:  # it tells the kinds of batch line apart
-            self.columns.append("url")
         self.warnings: set[str] = set()
         """About the rows so far."""
         self._is_bare = spec.prompt_template == "{input}"
@@ -64,10 +65,17 @@ class PromptBuilder:
             texts["system_prompt"]
         )
 
-    def build(self, row: Mapping[str, Any], row_key: str, is_from_arrow: bool = True) -> Request:
-        """``row_key`` names the row the same way in every run. It decides the row's seed."""
+    def build(
+        self,
+        row: Mapping[str, Any],
+        name: str,
+        is_from_arrow: bool = True,
+        key: bytes | None = None,
+        max_tokens: int | None = None,
+    ) -> Asked:
+        """``name`` and ``max_tokens`` are as in `Row`. ``key`` is the row's among `keys`."""
         if self._task.builds_its_prompts:
-            return self._task.request(Row({name: row[name] for name in self.columns}, row_key, {}))
+            return Row({column: row[column] for column in self.columns}, name, {}, max_tokens=max_tokens)
         spec, value, kind = self._spec, self._input_of(row), None
         overrides: dict[str, Any] = {}
         chat_arguments: dict[str, Any] = {}
@@ -78,17 +86,23 @@ class PromptBuilder:
             )
         if spec.sampling_column:
             overrides |= _overrides_in(row.get(spec.sampling_column), is_from_arrow)
-        request = self._task.request(Row(row, row_key, overrides, self._answer_columns))
+        request = self._task.request(Row(row, name, overrides, self._answer_columns))
+        if max_tokens and max_tokens > (request.sampling.max_tokens or max_tokens):
+            request.sampling = request.sampling.model_copy(update={"max_tokens": max_tokens})
         if request.options.may_call and not has_room_for_calls(spec, self._answer_columns):
             self.warnings.add(f"The output has no column for tool calls, so they stay in the text. {NO_ROOM}")
         request.chat_template = self._chat_template
         chat_arguments |= request.options.template_arguments
         request.chat_template_kwargs = self._chat_arguments | chat_arguments or None
-        request.adapter_name = self._adapter_name(row)
+        request.adapter_name, request.key = self._adapter_name(row), key
 
         if kind == "input" and isinstance(value, list):
-            value, *others = value
-            request.further = [replace(request, text=self._prefix + self._render(one, row)) for one in others]
+            if len(value) > 1:
+                texts = [self._prefix + self._render(one, row) for one in value]
+                return Row(
+                    row, name, overrides, requests=[replace(request, text=one, key=None) for one in texts]
+                )
+            (value,) = value
         if kind == "messages" or self._is_conversation(value):
             self._set_conversation(request, value if kind else without_padding(value, is_padded), row)
         elif self._images:
@@ -107,7 +121,7 @@ class PromptBuilder:
                 request.messages = self._with_system_prompt([{"role": "user", "content": text}])
         return request
 
-    def trial(self) -> Request:
+    def warm_up(self) -> Request:
         """A request of the job's kind that needs no row, for an engine to check at its start."""
         request, config = self._task.request(Row({}, "", {})), self._config
         request.chat_template = self._chat_template
@@ -230,11 +244,11 @@ class PromptBuilder:
         return [{"role": "system", "content": self._system_prompt}, *messages]
 
 
-def check_prompt(spec: RequestSettings) -> None:
+def check_prompt(spec: Step) -> None:
     """Raises `ConfigError` for what shows without the input and the model."""
     template = getattr(spec.prompt_config, "chat_template", None)
     # A plain word may name one of a tokenizer's several templates, which only our own engines can check.
-    is_a_name = template and template.isidentifier() and not getattr(spec, "endpoint", None)
+    is_a_name = template and template.isidentifier() and not spec.endpoint
     if template and not (is_a_name or re.search(r"\{[{%].*\bmessages\b", template, re.S)):
         raise ConfigError(
             f"chat_template takes Jinja text that writes the messages, and {template!r:.200} does not, so it "
@@ -244,7 +258,7 @@ def check_prompt(spec: RequestSettings) -> None:
     PromptBuilder(spec)
 
 
-def _named_columns(spec: RequestSettings) -> list[str]:
+def _named_columns(spec: Step) -> list[str]:
     roots = (root_of(name) for name in Template(spec.prompt_template).names if "." in name)
     return [*spec.needed_columns, *(root for root in roots if root not in ("input", *spec.template_vars))]
 

@@ -11,14 +11,14 @@ from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.spec.prompts import RawPromptConfig
 from airflow_provider_rayllm.spec.sampling import SamplingParams
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Row, Task
 
 
 class Score(Task):
     pooling = "classify"
 
-    def __init__(self, settings: RequestSettings) -> None:
+    def __init__(self, settings: Step) -> None:
         super().__init__(settings)
         self.refuse_sampling()
         self.require_own_engine("call the server's /score route from a task of your own")
@@ -59,7 +59,7 @@ class Score(Task):
 
     def request(self, row: Row) -> Request:
         column = self.settings.query_column
-        if column is None or row.is_a_trial:
+        if column is None or row.is_a_warm_up:
             return Request(self.settings.sampling_params)
         query = row.cells.get(column)
         if not (isinstance(query, str) and query.strip()):

@@ -152,13 +152,19 @@ def lag(folder):
             tokenizer.encode(requests[start : start + 16])
             await asyncio.sleep(0.001)
 
+    async def answer(pipeline, requests):
+        answered = []
+        await pipeline.send(pipeline.prepare(requests), lambda index, _: answered.append(index))
+        while len(answered) < len(requests):
+            await asyncio.sleep(0.001)
+
     async def both():
         requests = [Request(spec.sampling_params, text=text, chat_if_possible=True) for text in texts]
         pipeline = Pipeline(EngineSetup(spec, Access()), spec, spec.timeouts)
         await pipeline.start()
-        await pipeline.answer(requests[:1])
+        await answer(pipeline, requests[:1])
         await measure("tokenizing on the event loop", on_the_loop(requests))
-        await measure("tokenizing in the pool", pipeline.answer(requests))
+        await measure("tokenizing in the pool", answer(pipeline, requests))
         await pipeline.close()
 
     asyncio.run(both())

@@ -15,6 +15,7 @@ from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.planning.inputs import find_input
 from airflow_provider_rayllm.planning.planner import Planner
 from airflow_provider_rayllm.planning.retry import plan_retry
+from airflow_provider_rayllm.planning.wanted import Wanted
 from airflow_provider_rayllm.planning.work import release
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
@@ -23,12 +24,12 @@ from airflow_provider_rayllm.storage.router import Storage
 from tests.support.jobs import attempt_for
 from tests.support.memory_store import Intercepted, MemoryStore, registered, write_partitions
 
-SETTINGS = {"model": "m"}
+SETTINGS = {"model": "m", "output_format": "parquet"}
 
 
 def plan(store):
-    spec = JobSpec(model="m", input_path="/in", output_path="/out", input_column="question")
-    return Planner(store, spec, SETTINGS, {}, {}).plan(find_input(store, spec))
+    job = JobSpec(model="m", input_path="/in", output_path="/out", input_column="question").as_job()
+    return Planner(store, job, Wanted(SETTINGS, {}), {}).plan(find_input(store, job))
 
 
 def retry(store):

@@ -12,7 +12,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_provider_rayllm.checkpoint.plan import decode_schema
 from airflow_provider_rayllm.engines.protocol import Choice, Completion, EngineLimits
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.job.accounts import PartitionAccount
@@ -20,6 +19,7 @@ from airflow_provider_rayllm.job.file_work import FileWork
 from airflow_provider_rayllm.planning.fingerprint import answer_settings
 from airflow_provider_rayllm.planning.inputs import find_input
 from airflow_provider_rayllm.planning.planner import Planner
+from airflow_provider_rayllm.planning.wanted import Wanted
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.status.partitions import read_partition
@@ -60,19 +60,18 @@ def attempt(store, model="old", generated=None):
         overwrite=True,
         rows_per_shard=size,
     )
-    [work] = Planner(store, spec, answer_settings(spec, model, {}), {}, {}).plan(find_input(store, spec))
-    account, worker = PartitionAccount(work, lambda _: None), FileWork(spec, Access())
+    job, wanted = spec.as_job(), Wanted(answer_settings(spec, model, {}), {})
+    [work] = Planner(store, job, wanted, {}).plan(find_input(store, job))
+    account, worker = PartitionAccount(work, lambda _: None), FileWork(job, Access())
     for shard in list(account.pending.values()):
-        job = shard.shard
-        worker.load(store, job)
-        for row in sorted(set(range(job.shard.rows)) - worker.saved_rows(store, job)):
+        one, answers = shard.shard, work.claim.store
+        worker.load(store, one)
+        for row in sorted(set(range(one.planned.rows)) - worker.saved_rows(store, one)):
             if generated is not None:
-                generated.append(job.shard.slice.first_row + row)
+                generated.append(one.planned.slice.first_row + row)
             outcome = Outcome(Completion(1, [Choice(model, "stop", 1)]))
-            work.claim.chunks.write(
-                job.key, answer_table(task_of(spec), decode_schema(job.answer_schema), [(row, outcome)])
-            )
-        marker = worker.publish(store, job, None, EngineLimits(1))
+            answers.chunks.write(one.key, answer_table(task_of(spec), answers.schema, [(row, outcome)]))
+        marker = worker.publish(store, one, None, EngineLimits(1))
         shard.mark_published(marker)
     if work.claim:
         work.claim.complete(account.progress(), keep_chunks=False)

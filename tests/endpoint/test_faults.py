@@ -52,7 +52,7 @@ def ask(running, prompts, *, key=KEY, path="/v1", model="served", sampling=None,
 
     async def run():
         engine = EndpointEngine(EngineSetup(spec, Access(secrets=Secrets(endpoint_api_key=key))))
-        await engine.start(PromptBuilder(spec).trial())
+        await engine.start(PromptBuilder(spec).warm_up())
         requests = [Request(spec.sampling_params, text=text, chat_if_possible=True) for text in prompts]
         results = await asyncio.gather(*map(engine.answer, requests), return_exceptions=True)
         await engine.close()

@@ -113,7 +113,7 @@ def test_the_model_sets_the_penalties_that_the_job_leaves_out(job, settings, exp
     defaults = {"presence_penalty": 1.5, "skip_special_tokens": False}
     (job.model.folder / "generation_config.json").write_text(json.dumps(defaults))
     as_it_travels = JobSpec.parse(job.settings(**settings)).model_dump_json()
-    found = resolve_model(JobSpec.model_validate_json(as_it_travels), Access()).spec.sampling_params
+    found = resolve_model(JobSpec.model_validate_json(as_it_travels), Access()).step.sampling_params
     assert (found.presence_penalty, found.frequency_penalty, found.skip_special_tokens) == expected
 
 

@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from airflow_provider_rayllm.errors import InputError
-from airflow_provider_rayllm.outputs import encode_output
+from airflow_provider_rayllm.outputs import SINKS
+from airflow_provider_rayllm.outputs.contract import MadeBy
 from airflow_provider_rayllm.sources.files import stream
 from tests.support.inputs import compress, read, write
 
@@ -70,7 +71,7 @@ def test_any_text_survives_json(tmp_path, texts, line_end, escaped, encoding, co
 @given(TEXTS, st.sampled_from(["parquet", "jsonl"]))
 def test_any_text_survives_output_and_is_input_again(tmp_path, texts, output_format):
     inputs, answers = pa.table({"prompt": texts}), pa.table({"response": texts})
-    data = encode_output(inputs, answers, output_format, output_column="response", model="m")
+    data = SINKS[output_format].encode(inputs, answers, MadeBy("m"))
     result = read(write(tmp_path / f"a.{output_format}", data))
     assert result.table.to_pydict() == {"prompt": texts, "response": texts}
 

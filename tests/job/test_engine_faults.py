@@ -12,7 +12,7 @@ from airflow_provider_rayllm import __version__
 from airflow_provider_rayllm.engines.protocol import EngineDiedError
 from airflow_provider_rayllm.engines.vllm.log import root_cause_in
 from airflow_provider_rayllm.errors import StorageError
-from airflow_provider_rayllm.planning.shard_job import ShardJob
+from airflow_provider_rayllm.planning.file_shard import FileShard
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
@@ -112,7 +112,7 @@ def test_an_outage_is_waited_out_up_to_its_timeout_and_blames_no_shard_or_engine
 
 
 def test_a_read_that_hangs_ends_by_a_deadline(job, mocker):
-    mocker.patch.object(ShardJob, "read", side_effect=lambda *_: time.sleep(1.5))
+    mocker.patch.object(FileShard, "read", side_effect=lambda *_: time.sleep(1.5))
     job.write(2)
     assert "did not answer in 0.4 s" in job.fail(timeouts={"stall": 0.2, "storage": 0.2}).error
 

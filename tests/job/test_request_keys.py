@@ -7,11 +7,11 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_provider_rayllm.planning.request_keys import RequestKeys
 from airflow_provider_rayllm.sources.keys import content_key
 from airflow_provider_rayllm.sources.locations import folder_above, without_globs
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
+from airflow_provider_rayllm.tasks.request_keys import RequestKeys
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -51,7 +51,7 @@ def asking(**schema):
 )
 @pytest.mark.parametrize("is_from_arrow", [True, False])
 def test_keys_are_equal_where_requests_are(template, one, other, is_from_arrow):
-    spec = RequestSettings.parse({"input_column": "q", "template": template})
+    spec = Step.parse({"model": "m", "input_column": "q", "template": template})
     builder, keys = PromptBuilder(spec, None, list(one)), RequestKeys(spec, list(one))
     are_alike = builder.build(one, "", is_from_arrow) == builder.build(other, "", is_from_arrow)
     assert (keys.of(one, is_from_arrow) == keys.of(other, is_from_arrow)) == are_alike
@@ -70,7 +70,7 @@ def test_keys_are_equal_where_requests_are(template, one, other, is_from_arrow):
     ids=str,
 )
 def test_a_cell_is_not_its_text_where_the_type_matters(settings, cell, text):
-    keys = RequestKeys(RequestSettings.parse({"input_column": "q", **settings}), ["q"])
+    keys = RequestKeys(Step.parse({"model": "m", "input_column": "q", **settings}), ["q"])
     assert keys.of({"q": cell}, True) != keys.of({"q": text}, True)
 
 
@@ -106,14 +106,14 @@ def test_the_keys_and_the_sample_of_numbers_are_still_those_that_were_released(j
 
 
 def test_a_batch_line_for_a_response_is_none_for_an_embedding():
-    keys = RequestKeys(RequestSettings.parse({"input_column": "body"}), ["body", "url"])
+    keys = RequestKeys(Step.parse({"model": "m", "input_column": "body"}), ["body", "url"])
     lines = [{"body": {"input": "a"}, "url": url} for url in ("/v1/responses", "/v1/embeddings")]
     assert len({keys.of(line, False) for line in lines}) == 2
 
 
 @pytest.mark.parametrize(("image", "keys"), [("a.png", 2), ("/in/a.png", 1), ("s3://photos/a.png", 1)])
 def test_a_relative_image_in_a_conversation_is_known_with_its_folder(image, keys):
-    spec = RequestSettings.parse({"input_column": "q"})
+    spec = Step.parse({"model": "m", "input_column": "q"})
     row = {"q": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": image}}]}]}
     assert len({RequestKeys(spec, ["q"], input_folder=day).of(row, False) for day in ("/1", "/2")}) == keys
 

@@ -24,7 +24,7 @@ def resolve(job):
             (job.model.folder / name).write_text(json.dumps(content))
         model = resolve_model(JobSpec.parse(job.settings(task="embed", vllm_kwargs=vllm_kwargs)), Access())
         encoder = model.encoder and (model.encoder.pooling, model.encoder.activation)
-        return model.spec.vllm_kwargs.get("pooler_config"), encoder
+        return model.step.vllm_kwargs.get("pooler_config"), encoder
 
     return resolve
 

@@ -5,7 +5,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from airflow_provider_rayllm.outputs import EXTENSIONS, decode_answers, encode_output
+from airflow_provider_rayllm.outputs import SINKS
+from airflow_provider_rayllm.outputs.contract import MadeBy
 
 CANDIDATE = pa.struct(
     {
@@ -51,20 +52,20 @@ EMBEDDED = pa.table({"r": pa.array([[0.1, -2.0], None], pa.list_(pa.float32(), 2
 
 def encode(answers, output_format, **inputs):
     table = pa.table(inputs or {"custom_id": ["a", "b"]}).slice(0, len(answers))
-    return encode_output(table, answers, output_format, output_column="r", model="tiny")
+    return SINKS[output_format].encode(table, answers, MadeBy("tiny"))
 
 
 def strict_lines(data):
     return [json.loads(line, parse_constant=pytest.fail) for line in data.decode().splitlines()]
 
 
-@pytest.mark.parametrize("output_format", EXTENSIONS)
+@pytest.mark.parametrize("output_format", SINKS)
 @pytest.mark.parametrize("answers", [GENERATED, EMBEDDED], ids=["generated", "embedded"])
 @pytest.mark.parametrize("rows", [[0, 1], [1], []], ids=["both", "errors only", "empty"])
 def test_answers_are_read_back_as_they_were_written(output_format, answers, rows):
     answers = answers.take(pa.array(rows, pa.int32()))
     data = encode(answers, output_format)
-    assert decode_answers(data, output_format, answers.schema, output_column="r") == answers
+    assert SINKS[output_format].answers(data, answers.schema) == answers
     assert encode(answers, output_format) == data
 
 

@@ -86,7 +86,8 @@ def test_structured_answers_share_a_card_if_each_engine_holds_the_whole_context(
     config = shape | {"num_hidden_layers": layers, "max_position_embeddings": tokens}
     (job.model.folder / "config.json").write_text(json.dumps(config))
     settings = job.settings(sampling_params={"structured_outputs": {"json_object": True}})
-    setup = resolve_model(JobSpec.parse(settings), Access()).engine_setup(1, None)
+    spec = JobSpec.parse(settings)
+    setup = resolve_model(spec, Access()).engine_setup(spec, 1, None)
     assert engines_per_card(Card(80 * GIB, 16), replace(setup, weight_bytes=15 * GIB), 10_000)[0] == engines
 
 

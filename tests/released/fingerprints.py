@@ -6,7 +6,7 @@
 import json
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
-from airflow_provider_rayllm.planning.fingerprint import answer_settings
+from airflow_provider_rayllm.planning.fingerprint import answer_settings, layout_settings
 from airflow_provider_rayllm.ray_data.spec import TransformSpec
 from airflow_provider_rayllm.spec.job import JobSpec
 
@@ -115,7 +115,10 @@ def fingerprints(shared=SHARED, of_a_job=OF_A_JOB):
     for kind, needed, cases in kinds:
         for case in cases:
             spec = kind.parse({"model": "m", "input_column": "q", **needed, **case})
-            settings = answer_settings(spec, "weights", {"": "adapter"} if spec.lora_config else {})
+            job = spec.as_job() if kind is JobSpec else None
+            adapters = {"": "adapter"} if spec.lora_config else {}
+            settings = answer_settings(job.step if job else spec, "weights", adapters)
+            settings |= layout_settings(job) if job else {}
             found[f"{kind.__name__} {json.dumps(case)}"] = digest(settings)
     return found
 

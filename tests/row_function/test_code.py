@@ -139,7 +139,7 @@ def test_the_runtime_env_changes_answers_and_is_not_stored(module, tmp_path):
     assert first == settings_of(function, **with_("rotated", pip=file))
     (change,) = differences(first, settings_of(function, **with_("hunter2", tone="warm")))
     assert "env_vars.TONE" in change
-    stored = str([first, spec_of(function, **with_("hunter2")).as_stored()])
+    stored = str([first, spec_of(function, **with_("hunter2")).as_job().stored()])
     assert not any(text in stored for text in ("hunter2", "a==1", "async def"))
 
 

@@ -5,7 +5,12 @@ import typing
 import pytest
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
-from airflow_provider_rayllm.planning.fingerprint import answer_settings, differences, settings_to_store
+from airflow_provider_rayllm.planning.fingerprint import (
+    answer_settings,
+    differences,
+    layout_settings,
+    settings_to_store,
+)
 from airflow_provider_rayllm.ray_data.spec import TransformSpec
 from airflow_provider_rayllm.spec.base import Effect, Settings, Steers
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -26,7 +31,8 @@ def unclassed(annotation):
 
 def settings_of(kind=JobSpec, **settings):
     spec = kind.parse({"model": "m", "input_path": "i", "output_path": "o", "input_column": "q", **settings})
-    return answer_settings(spec, "weights", {})
+    job = spec.as_job()
+    return answer_settings(job.step, "weights", {}) | layout_settings(job)
 
 
 def test_every_setting_declares_its_effect():

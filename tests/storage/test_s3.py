@@ -10,7 +10,7 @@ from botocore import UNSIGNED
 
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.job import attempt
-from airflow_provider_rayllm.planning.planner import Planner
+from airflow_provider_rayllm.planning.scans import Scans
 from airflow_provider_rayllm.spec.access import AssumedRole, S3Settings
 from airflow_provider_rayllm.storage import s3
 from airflow_provider_rayllm.storage.proof import prove_conditional_writes
@@ -82,9 +82,9 @@ def test_a_server_that_ignores_a_condition_is_refused_before_any_engine(
     job, moto_s3, mocker, header, plans_slowly
 ):
     if plans_slowly:  # engines then start before anything is claimed
-        scan = Planner._scan
+        scan = Scans.read
         mocker.patch.object(attempt, "_QUICK_PLAN_SECONDS", 0.01)
-        mocker.patch.object(Planner, "_scan", lambda *given: time.sleep(0.2) or scan(*given))
+        mocker.patch.object(Scans, "read", lambda *given: time.sleep(0.2) or scan(*given))
     store, _ = watched(moto_s3.access, lambda headers: headers.pop(header, None))
     mocker.patch.object(s3, "S3Store", return_value=store)
     job.write(2)

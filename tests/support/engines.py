@@ -129,10 +129,10 @@ def shared_engine(folders, enable_dry=False, **settings):
         small = {"dtype": "float16", "kv_cache_memory_bytes": 2**31}
         settings["vllm_kwargs"] = small | settings.get("vllm_kwargs", {})
     spec = InferenceSpec.parse({"input_column": "q", **settings})
-    setup = resolve_model(spec, Access()).engine_setup(gpus=0.05 if ON_A_GPU else 0, executor=None)
+    setup = resolve_model(spec, Access()).engine_setup(spec, gpus=0.05 if ON_A_GPU else 0, executor=None)
     with asyncio.Runner() as runner, mock.patch.dict("os.environ"):
         engine = VLLMEngine(replace(setup, needs=replace(setup.needs, dry=enable_dry)))
-        runner.run(engine.start(PromptBuilder(spec).trial()))
+        runner.run(engine.start(PromptBuilder(spec).warm_up()))
         try:
             yield SharedEngine(runner, engine, spec.model, folders)
         finally:

@@ -12,9 +12,10 @@ from airflow_provider_rayllm.checkpoint.documents import Progress, State, Totals
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import decode_schema
 from airflow_provider_rayllm.errors import Cause
-from airflow_provider_rayllm.outputs import encode_output
+from airflow_provider_rayllm.outputs.contract import MadeBy
 from airflow_provider_rayllm.planning.inputs import find_input
 from airflow_provider_rayllm.planning.planner import Planner
+from airflow_provider_rayllm.planning.wanted import Wanted
 from airflow_provider_rayllm.sources.contract import source_of
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.status.runs import Run
@@ -44,8 +45,9 @@ class Attempt:
         self.spec = JobSpec.parse(
             {"input_path": str(input_path), "output_path": str(output_path), **defaults, **settings}
         )
-        planner = Planner(self.storage, self.spec, {"model": self.spec.model}, {}, origin or {})
-        self._work = {work.name: work for work in planner.plan(find_input(self.storage, self.spec))}
+        job = self.spec.as_job()
+        planner = Planner(self.storage, job, Wanted({"model": self.spec.model}, {}), origin or {})
+        self._work = {work.name: work for work in planner.plan(find_input(self.storage, job))}
         self._failed = {name: set() for name in self._work}
 
     def answer(self, partition, shards=None, error_of=lambda question: None):
@@ -59,13 +61,7 @@ class Attempt:
             records = source.read(file.path, file.dialect, shard.slice.model_dump(), schema, ["question"], {})
             rows = [_answer(row["question"], error_of(row["question"])) for row in records.rows]
             answers = pa.Table.from_pylist(rows, decode_schema(work.plan.answer_schema))
-            data = encode_output(
-                records.table,
-                answers,
-                self.spec.output_format,
-                output_column="response",
-                model=self.spec.model,
-            )
+            data = work.plan.sink.encode(records.table, answers, MadeBy(self.spec.model))
             saved = answers.append_column(CACHED_TOKENS, pa.array([1] * len(rows)))
             totals = totals_of(saved.append_column(DEDUPLICATED, pa.array([False] * len(rows))))
             work.done[shard.number] = publish(

@@ -42,7 +42,13 @@ def save(of, **columns):
 
 def saved(of, resume=True):
     answers = Checkpoint(of).begin(resume)
-    return [row[0][0].as_py() for key in keys() if (row := answers.get(key)) is not None]
+    found = answers.read(answers.latest(keys()))
+    return [
+        text
+        for _, text in sorted(
+            pair for _, rows, table in found for pair in zip(rows, table[0].to_pylist(), strict=True)
+        )
+    ]
 
 
 def test_a_checkpoint_of_format_1_still_resumes(tmp_path):

@@ -52,7 +52,7 @@ def test_a_head_brings_its_labels(job, head, labels, written):
         zip(written, (0.1, 0.9), strict=True)
     )
     spec = JobSpec.parse(job.settings(task="classify", labels=labels))
-    assert resolve_model(spec, Access()).engine_setup(0, None).needs.pooling == "classify"
+    assert resolve_model(spec, Access()).engine_setup(spec, 0, None).needs.pooling == "classify"
 
 
 def test_a_score_is_reused_for_the_same_query_only(job):

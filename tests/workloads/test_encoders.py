@@ -86,7 +86,7 @@ def test_the_models_files_and_the_settings_choose_the_engine(job, files, setting
     for name, content in (FILES | files).items():
         (job.model.folder / name).write_text(json.dumps(content))
     model = resolve_model(JobSpec.parse(job.settings(**{"task": "embed", **settings})), Access())
-    assert model.engine_setup(1, None).encoder == (expected and EncoderModel(*expected, lowers_case=False))
+    assert model.encoder == (expected and EncoderModel(*expected, lowers_case=False))
 
 
 def from_transformers(model, kind, *texts, **options):

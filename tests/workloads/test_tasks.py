@@ -59,7 +59,8 @@ def test_no_other_package_compares_a_tasks_name():
 
 def test_jobs_that_differ_only_in_their_requests_have_equal_setups(job):
     def setup(**settings):
-        return resolve_model(JobSpec.parse(job.settings(**settings)), Access()).engine_setup(1, None)
+        spec = JobSpec.parse(job.settings(**settings))
+        return resolve_model(spec, Access()).engine_setup(spec, 1, None)
 
     assert setup() == setup(
         prompt_config={"system_prompt": "Be brief."},

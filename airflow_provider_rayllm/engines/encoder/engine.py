@@ -36,7 +36,7 @@ class EncoderEngine:
         self._thread = ThreadPoolExecutor(1, "encoder")
         self.limits, self.load = EngineLimits(max_sequences=1), EngineLoad()
 
-    async def start(self, trial: Request) -> None:
+    async def start(self, warm_up: Request) -> None:
         if self.limits.batch_rows:  # it was kept warm
             return
         await asyncio.wrap_future(self._thread.submit(self._load))
@@ -69,7 +69,7 @@ class EncoderEngine:
         return await asyncio.wrap_future(self._thread.submit(self._answer, requests))
 
     def _answer(self, requests: Sequence[Request]) -> list[Completion | RowError]:
-        texts = [part.token_ids or [] for request in requests for part in (request, *request.further)]
+        texts = [request.token_ids or [] for request in requests]
         try:
             values = self._network(texts)
         except (RuntimeError, IndexError) as error:  # after most of CUDA's errors, the process is of no use
@@ -80,13 +80,7 @@ class EncoderEngine:
         else:  # copies, since a vector that is kept for reuse would keep its whole batch
             pairs = zip(texts, values, strict=True)
             results = (Completion(len(ids), embedding=vector.copy()) for ids, vector in pairs)
-        answers: list[Completion | RowError] = []
-        for request in requests:
-            completion = next(results)
-            if request.further:
-                completion.add_further([next(results) for _ in request.further])
-            answers.append(_refusal(request) or completion)
-        return answers
+        return [_refusal(request) or result for request, result in zip(requests, results, strict=True)]
 
     def tokens_so_far(self, request: Request) -> int:
         return 0

@@ -18,7 +18,7 @@ from airflow_provider_rayllm.engines.protocol import (
     Request,
 )
 from airflow_provider_rayllm.errors import ConfigError, RowError, describe, did_you_mean
-from airflow_provider_rayllm.spec.inference import InferenceSpec
+from airflow_provider_rayllm.spec.step import Step
 
 if TYPE_CHECKING:
     from airflow_provider_rayllm.engines.endpoint.client import EndpointClient
@@ -27,7 +27,7 @@ _WRONG_FOR_ANY_FIELD: Any = [[{}]]
 _ONE_TOKEN_IS_TOO_FEW = "output limit was reached"  # OpenAI's refusal, for a model that must think first
 
 
-def check_supported(spec: InferenceSpec, needs: EngineNeeds) -> None:
+def check_supported(spec: Step, needs: EngineNeeds) -> None:
     """Refuse what no endpoint offers. `EndpointEngine.start` asks the server about the rest."""
     reasons = {
         "lora_config (give the name under which the server offers the adapter as model)": spec.lora_config,
@@ -57,14 +57,14 @@ class EndpointEngine:
         self._chat_limit = "max_tokens"
         self._ignores_field: dict[str, asyncio.Future[bool]] = {}
 
-    async def start(self, trial: Request) -> None:
+    async def start(self, warm_up: Request) -> None:
         # Not at the top, since a client checks its settings with this module and may have no aiohttp.
         from airflow_provider_rayllm.engines.endpoint.client import EndpointClient
 
         self._client = EndpointClient(self._config, self._secrets)
         try:
             await self._find_the_model()
-            await self._try(trial)
+            await self._try(warm_up)
         except BaseException:
             await self.close()
             raise
@@ -104,28 +104,27 @@ class EndpointEngine:
             raise ConfigError(f"{url} does not serve {model!r}. {did_you_mean(model, served)}")
         self._context_length = served.get(served[model].get("parent"), served[model]).get("max_model_len")
 
-    async def _try(self, trial: Request) -> None:
+    async def _try(self, warm_up: Request) -> None:
         """One token's worth, so that a lacking feature fails the job once and not each of its rows."""
-        sampling = trial.sampling.model_copy(update={"n": 1, "max_tokens": 1, "min_tokens": 0})
-        trial = replace(trial, sampling=sampling)
+        sampling = warm_up.sampling.model_copy(update={"n": 1, "max_tokens": 1, "min_tokens": 0})
+        warm_up = replace(warm_up, sampling=sampling)
         try:
             try:
-                await self.answer(trial)
+                await self.answer(warm_up)
             except RowError as error:
-                if trial.text is None or "chat template" not in str(error).lower():
+                if warm_up.text is None or "chat template" not in str(error).lower():
                     raise
                 self._has_chat_template = False
-                await self.answer(trial)
+                await self.answer(warm_up)
         except RowError as error:
             if _ONE_TOKEN_IS_TOO_FEW in str(error):
                 return
             raise ConfigError(f"{self._config.url} cannot answer with this job's settings. {error}") from None
 
     async def _embed(self, request: Request) -> Completion:
-        texts = [one.text for one in (request, *request.further)]
         body: dict[str, Any] = {"model": self._model, "encoding_format": "float"}
         if request.messages is None:
-            body["input"] = texts if request.further else request.text
+            body["input"] = request.text
         else:
             body["messages"] = request.messages
         if dimensions := request.options.dimensions:
@@ -133,10 +132,10 @@ class EndpointEngine:
         reply = await self._client.call(f"{self._config.url}/embeddings", body)
         with _reading_a_reply():
             tokens = (reply.get("usage") or {}).get("prompt_tokens") or 0
-            vectors = [one["embedding"] for one in sorted(reply["data"], key=lambda one: one.get("index", 0))]
-            if len(vectors) != len(texts) or any(len(one) != (dimensions or len(one)) for one in vectors):
-                raise ValueError("the number of vectors, or of their dimensions, is another")
-            return Completion(tokens, embedding=vectors[0], further_embeddings=vectors[1:])
+            (vector,) = (one["embedding"] for one in reply["data"])
+            if len(vector) != (dimensions or len(vector)):
+                raise ValueError("the vector has another number of dimensions")
+            return Completion(tokens, embedding=vector)
 
     async def _generate(self, request: Request) -> Completion:
         is_chat = request.messages is not None or (request.chat_if_possible and self._has_chat_template)

@@ -41,7 +41,6 @@ from airflow_provider_rayllm.engines.vllm.requests import (
 )
 from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.models.adapters import Adapter
-from airflow_provider_rayllm.waiting import all_or_none
 
 if TYPE_CHECKING:
     from vllm import RequestOutput, SamplingParams
@@ -74,16 +73,16 @@ class VLLMEngine:
         self._adapters: dict[Adapter, asyncio.Future[LoRARequest]] = {}
         self._classifier = functools.lru_cache(maxsize=8)(self._classifier_for)
 
-    async def start(self, trial: Request) -> None:
+    async def start(self, warm_up: Request) -> None:
         try:
             if self._is_running:
-                await asyncio.to_thread(_check_trial, trial, self._llm.vllm_config)
+                await asyncio.to_thread(_check_warm_up, warm_up, self._llm.vllm_config)
             else:
-                accelerations = await asyncio.to_thread(self._launch, trial)
+                accelerations = await asyncio.to_thread(self._launch, warm_up)
                 self._accelerations = await accelerations.states(self._llm)
             # What vLLM refuses or dies of here, it would for every row.
-            sampling = trial.sampling.model_copy(update=_ONE_TOKEN)
-            warm_up = await self.answer(replace(trial, sampling=sampling, token_ids=[0]))
+            sampling = warm_up.sampling.model_copy(update=_ONE_TOKEN)
+            first = await self.answer(replace(warm_up, sampling=sampling, token_ids=[0]))
         except RowError as error:
             raise ConfigError(f"No row can be answered with these settings. {error}") from None
         config = self._llm.vllm_config
@@ -91,17 +90,17 @@ class VLLMEngine:
             max_sequences=config.scheduler_config.max_num_seqs,
             max_model_len=config.model_config.max_model_len,
             cache_tokens=config.cache_config.kv_cache_size_tokens,
-            embedding_size=warm_up.dimensions or None,
+            embedding_size=first.dimensions or None,
             could_use_fp8=could_use_fp8(self._setup, config),
             accelerations=self._accelerations,
             warnings=version_warnings(),
         )
 
-    def _launch(self, trial: Request) -> Accelerations:
+    def _launch(self, warm_up: Request) -> Accelerations:
         self._other_nodes = OtherNodes(self._setup)
         self._other_nodes.copy_folder(self._errors.folder)
         config = engine_config(self._setup, self._other_nodes.fetch_model())
-        _check_trial(trial, config)  # before the minutes that a start can take
+        _check_warm_up(warm_up, config)  # before the minutes that a start can take
         accelerations = Accelerations(self._setup, config)
         self._llm = launch(self._setup, config, self.load, self._errors)
         self._model_defaults, self._is_running = config.model_config.get_diff_sampling_param(), True
@@ -109,11 +108,7 @@ class VLLMEngine:
 
     async def answer(self, request: Request) -> Completion:
         if pooling := self._setup.needs.pooling:
-            first, *others = await all_or_none(
-                [self._pool(one, pooling) for one in (request, *request.further)]
-            )
-            first.add_further(others)
-            return first
+            return await self._pool(request, pooling)
         if labels := request.options.labels:
             return await self._classifier(labels).classify(request)
         tokenizer = self._llm.renderer.get_tokenizer()
@@ -222,15 +217,15 @@ class VLLMEngine:
             await asyncio.to_thread(self._llm.shutdown)
 
 
-def _check_trial(trial: Request, config: VllmConfig) -> None:
+def _check_warm_up(warm_up: Request, config: VllmConfig) -> None:
     from vllm.tokenizers import cached_tokenizer_from_config
 
     if config.model_config.runner_type == "pooling":
         return
     tokenizer = cached_tokenizer_from_config(config.model_config)
-    if needs_parsing(trial, config) or trial.options.tool_parser:
-        check_parsers(trial, config, tokenizer)
-    Generation(trial, config, tokenizer, {})
+    if needs_parsing(warm_up, config) or warm_up.options.tool_parser:
+        check_parsers(warm_up, config, tokenizer)
+    Generation(warm_up, config, tokenizer, {})
 
 
 async def _last(outputs: AsyncIterator[Output]) -> Output:

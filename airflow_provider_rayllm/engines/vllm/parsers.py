@@ -44,14 +44,14 @@ def needs_parsing(request: Request, config: VllmConfig) -> bool:
     return bool(options.separate_reasoning or options.may_call or thinks_first)
 
 
-def check_parsers(trial: Request, config: VllmConfig, tokenizer: TokenizerLike) -> None:
+def check_parsers(warm_up: Request, config: VllmConfig, tokenizer: TokenizerLike) -> None:
     """So that a parser that does not fit fails the job once, and not each of its rows."""
-    if trial.options.may_call and not (
-        trial.options.forces_a_call or tool_parser_for(trial, config, tokenizer)
+    if warm_up.options.may_call and not (
+        warm_up.options.forces_a_call or tool_parser_for(warm_up, config, tokenizer)
     ):
         raise ConfigError(f"{_NO_PARSER}. Set tool_parser to the name that vLLM has for it.")
     try:
-        parser = AnswerParser(trial, config, tokenizer)
+        parser = AnswerParser(warm_up, config, tokenizer)
         parser.adjust({})
         if parser.is_harmony:
             from vllm.entrypoints.openai.parser.harmony_utils import get_encoding

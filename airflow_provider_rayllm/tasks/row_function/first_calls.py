@@ -8,14 +8,15 @@ from typing import Any
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.spec.inference import InferenceSpec
+from airflow_provider_rayllm.tasks.contract import Row
+from airflow_provider_rayllm.tasks.row_function.calls import CallBuilder
 from airflow_provider_rayllm.tasks.row_function.process import FunctionProcess
-from airflow_provider_rayllm.tasks.row_function.task import CallBuilder, RowRequest
 
 _NO_LIMIT = 2**31
 
 
 async def first_calls(
-    spec: InferenceSpec, rows: Sequence[RowRequest], save_tokenizer: Callable[[str], bool] | None
+    spec: InferenceSpec, rows: Sequence[Row], save_tokenizer: Callable[[str], bool] | None
 ) -> list[Request | RowError | None]:
     """``None`` for a row that makes no call."""
     assert spec.row_function
@@ -34,8 +35,8 @@ async def first_calls(
     process = FunctionProcess(spec.row_function, receive, spec.runtime_env.get("env_vars"))
     try:
         await process.begin(_NO_LIMIT, spec.timeouts.row, save_tokenizer)
-        for number, request in enumerate(rows, 1):
-            process.send("row", number, request.row.cells)
+        for number, row in enumerate(rows, 1):
+            process.send("row", number, row.cells)
         all_found = asyncio.gather(*found)
         both: list[asyncio.Future[Any]] = [all_found, process.ended]
         await asyncio.wait(both, return_when="FIRST_COMPLETED")

@@ -1,11 +1,8 @@
 """What a Python function makes of each row, with any number of calls to the model."""
 
-import hashlib
-import itertools
-from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,39 +10,20 @@ from airflow_provider_rayllm.engines.protocol import Completion, EngineNeeds, Re
 from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.spec.sampling import SamplingParams
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
-from airflow_provider_rayllm.tasks.contract import Row, Task
+from airflow_provider_rayllm.tasks.contract import Ask, Host, Row, Task
 from airflow_provider_rayllm.tasks.json_types import arrow_type
-from airflow_provider_rayllm.tasks.prompt import PromptBuilder
-from airflow_provider_rayllm.tasks.row_function.llm import NOT_IN_AN_ANSWER, Prompt
+from airflow_provider_rayllm.tasks.row_function.calls import step_of_calls
+from airflow_provider_rayllm.tasks.row_function.llm import NOT_IN_AN_ANSWER
+from airflow_provider_rayllm.tasks.row_function.runner import FunctionRunner, RowResult
 from airflow_provider_rayllm.tasks.structured import typed
-
-Spec = TypeVar("Spec", bound=RequestSettings)
-
-_PROMPT, _OVERRIDES = "(prompt)", "(overrides)"
-
-
-@dataclass(slots=True)
-class RowRequest(Request):
-    """Stands for a row, and never reaches an engine."""
-
-    row: Row = field(kw_only=True)
-
-
-@dataclass(slots=True)
-class RowResult(Completion):
-    """Its counts, and those of its one choice, are the sums over the row's calls."""
-
-    value: Any = None
-    error: str | None = None
 
 
 class RunFunction(Task):
-    pipeline = "airflow_provider_rayllm.inference.row_pipeline:RowPipeline"
     builds_its_prompts = True
 
-    def __init__(self, settings: RequestSettings) -> None:
+    def __init__(self, settings: Step) -> None:
         super().__init__(settings)
         assert settings.row_function
         self._function = settings.row_function
@@ -63,7 +41,22 @@ class RunFunction(Task):
                 "A row function writes its own prompts, gets one text for each, and returns the answer. "
                 f"Remove {' and '.join(used)}."
             )
-        self._of_calls, self._numbers = task_of(settings_of_calls(settings)), itertools.count()
+        self.step_of_calls = step_of_calls(settings)
+        self._of_calls = task_of(self.step_of_calls)
+
+    @cached_property
+    def _runner(self) -> FunctionRunner:
+        return FunctionRunner(self.settings)
+
+    async def run(self, row: Row, llm: Ask) -> Completion:
+        return await self._runner.run(row, llm)
+
+    async def serve(self, host: Host) -> None:
+        await self._runner.serve(host)
+
+    @property
+    def backlog(self) -> float:
+        return self._runner.backlog
 
     def settings_from(self, model: ModelConfig) -> dict[str, Any]:
         return self._of_calls.settings_from(model)
@@ -72,11 +65,13 @@ class RunFunction(Task):
         return self._of_calls.needs(())
 
     def request(self, row: Row) -> Request:
-        # Rows are ordered by their texts, and equal ones would be taken for one.
-        return RowRequest(self.settings.sampling_params, text=f"{next(self._numbers):012}", row=row)
+        return self._of_calls.request(row)
 
     def is_repeatable(self, request: Request) -> bool:
-        return False
+        return self._of_calls.is_repeatable(request)
+
+    def warnings(self, result: Completion) -> Iterator[str]:
+        return self._of_calls.warnings(result)
 
     def columns(self, row_fields: Collection[str]) -> dict[str, pa.DataType]:
         returns = self._function.returns
@@ -93,37 +88,3 @@ class RunFunction(Task):
             except RowError as misfit:
                 error = f"{self._function.name}: {misfit}"
         return cells | {f"{name}_error": error[:2000].encode(errors="replace").decode()}
-
-
-def settings_of_calls(settings: Spec) -> Spec:
-    """A call is a row of a plain job, whose input is the prompt."""
-    return settings.model_copy(
-        update={"row_function": None, "input_column": _PROMPT, "sampling_column": _OVERRIDES}
-    )
-
-
-class CallBuilder:
-    def __init__(self, settings: RequestSettings) -> None:
-        self._prompts, self._sampling = PromptBuilder(settings_of_calls(settings)), settings.sampling_params
-
-    def build(self, of: RowRequest, prompt: Prompt, overrides: dict[str, Any], seen: Counter[str]) -> Request:
-        """``seen`` counts the row's calls. May raise `RowError`."""
-        key = ""
-        if self._sampling.seed is not None:
-            # By what is asked, and not by when: concurrent calls come in another order in every run.
-            asked = hashlib.blake2b(ascii((prompt, overrides)).encode(), digest_size=16).hexdigest()
-            seen[asked] += 1
-            key = f"{of.row.key}/{asked}/{seen[asked]}"
-        for_the_template = overrides.pop("chat_template_kwargs", None)
-        try:
-            cells = {**of.row.cells, _PROMPT: prompt, _OVERRIDES: overrides}
-            request = self._prompts.build(cells, key, is_from_arrow=False)
-            if for_the_template:
-                request.chat_template_kwargs = {**(request.chat_template_kwargs or {}), **for_the_template}
-        except (TypeError, ValueError, RecursionError) as error:  # an argument can hold anything
-            raise RowError(f"The call's arguments are wrong: {error}") from None
-        # A retry of truncated rows has raised the row's limit, and that counts for each of its calls.
-        least = of.sampling.max_tokens if of.sampling is not self._sampling else None
-        if least and least > (request.sampling.max_tokens or least):
-            request.sampling = request.sampling.model_copy(update={"max_tokens": least})
-        return request

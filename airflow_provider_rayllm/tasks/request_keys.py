@@ -1,16 +1,17 @@
-"""Tells which rows make equal requests, without building those."""
+"""The key of a row's request, by which equal ones are paid for once: within a run, and in later ones."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.outputs.openai_responses import asks_for_a_response
-from airflow_provider_rayllm.sources.keys import content_key
+from airflow_provider_rayllm.sources.keys import content_key, short_hash
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
-from airflow_provider_rayllm.spec.task import RequestSettings
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.conversations import is_conversation, parts_in_text, without_padding
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
@@ -23,14 +24,15 @@ class RequestKeys:
 
     def __init__(
         self,
-        spec: RequestSettings,
+        spec: Step,
         available: Sequence[str],
         has_room_for_calls: bool = True,
         input_folder: str = "",
     ) -> None:
         self._spec, self._has_room_for_calls = spec, has_room_for_calls
         self._placeholders = placeholders = Placeholders(spec, available)
-        self.columns = [*placeholders.columns, *(["url"] if "url" in available else [])]
+        urls = ["url"] if "url" in available else []  # they tell the kinds of batch line apart
+        self.columns = list(dict.fromkeys([*placeholders.columns, *urls]))
         self._whole = placeholders.columns if spec.row_function else spec.needed_columns
         paths = {name: path for name, path in placeholders.paths.items() if path[0] in placeholders.columns}
         by_text = [name for name, (column, *fields) in paths.items() if fields or column not in self._whole]
@@ -43,6 +45,8 @@ class RequestKeys:
         self._image_folders = (images and images.allowed_folders) or input_folder
         self._is_plain = not (self._image_column or spec.input_is_json)
         self._texts = {} if spec.row_function else self._only_shown(paths)
+        names = (encode_basestring_ascii(name).replace("%", "%%") for name in self._whole)
+        self._as_json = "{" + ", ".join(f"{name}: %s" for name in names) + "}"
 
     def _only_shown(self, paths: dict[str, tuple[str, ...]]) -> dict[str, str]:
         """The columns that reach a request only as text in the template, each with its placeholder."""
@@ -61,8 +65,14 @@ class RequestKeys:
         """The key, and the one that release 7d99990 stored if that is another.
 
         That went by a cell's type, and by an image's name. The key of a row with `named_images` finds no
-        answer until `image_versions` has completed it.
+        answer until `shard_keys` has completed it.
         """
+        if self._is_plain and not self._fields:
+            try:  # `content_key` for cells of text, in a fifth of its time
+                text = self._as_json % tuple([encode_basestring_ascii(cells[name]) for name in self._whole])
+                return short_hash(text.encode()), None
+            except TypeError:
+                pass
         asked = self._asked(cells)
         if self._is_plain and _TEXT.issuperset(map(type, asked.values())):
             return content_key(asked), None

@@ -1,4 +1,4 @@
-"""Holds a partition's input against its stored plan, and makes the next plan."""
+"""Holds a partition's input against its stored plan. It reads and writes nothing."""
 
 import itertools
 import math
@@ -7,30 +7,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from airflow_provider_rayllm.checkpoint.chunks import Chunks
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import (
     OutputState,
-    published_plan,
-    read_output_state,
-    take_inventory,
 )
 from airflow_provider_rayllm.checkpoint.plan import PROMPT_RULES, Plan, PlannedFile, SetAside, Shard, Split
 from airflow_provider_rayllm.errors import ErrorCode, StaleOutputError
 from airflow_provider_rayllm.planning.fingerprint import differences
+from airflow_provider_rayllm.planning.survey import Survey
 from airflow_provider_rayllm.planning.wanted import Wanted
 from airflow_provider_rayllm.sources.contract import InputFile, InputPartition, Scan, Source
-from airflow_provider_rayllm.spec.job import JobSpec
-from airflow_provider_rayllm.storage.paths import join, normalize
-from airflow_provider_rayllm.storage.store import Store
+from airflow_provider_rayllm.spec.job import Job
 
 _MAX_SHOWN = 12
 
 
 @dataclass
-class PlanDiff:
-    partition: InputPartition
+class Decision:
+    survey: Survey
     found: OutputState
     kept: list[PlannedFile] = field(default_factory=list)
     new: list[InputFile] = field(default_factory=list)
@@ -49,6 +44,14 @@ class PlanDiff:
     given_up: Plan | None = None
     """An unfinished replacement. ``found`` then has the plan of the published files in its place."""
     moved_to: list[str] = field(default_factory=list)
+
+    @property
+    def partition(self) -> InputPartition:
+        return self.survey.partition
+
+    @property
+    def layout(self) -> Layout:
+        return self.found.layout
 
     def let_go(self, file: PlannedFile) -> None:
         self.gone.remove(file.path)
@@ -143,129 +146,117 @@ class PlanDiff:
             plan.retired = sorted({*old.retired, *old.part_names()} - plan.part_names())
 
 
-def diff_partition(source: Source[Any], spec: JobSpec, wanted: Wanted, partition: InputPartition) -> PlanDiff:
+def decide(survey: Survey, job: Job, wanted: Wanted, follows_the_input: bool = True) -> Decision:
     """Raises `StaleOutputError` where other requests would replace stored answers."""
-    storage = source.storage
-    found = read_output_state(storage, Layout(join(normalize(spec.output_path), partition.name)))
-    diff = PlanDiff(partition, found, new=partition.files)
-    _go_back_if_needed(storage, spec, wanted, diff)
-    found, plan = diff.found, diff.found.plan
+    if survey.found.plan and not follows_the_input:
+        return Decision(survey, survey.found, kept=survey.found.plan.files)
+    decision = Decision(survey, survey.found, new=survey.partition.files)
+    _go_back_if_needed(job, wanted, decision)
+    found, plan = decision.found, decision.found.plan
     known = {file.name for file in plan.files} if plan else set()
-    diff.arrived = [file for file in partition.files if file.name not in known]
-    is_a_trial = bool(plan and plan.selection.is_a_trial)
-    if spec.is_a_trial and not is_a_trial and _has_answers(storage, found):
+    decision.arrived = [file for file in survey.partition.files if file.name not in known]
+    if job.source.is_a_trial and not (plan and plan.selection.is_a_trial) and survey.has_answers:
         raise StaleOutputError(
             f"{found.layout.folder} holds a full run's answers, which a trial would replace. Give the trial "
             "an output_path of its own, and this one as reuse_from."
         )
     if plan:
-        days = spec.keep_replaced_days if found.claims_to_be_complete else math.inf
-        diff.set_aside = [one for one in plan.set_aside if not one.has_expired(days)]
-    if not spec.checkpoint_config.resume_from_checkpoint:
-        diff.start_over(["resume_from_checkpoint is False"], answers_still_hold=False)
+        days = job.sink.keep_replaced_days if found.claims_to_be_complete else math.inf
+        decision.set_aside = [one for one in plan.set_aside if not one.has_expired(days)]
+    if not job.sink.checkpoint_config.resume_from_checkpoint:
+        decision.start_over(["resume_from_checkpoint is False"], answers_still_hold=False)
     elif plan is None:
         if found.fingerprint not in (None, wanted.fingerprint):
-            diff.start_over(["the settings (the plan that lists them is damaged)"], answers_still_hold=False)
-            refuse_to_replace(storage, spec, diff, diff.reasons, "settings_changed")
+            decision.start_over(
+                ["the settings (the plan that lists them is damaged)"], answers_still_hold=False
+            )
+            refuse_to_replace(job, decision, decision.reasons, "settings_changed")
     elif changes := wanted.other_requests(plan):
-        diff.start_over(changes, answers_still_hold=False)
-        refuse_to_replace(storage, spec, diff, changes, "settings_changed")
+        decision.start_over(changes, answers_still_hold=False)
+        refuse_to_replace(job, decision, changes, "settings_changed")
     else:
-        _follow(source, spec, wanted, diff, plan)
-    return diff
+        _follow(job, wanted, decision, plan)
+    return decision
 
 
-def _go_back_if_needed(storage: Store, spec: JobSpec, wanted: Wanted, diff: PlanDiff) -> None:
+def _go_back_if_needed(job: Job, wanted: Wanted, decision: Decision) -> None:
     """To the published files: if the run has their settings again, or keeps rows that only they hold."""
-    unfinished, published = diff.found.plan, published_plan(storage, diff.found)
+    unfinished, published = decision.found.plan, decision.survey.published
     if not (unfinished and published):
         return
-    present, kept = {file.name for file in diff.partition.files}, {file.name for file in published.files}
+    present, kept = {file.name for file in decision.partition.files}, {file.name for file in published.files}
     has_lost_a_file = any(not file.is_gone and file.name in kept - present for file in unfinished.files)
     is_undone = wanted.other_requests(unfinished) and not wanted.other_requests(published)
-    if is_undone or (has_lost_a_file and spec.missing_input == "keep"):
+    if is_undone or (has_lost_a_file and job.source.missing_input == "keep"):
         # What the replacement has set aside under these settings is a copy of the published answers.
         own = [one for one in published.set_aside if one.settings == published.settings]
-        published.set_aside = own + [
-            one for one in unfinished.set_aside if one.settings != published.settings
-        ]
-        diff.given_up, diff.found = unfinished, replace(diff.found, plan=published)
+        others = [one for one in unfinished.set_aside if one.settings != published.settings]
+        plan = published.model_copy(update={"set_aside": own + others})
+        decision.given_up, decision.found = unfinished, replace(decision.found, plan=plan)
 
 
-def _follow(source: Source[Any], spec: JobSpec, wanted: Wanted, diff: PlanDiff, plan: Plan) -> None:
+def _follow(job: Job, wanted: Wanted, decision: Decision, plan: Plan) -> None:
     """The stored answers hold, and the input or the layout may have changed."""
-    _keep_unchanged_files(source, spec, diff, plan)
-    snapshot, of_the_input = diff.partition.snapshot, list(diff.reasons)
-    before, now = plan.selection.selection, spec.selection
+    _keep_unchanged_files(job, decision, plan)
+    snapshot, of_the_input = decision.partition.snapshot, list(decision.reasons)
+    before, now = plan.selection.selection, job.source.selection
     if changes := differences(before, now) + wanted.other_layout(plan):
-        diff.start_over(changes)
+        decision.start_over(changes)
     if plan.selection.is_a_trial or snapshot:
-        diff.missing = []
+        decision.missing = []
     if plan.selection.is_a_trial:  # what it has answered is carried over
         return
     if before.get("filters") != now.get("filters"):
-        refuse_to_replace(source.storage, spec, diff, changes, "settings_changed")
+        refuse_to_replace(job, decision, changes, "settings_changed")
     # A table's log says that rows were deleted on purpose.
     is_another_table = snapshot and of_the_input and not snapshot.follows(plan.snapshot)
-    if is_another_table or not all(file.is_reusable for file in diff.replaced_files()):
-        refuse_to_replace(source.storage, spec, diff, diff.reasons, "input_changed")
+    if is_another_table or not all(file.is_reusable for file in decision.replaced_files()):
+        refuse_to_replace(job, decision, decision.reasons, "input_changed")
 
 
-def _keep_unchanged_files(source: Source[Any], spec: JobSpec, diff: PlanDiff, plan: Plan) -> None:
-    present = {file.name: file.info for file in diff.partition.files}
+def _keep_unchanged_files(job: Job, decision: Decision, plan: Plan) -> None:
+    files = decision.partition.files
+    present = {file.name: file.info for file in files}
     for file in plan.files:
         info = present.get(file.name)
         if info is None:
-            diff.missing.append(file)
+            decision.missing.append(file)
         elif file.lacks_shards:
-            diff.reasons.append(f"{info.path} is back, and had left the input before all of it was answered")
-        elif info.version == file.version or source.fingerprint(info) == file.fingerprint:
-            diff.kept.append(
+            decision.reasons.append(
+                f"{info.path} is back, and had left the input before all of it was answered"
+            )
+        elif info.version == file.version or decision.survey.contents[file.name] == file.fingerprint:
+            decision.kept.append(
                 file.model_copy(update={"path": info.path, "version": info.version, "is_gone": False})
             )
         else:
-            diff.reasons.append(f"{info.path} has other content")
-    kept = {file.name for file in diff.kept}
-    diff.new = diff.arrived = [file for file in diff.partition.files if file.name not in kept]
-    if diff.missing and spec.missing_input == "keep" and not diff.partition.snapshot:
-        _keep_what_is_published(source.storage, diff, plan)
+            decision.reasons.append(f"{info.path} has other content")
+    kept = {file.name for file in decision.kept}
+    decision.new = decision.arrived = [file for file in files if file.name not in kept]
+    if job.source.missing_input == "keep" and not decision.partition.snapshot:
+        _keep_what_is_published(decision)
     else:
-        diff.reasons += [f"{file.path} is no longer in the input" for file in diff.missing]
-    diff.replaces = bool(diff.reasons)
-    if diff.new and not any(file.shards for file in diff.kept):  # files without rows fix no schema
-        diff.kept, diff.new = [], diff.partition.files
+        decision.reasons += [f"{file.path} is no longer in the input" for file in decision.missing]
+    decision.replaces = bool(decision.reasons)
+    if decision.new and not any(file.shards for file in decision.kept):  # files without rows fix no schema
+        decision.kept, decision.new = [], files
 
 
-def _keep_what_is_published(storage: Store, diff: PlanDiff, plan: Plan) -> None:
-    done = take_inventory(storage, diff.found.layout, plan).done
-    for file in diff.missing:
-        published = [shard for shard in file.shards if shard.number in done]
+def _keep_what_is_published(decision: Decision) -> None:
+    for file in decision.missing:
+        published = [shard for shard in file.shards if shard.key in decision.survey.done]
         if is_cut := len(published) < len(file.shards):
-            diff.reasons.append(f"{file.path} left the input before all of it was answered")
-        diff.kept.append(
-            file.model_copy(
-                update={"shards": published, "lacks_shards": is_cut or file.lacks_shards, "is_gone": True}
-            )
-        )
-        diff.gone.add(file.path)
+            decision.reasons.append(f"{file.path} left the input before all of it was answered")
+        changes = {"shards": published, "lacks_shards": is_cut or file.lacks_shards, "is_gone": True}
+        decision.kept.append(file.model_copy(update=changes))
+        decision.gone.add(file.path)
 
 
-def _has_answers(storage: Store, found: OutputState) -> bool:
-    if found.plan and found.plan.empty_part and found.claims_to_be_complete:
-        return False
-    checkpoint_path = found.plan.spec["checkpoint_config"]["path"] if found.plan else None
-    return found.has_parts or bool(
-        found.fingerprint and Chunks(storage, found.layout.chunks(checkpoint_path)).paths()
-    )
-
-
-def refuse_to_replace(
-    storage: Store, spec: JobSpec, diff: PlanDiff, reasons: list[str], code: ErrorCode
-) -> None:
-    if spec.overwrite or not _has_answers(storage, diff.found):
+def refuse_to_replace(job: Job, decision: Decision, reasons: list[str], code: ErrorCode) -> None:
+    if job.sink.overwrite or not decision.survey.has_answers:
         return
-    cost = "" if diff.answers_still_hold else "Replacing them means paying for every row again."
-    folder = diff.found.layout.folder
+    cost = "" if decision.answers_still_hold else "Replacing them means paying for every row again."
+    folder = decision.layout.folder
     text = f"{folder} holds answers that this run would not give. What differs:\n{listed(reasons)}{cost}"
     raise StaleOutputError(text, code=code, folder=folder)
 

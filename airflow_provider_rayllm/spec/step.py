@@ -1,4 +1,4 @@
-"""What is asked for each row: the prompt, the sampling and the answer's columns."""
+"""One step of a job: what is asked for each row, and of which model."""
 
 import re
 from collections.abc import Iterable
@@ -8,16 +8,17 @@ from pydantic import Field, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
 from airflow_provider_rayllm.spec.base import Answers, Steers
-from airflow_provider_rayllm.spec.engine import LoRAConfig, TokenizerConfig
+from airflow_provider_rayllm.spec.engine import EngineSettings, LoRAConfig, TokenizerConfig
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig, PromptConfig
 from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.row_function import GivenFunction
+from airflow_provider_rayllm.spec.runtime_env import Environment
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.template import NAME, Template, root_of
 
 
-class RequestSettings(ReplySettings):
-    """These travel with the work, so that one engine can serve jobs that differ in them."""
+class Step(ReplySettings, EngineSettings, Environment):
+    """Only the `EngineSettings` bind an engine, so one can serve steps that differ in the rest."""
 
     input_column: Answers[str] = ""
     """The column with each row's text, conversation or image. It is required unless there is a
@@ -54,6 +55,8 @@ class RequestSettings(ReplySettings):
     """The LoRA adapter of the job, or of each row. See docs/workloads/lora.md."""
     tokenizer_config: Steers[TokenizerConfig] = Field(default_factory=TokenizerConfig)
     """The pool that tokenizes prompts beside each engine."""
+
+    _writes_whole_replies: bool = False
 
     @field_validator("labels", mode="before")
     @classmethod
@@ -142,4 +145,4 @@ class RequestSettings(ReplySettings):
     @property
     def writes_whole_replies(self) -> bool:
         """Whether the output has room for every choice and its logprobs, whatever the sampling asks."""
-        return False
+        return self._writes_whole_replies

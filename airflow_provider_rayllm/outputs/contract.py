@@ -1,0 +1,35 @@
+"""What the rest of the product asks of an output format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, BinaryIO, ClassVar, NamedTuple
+
+import pyarrow as pa
+
+
+class MadeBy(NamedTuple):
+    model: str
+    description: str = ""
+    """The model's revision and the settings, as JSON."""
+
+
+class Sink(ABC):
+    """The first of the answer columns is the answer itself, and its name is the prefix of the others."""
+
+    extension: ClassVar[str]
+
+    @abstractmethod
+    def encode(self, inputs: pa.Table, answers: pa.Table, made_by: MadeBy) -> bytes:
+        """A shard's file. The same rows give the same bytes."""
+
+    @abstractmethod
+    def answers(self, data: bytes, schema: pa.Schema) -> pa.Table:
+        """Back from a whole file."""
+
+    @abstractmethod
+    def rows(self, file: BinaryIO, answer_column: str, columns: list[str], at_once: int) -> Iterator[Any]:
+        """With at least those of ``columns`` that the file has. It holds about ``at_once`` in memory."""
+
+
+def side_by_side(inputs: pa.Table, answers: pa.Table) -> pa.Table:
+    return pa.table([*inputs.columns, *answers.columns], schema=pa.schema([*inputs.schema, *answers.schema]))

@@ -1,0 +1,38 @@
+"""A job's settings as a plan stores them."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from airflow_provider_rayllm.spec.selection import Selection
+
+
+class _Checkpoints(BaseModel, extra="allow"):
+    path: str | None
+    cleanup_checkpoint: bool
+
+
+class StoredJob(BaseModel, extra="allow"):
+    """Types and no rules, so that whatever a release has accepted opens. Only a retry reads the others."""
+
+    model: str
+    input_path: str | list[str]
+    input_column: str
+    input_is_json: bool = False
+    missing_input: str = "stale"
+    output_column: str
+    output_format: str
+    output_table: dict[str, Any] | None = None
+    overwrite: bool
+    keep_replaced_days: float = 7
+    max_failed_rows: int | float | None
+    checkpoint_config: _Checkpoints
+
+    @property
+    def selection(self) -> Selection:
+        stored = self.model_extra or {}
+        return Selection.parse({name: stored.get(name) for name in Selection.model_fields})
+
+    @property
+    def input_paths(self) -> list[str]:
+        return [self.input_path] if isinstance(self.input_path, str) else self.input_path
