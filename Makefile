@@ -98,7 +98,7 @@ lock: $(INSTALLED) ## Pin requirements/ from pyproject.toml. To upgrade: make lo
 	umask 077 && $(PYTHON) scripts/compose_secrets.py > $@
 
 # Without compiled bytecode, every process that loads vLLM spends over a minute compiling it.
-$(INSTALLED): requirements/dev.txt requirements/uv.txt
+$(INSTALLED): pyproject.toml requirements/dev.txt requirements/uv.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"Python 3.11 or newer is needed. Name one: make PYTHON=python3.12 install")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from airflow_provider_rayllm.ray_data.inferencer import VLLMBatchInferencer
+    from airflow_provider_rayllm.runtime.transform.inferencer import VLLMBatchInferencer
     from airflow_provider_rayllm.spec.checkpoint import CheckpointConfig
     from airflow_provider_rayllm.spec.engine import LoRAConfig, vLLMEngineConfig
     from airflow_provider_rayllm.spec.placement import PlacementGroupConfig
@@ -50,7 +50,7 @@ _MODULE_OF = {
     "RawPromptConfig": "spec.prompts",
     "SamplingParams": "spec.sampling",
     "SharedPrefixConfig": "spec.prompts",
-    "VLLMBatchInferencer": "ray_data.inferencer",
+    "VLLMBatchInferencer": "runtime.transform.inferencer",
     "vLLMEngineConfig": "spec.engine",
 }
 # Code that was written for Ray Data's proposed API uses these.

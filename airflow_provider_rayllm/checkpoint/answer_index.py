@@ -1,4 +1,4 @@
-"""Finds stored answers by their keys. Only the keys stay in memory, at 29 bytes an answer."""
+"""Finds stored answers by their keys. Only the keys stay in memory."""
 
 import itertools
 import mmap

@@ -19,9 +19,9 @@ from airflow_provider_rayllm.checkpoint.layout import Layout, staged_name
 from airflow_provider_rayllm.checkpoint.output_state import take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
 from airflow_provider_rayllm.errors import StorageError
-from airflow_provider_rayllm.storage.paths import join, name_of
-from airflow_provider_rayllm.storage.router import in_batches, map_calls
-from airflow_provider_rayllm.storage.store import Store
+from airflow_provider_rayllm.io.storage.paths import join, name_of
+from airflow_provider_rayllm.io.storage.router import in_batches, map_calls
+from airflow_provider_rayllm.io.storage.store import Store
 
 log = logging.getLogger(__name__)
 

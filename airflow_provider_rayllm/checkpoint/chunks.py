@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.answers import ROW
 from airflow_provider_rayllm.checkpoint.envelope import seal, unseal
-from airflow_provider_rayllm.storage.paths import is_remote, join, name_of, parent_of
-from airflow_provider_rayllm.storage.router import map_calls
-from airflow_provider_rayllm.storage.store import Store
+from airflow_provider_rayllm.io.storage.paths import is_remote, join, name_of, parent_of
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import Store
 
 
 class Chunks:

@@ -30,10 +30,10 @@ from airflow_provider_rayllm.checkpoint.replacement import (
     replace_files,
 )
 from airflow_provider_rayllm.errors import Cause
-from airflow_provider_rayllm.storage.local import TEMPORARY_PREFIX
-from airflow_provider_rayllm.storage.paths import join, name_of
-from airflow_provider_rayllm.storage.router import map_calls
-from airflow_provider_rayllm.storage.store import ABSENT, Store, WriteConflictError
+from airflow_provider_rayllm.io.storage.local import TEMPORARY_PREFIX
+from airflow_provider_rayllm.io.storage.paths import join, name_of
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import ABSENT, Store, WriteConflictError
 
 log = logging.getLogger(__name__)
 
@@ -175,13 +175,13 @@ class Claim:
         if not self._state.interrupted:
             self.update(interrupted=True)
 
-    def record_failure(self, shard: Shard, cause: Cause, suspects: Sequence[int] = ()) -> None:
+    def record_failure(self, shard: Shard, cause: Cause, quarantined: Sequence[int] = ()) -> None:
         failure = Failure(
             key=shard.key,
             cause=cause.text,
             error_code=cause.code,
             failed_at=time.time(),
-            suspects=list(suspects),
+            suspects=list(quarantined),
         )
         self.fence.write(self.layout.failure(shard.number), failure.sealed())
 

@@ -15,8 +15,8 @@ from airflow_provider_rayllm.checkpoint.fence import (
 )
 from airflow_provider_rayllm.checkpoint.layout import Layout, staged_name
 from airflow_provider_rayllm.checkpoint.plan import Shard
-from airflow_provider_rayllm.storage.paths import join
-from airflow_provider_rayllm.storage.store import ABSENT, FileInfo, Store, WriteConflictError
+from airflow_provider_rayllm.io.storage.paths import join
+from airflow_provider_rayllm.io.storage.store import ABSENT, FileInfo, Store, WriteConflictError
 
 
 def publish(

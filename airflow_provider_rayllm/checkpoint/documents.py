@@ -142,4 +142,4 @@ class Failure(Document):
     error_code: str | None = None
     failed_at: float
     suspects: list[int] = Field(default_factory=list)
-    """Their positions in the order of sending, the likeliest first. The next try runs them alone."""
+    """The quarantined rows' positions in the order of sending, the likeliest first."""

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.storage.store import Store
+from airflow_provider_rayllm.io.storage.store import Store
 
 FORMAT_VERSION = 1
 

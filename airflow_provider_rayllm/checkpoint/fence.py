@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from airflow_provider_rayllm.checkpoint.documents import State
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.errors import RayLLMError, StorageError
-from airflow_provider_rayllm.storage.store import ABSENT, FileInfo, Store, WriteConflictError
+from airflow_provider_rayllm.io.storage.store import ABSENT, FileInfo, Store, WriteConflictError
 
 TRIES = 8
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
-from airflow_provider_rayllm.storage.paths import join, name_of, normalize
+from airflow_provider_rayllm.io.storage.paths import join, name_of, normalize
 
 CHECKPOINT_FOLDER = "_rayllm"
 # No other tool writes such names, which is how we know what we may replace.

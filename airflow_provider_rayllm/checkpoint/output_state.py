@@ -8,9 +8,9 @@ from airflow_provider_rayllm.checkpoint.documents import Marker, State, Success
 from airflow_provider_rayllm.checkpoint.layout import STAGED, Layout, is_part
 from airflow_provider_rayllm.checkpoint.plan import Plan, Shard
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.storage.paths import join, name_of
-from airflow_provider_rayllm.storage.router import map_calls
-from airflow_provider_rayllm.storage.store import FileInfo, Store
+from airflow_provider_rayllm.io.storage.paths import join, name_of
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import FileInfo, Store
 
 
 @dataclass(frozen=True)

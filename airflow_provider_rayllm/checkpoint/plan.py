@@ -1,6 +1,7 @@
 """The frozen list of a partition's shards."""
 
 import base64
+import math
 import time
 from collections.abc import Container, Iterator
 from typing import Any
@@ -11,9 +12,9 @@ from pydantic import BaseModel, Field
 from airflow_provider_rayllm.checkpoint.documents import Progress
 from airflow_provider_rayllm.checkpoint.envelope import Document, digest
 from airflow_provider_rayllm.checkpoint.layout import Layout, part_name
-from airflow_provider_rayllm.outputs import SINKS
-from airflow_provider_rayllm.outputs.contract import Sink
-from airflow_provider_rayllm.sources.columns import find_column, with_partition_columns
+from airflow_provider_rayllm.io.columns import find_column, with_partition_columns
+from airflow_provider_rayllm.io.sinks import SINKS
+from airflow_provider_rayllm.io.sinks.contract import Sink
 from airflow_provider_rayllm.spec.selection import Selection
 from airflow_provider_rayllm.spec.stored import StoredJob
 from airflow_provider_rayllm.spec.tables import Snapshot
@@ -182,6 +183,15 @@ class Plan(Document):
 
     def part_names(self) -> set[str]:
         return {self.empty_part} if self.empty_part else {self.part_name(shard) for _, shard in self.shards()}
+
+
+def allowed_failures(max_failed_rows: float | None, rows: int) -> int:
+    if max_failed_rows is None:
+        # A stray bad row should not fail a small partition, and a wrong setting must not pass for a success.
+        return min(math.ceil(rows / 100), max(rows - 1, 0))
+    if isinstance(max_failed_rows, int):
+        return max_failed_rows
+    return math.floor(round(max_failed_rows * rows, 6))
 
 
 def encode_schema(schema: pa.Schema) -> str:

@@ -9,8 +9,8 @@ from airflow_provider_rayllm.checkpoint.fence import Fence
 from airflow_provider_rayllm.checkpoint.output_state import Inventory, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, Shard
 from airflow_provider_rayllm.errors import StorageError
-from airflow_provider_rayllm.storage.paths import join
-from airflow_provider_rayllm.storage.router import in_batches, map_calls
+from airflow_provider_rayllm.io.storage.paths import join
+from airflow_provider_rayllm.io.storage.router import in_batches, map_calls
 
 _BYTES_AT_ONCE = 128 * 2**20
 _BATCHES_AT_ONCE = threading.Semaphore(4)  # many partitions can end together

@@ -14,7 +14,7 @@ from airflow_provider_rayllm.spec.sampling import SamplingParams
 if TYPE_CHECKING:
     import numpy as np
 
-    from airflow_provider_rayllm.models.adapters import Adapter
+    from airflow_provider_rayllm.engines.models.adapters import Adapter
 
     Vector = list[float] | np.ndarray
 
@@ -175,7 +175,7 @@ class EngineLimits:
     batch_rows: int | None = None
     """If set, it is a `BatchEngine`, and takes up to this many requests in a call."""
     could_use_fp8: bool = False
-    """Its card computes in FP8, and its model is large and still in 16 bits."""
+    """Its GPU computes in FP8, and its model is large and still in 16 bits."""
     accelerations: Mapping[str, str] = field(default_factory=dict)
     """Each has a `state_of`."""
     warnings: Sequence[str] = ()
@@ -231,7 +231,7 @@ class EngineSetup:
     access: Access
     needs: EngineNeeds = EngineNeeds()
     gpus: float = 0
-    """0 on a CPU. Below 1, the engine's share of one card."""
+    """0 on a CPU. Below 1, the engine's share of one GPU."""
     executor: str | None = None
     revision: str | None = None
     """The hub commit that the job planned with, so that every worker loads the same weights."""

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from airflow.providers.common.compat.sdk import Context
 from airflow.sdk import Asset, AssetAlias
 
-from airflow_provider_rayllm.storage.paths import is_remote, join, split_bucket
+from airflow_provider_rayllm.io.storage.paths import is_remote, join, split_bucket
 
 
 def emit_partition_events(

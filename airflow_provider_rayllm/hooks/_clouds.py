@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow.providers.common.compat.sdk import Connection
 
-from airflow_provider_rayllm.cluster.prepare import add_local_aws_keys
+from airflow_provider_rayllm.client.cluster.prepare import add_local_aws_keys
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks._access import as_flag, url_of
 from airflow_provider_rayllm.spec.access import Access, AssumedRole, AzureSettings, S3Settings, Secrets

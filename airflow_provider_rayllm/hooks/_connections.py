@@ -6,14 +6,14 @@ from typing import Any
 
 from airflow.providers.common.compat.sdk import Connection
 
-from airflow_provider_rayllm.cluster.prepare import add_local_aws_keys
+from airflow_provider_rayllm.client.cluster.prepare import add_local_aws_keys
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks._access import get_connection
 from airflow_provider_rayllm.hooks._clouds import add_aws, add_azure, add_google
+from airflow_provider_rayllm.io.storage.paths import normalize, scheme_of
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.base import Settings, path_text
-from airflow_provider_rayllm.storage.paths import normalize, scheme_of
-from airflow_provider_rayllm.storage.router import Storage
 
 _READERS = {"aws_conn_id": add_aws, "gcp_conn_id": add_google, "azure_conn_id": add_azure}
 _BY_SCHEME = {"s3": "aws_conn_id", "gs": "gcp_conn_id", "abfss": "azure_conn_id"}

@@ -8,10 +8,10 @@ from airflow.providers.common.compat.sdk import BaseHook
 
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks._connections import StoreConnections
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.inputs import DateRange, InputOptions
 from airflow_provider_rayllm.status.metrics import read_metrics
 from airflow_provider_rayllm.status.overview import read_overview
-from airflow_provider_rayllm.storage.router import Storage
 
 Path = str | os.PathLike[str]
 
@@ -55,7 +55,7 @@ class CheckpointHook(BaseHook):
         input_options: Mapping[str, Any] | None = None,
     ) -> list[str]:
         """The partitions that a job on this input writes, whether they are complete yet or not."""
-        from airflow_provider_rayllm.sources.contract import source_at  # loads pyarrow
+        from airflow_provider_rayllm.io.sources.contract import source_at  # loads pyarrow
 
         storage, inputs = self._reach(input_path)
         paths = [inputs] if isinstance(inputs, str) else inputs

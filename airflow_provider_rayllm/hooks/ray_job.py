@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from airflow.providers.common.compat.sdk import BaseHook
 
-from airflow_provider_rayllm.cluster.api import Cluster, ClusterError, JobsApi
-from airflow_provider_rayllm.cluster.submit import check_version
-from airflow_provider_rayllm.cluster.watch import stop_job
+from airflow_provider_rayllm.client.cluster.api import Cluster, ClusterError, JobsApi
+from airflow_provider_rayllm.client.cluster.submit import check_version
+from airflow_provider_rayllm.client.cluster.watch import stop_job
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.hooks._access import as_flag, get_connection, url_of
 from airflow_provider_rayllm.provider_info import FIELD_BEHAVIOUR

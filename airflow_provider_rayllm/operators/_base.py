@@ -18,12 +18,12 @@ from airflow.providers.common.compat.sdk import (
     conf,
 )
 
-from airflow_provider_rayllm.cluster.api import Cluster, JobsApi
-from airflow_provider_rayllm.cluster.prepare import with_absolute_paths
-from airflow_provider_rayllm.cluster.progress import ProgressLines, describe_progress
-from airflow_provider_rayllm.cluster.run import run_job
-from airflow_provider_rayllm.cluster.submit import Owner, Submission, submit_or_attach
-from airflow_provider_rayllm.cluster.watch import JobWatch
+from airflow_provider_rayllm.client.cluster.api import Cluster, JobsApi
+from airflow_provider_rayllm.client.cluster.prepare import with_absolute_paths
+from airflow_provider_rayllm.client.cluster.progress import ProgressLines, describe_progress
+from airflow_provider_rayllm.client.cluster.run import run_job
+from airflow_provider_rayllm.client.cluster.submit import Owner, Submission, submit_or_attach
+from airflow_provider_rayllm.client.cluster.watch import JobWatch
 from airflow_provider_rayllm.errors import RayLLMError, describe, did_you_mean
 from airflow_provider_rayllm.hooks._assets import emit_partition_events
 from airflow_provider_rayllm.hooks._connections import Connections, StoreConnections

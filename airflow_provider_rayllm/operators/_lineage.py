@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from airflow_provider_rayllm.hooks._connections import StoreConnections
-from airflow_provider_rayllm.storage.paths import is_remote, normalize, split_bucket
+from airflow_provider_rayllm.io.storage.paths import is_remote, normalize, split_bucket
 
 
 def lineage(inputs: Iterable[str], output: str) -> Any:

@@ -6,12 +6,12 @@ from typing import Any
 
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks._connections import Connections
+from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.operators._arguments import also_takes, optional, structured, templatable
 from airflow_provider_rayllm.operators._base import JobOperator
 from airflow_provider_rayllm.operators._lineage import lineage
 from airflow_provider_rayllm.spec.request import RETRY_OVERRIDES, RetrySpec
 from airflow_provider_rayllm.status.partitions import read_origin
-from airflow_provider_rayllm.storage.paths import normalize
 
 __all__ = ["RetryFailedShardsOperator"]
 

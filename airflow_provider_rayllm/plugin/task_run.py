@@ -16,8 +16,8 @@ from sqlalchemy import select
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks._connections import StoreConnections
 from airflow_provider_rayllm.operators._links import ERROR_XCOM_KEY, RUN_XCOM_KEY
-from airflow_provider_rayllm.report.live import TaskTry
 from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.status.report.live import TaskTry
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -7,6 +7,7 @@ from airflow.configuration import conf
 from fastapi.responses import HTMLResponse, Response, StreamingResponse
 
 from airflow_provider_rayllm.errors import RayLLMError
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.plugin.task_run import (
     TaskKey,
     TaskRun,
@@ -16,11 +17,10 @@ from airflow_provider_rayllm.plugin.task_run import (
     read_try,
 )
 from airflow_provider_rayllm.provider_info import RETRY_DAG_ID
-from airflow_provider_rayllm.report.failed_rows import as_csv, read_failed_rows
-from airflow_provider_rayllm.report.live import LivePage
-from airflow_provider_rayllm.report.page import render_notice, render_report, render_retry_form
 from airflow_provider_rayllm.status.overview import NoOutputError, read_overview
-from airflow_provider_rayllm.storage.router import Storage
+from airflow_provider_rayllm.status.report.failed_rows import as_csv, read_failed_rows
+from airflow_provider_rayllm.status.report.live import LivePage
+from airflow_provider_rayllm.status.report.page import render_notice, render_report, render_retry_form
 
 _HEADERS = {
     "Cache-Control": "no-store",

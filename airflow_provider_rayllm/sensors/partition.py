@@ -24,11 +24,11 @@ from airflow_provider_rayllm.errors import ConfigError, RayLLMError, did_you_mea
 from airflow_provider_rayllm.hooks._assets import emit_partition_events
 from airflow_provider_rayllm.hooks._connections import StoreConnections
 from airflow_provider_rayllm.hooks._task_states import task_states
+from airflow_provider_rayllm.io.storage.paths import normalize
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.operators._arguments import optional, templatable
 from airflow_provider_rayllm.status.metrics import partition_name
 from airflow_provider_rayllm.status.readiness import PartitionWait, Verdict
-from airflow_provider_rayllm.storage.paths import normalize
-from airflow_provider_rayllm.storage.router import Storage
 from airflow_provider_rayllm.triggers.partition import PartitionTrigger
 
 # The trigger wakes the task at the deadline. Airflow ends it this much later, if no triggerer is running.

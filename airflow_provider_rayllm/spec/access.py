@@ -88,7 +88,7 @@ class Secrets(Settings):
 
 class Access(StoreSettings):
     secrets: Secrets = Field(default_factory=Secrets)
-    patience: float = 0
+    retry_timeout: float = 0
     """Seconds for which a call waits out an outage. A job sets it to ``timeouts.storage``."""
 
     @classmethod

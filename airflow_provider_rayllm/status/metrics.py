@@ -4,6 +4,8 @@ import time
 from typing import get_args
 
 from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.io.storage.paths import join, normalize
+from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.partitions import (
     Counts,
     PartitionState,
@@ -12,8 +14,6 @@ from airflow_provider_rayllm.status.partitions import (
     read_all_partitions,
     read_partition,
 )
-from airflow_provider_rayllm.storage.paths import join, normalize
-from airflow_provider_rayllm.storage.store import Store
 
 # S3 lists 1,000 names in one request.
 _SHARDS_IN_ONE_LISTING = 900

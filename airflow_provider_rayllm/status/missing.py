@@ -6,13 +6,13 @@ from typing import Any
 
 from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.sources.contract import InputPartition, Source, source_at
+from airflow_provider_rayllm.io.sources.contract import InputPartition, Source, source_at
+from airflow_provider_rayllm.io.storage.paths import is_within, name_of, normalize
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.spec.inputs import DateRange, InputOptions
 from airflow_provider_rayllm.status.metrics import partition_name, read_metrics
 from airflow_provider_rayllm.status.partitions import read_partition
-from airflow_provider_rayllm.storage.paths import is_within, name_of, normalize
-from airflow_provider_rayllm.storage.router import map_calls
-from airflow_provider_rayllm.storage.store import Store
 
 _DATE_FOLDER = re.compile(r"([^=]+)=\d{4}-\d\d-\d\d")
 

@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 from airflow_provider_rayllm.checkpoint.documents import Failure, cause_of, most_frequent
 from airflow_provider_rayllm.errors import RayLLMError
+from airflow_provider_rayllm.io.storage.paths import join, normalize
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.metrics import PartitionMetrics, metrics_of
 from airflow_provider_rayllm.status.partitions import (
     PartitionStatus,
@@ -17,9 +20,6 @@ from airflow_provider_rayllm.status.partitions import (
 )
 from airflow_provider_rayllm.status.runs import Run
 from airflow_provider_rayllm.status.summary import Summary
-from airflow_provider_rayllm.storage.paths import join, normalize
-from airflow_provider_rayllm.storage.router import map_calls
-from airflow_provider_rayllm.storage.store import Store
 
 
 class NoOutputError(RayLLMError):

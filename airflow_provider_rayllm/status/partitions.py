@@ -10,11 +10,11 @@ from airflow_provider_rayllm.checkpoint.documents import Failure, Progress, Stat
 from airflow_provider_rayllm.checkpoint.envelope import unseal
 from airflow_provider_rayllm.checkpoint.layout import CHECKPOINT_FOLDER, Layout, shard_name
 from airflow_provider_rayllm.errors import RayLLMError
+from airflow_provider_rayllm.io.storage.paths import join, name_of, normalize
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.runs import Run
 from airflow_provider_rayllm.status.summary import MAX_LISTED, Summary
-from airflow_provider_rayllm.storage.paths import join, name_of, normalize
-from airflow_provider_rayllm.storage.router import map_calls
-from airflow_provider_rayllm.storage.store import Store
 
 SILENCE_SECONDS = 120
 

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.metrics import PartitionMetrics, read_metrics
 from airflow_provider_rayllm.status.partitions import read_latest_run
-from airflow_provider_rayllm.storage.store import Store
 
 _ENDED_TASK_STATES = {"success", "failed", "upstream_failed", "skipped", "removed"}
 

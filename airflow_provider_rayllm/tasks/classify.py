@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_provider_rayllm.engines.models.config import WITH_HEAD, ModelConfig
 from airflow_provider_rayllm.engines.protocol import Completion, Options, Request
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.models.config import WITH_HEAD, ModelConfig
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Row, Task

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 import pyarrow as pa
 
 from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.io.storage.values import is_list
 from airflow_provider_rayllm.spec.step import Step
-from airflow_provider_rayllm.storage.values import is_list
 from airflow_provider_rayllm.tasks import task_of
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_provider_rayllm.engines.models.config import ModelConfig
+from airflow_provider_rayllm.engines.models.pooling import check_dense_layers, pooling_of
 from airflow_provider_rayllm.engines.protocol import Completion, Options, Request
 from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.models.config import ModelConfig
-from airflow_provider_rayllm.models.pooling import check_dense_layers, pooling_of
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Ask, Row, Task

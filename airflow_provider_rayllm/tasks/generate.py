@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_provider_rayllm.engines.models.config import ModelConfig
 from airflow_provider_rayllm.engines.protocol import (
     Candidate,
     Choice,
@@ -19,7 +20,6 @@ from airflow_provider_rayllm.engines.protocol import (
     Request,
 )
 from airflow_provider_rayllm.errors import ConfigError, RowError
-from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.spec.prompts import RawPromptConfig
 from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.sampling import SamplingParams

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_provider_rayllm.errors import ConfigError, RowError, did_you_mean
-from airflow_provider_rayllm.sources.columns import find_column
+from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.spec.template import Template, root_of
 

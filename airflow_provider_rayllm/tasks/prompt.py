@@ -9,6 +9,7 @@ from typing import Any
 
 from airflow_provider_rayllm.engines.protocol import Message, Request
 from airflow_provider_rayllm.errors import ConfigError, RowError
+from airflow_provider_rayllm.io.openai.requests import is_request, split_request
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig, RawPromptConfig, SharedPrefixConfig
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.spec.template import Template, root_of
@@ -21,7 +22,6 @@ from airflow_provider_rayllm.tasks.conversations import (
     read_messages,
     without_padding,
 )
-from airflow_provider_rayllm.tasks.openai_requests import is_request, split_request
 from airflow_provider_rayllm.tasks.options import NO_ROOM, has_room_for_calls
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 from airflow_provider_rayllm.tasks.request_keys import RequestKeys

@@ -8,8 +8,8 @@ from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.outputs.openai_responses import asks_for_a_response
-from airflow_provider_rayllm.sources.keys import content_key, short_hash
+from airflow_provider_rayllm.io.keys import content_key, short_hash
+from airflow_provider_rayllm.io.openai.response_results import asks_for_a_response
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.conversations import is_conversation, parts_in_text, without_padding

@@ -7,9 +7,9 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from airflow_provider_rayllm.cluster.api import JobsApi
-from airflow_provider_rayllm.cluster.progress import ProgressLines
-from airflow_provider_rayllm.cluster.watch import JobWatch
+from airflow_provider_rayllm.client.cluster.api import JobsApi
+from airflow_provider_rayllm.client.cluster.progress import ProgressLines
+from airflow_provider_rayllm.client.cluster.watch import JobWatch
 from airflow_provider_rayllm.hooks._connections import Connections
 from airflow_provider_rayllm.hooks._metrics import emit_progress
 from airflow_provider_rayllm.hooks._task_states import task_states

@@ -27,7 +27,7 @@ async def chain(row, llm) -> str:
 
 
 def as_a_row_function(spec):
-    from airflow_provider_rayllm.cluster.run import run_job
+    from airflow_provider_rayllm.client.cluster.run import run_job
     from airflow_provider_rayllm.spec.request import JobRequest
 
     summary = run_job(JobRequest(run=spec), on_line=print).summary
@@ -37,7 +37,7 @@ def as_a_row_function(spec):
 
 
 def as_a_bare_script(spec, prompts):
-    from airflow_provider_rayllm.bench.systems.peers import engine_arguments
+    from airflow_provider_rayllm.client.bench.systems.peers import engine_arguments
 
     arguments = engine_arguments(spec)
     from vllm import LLM, SamplingParams
@@ -60,11 +60,11 @@ def as_a_bare_script(spec, prompts):
 
 
 def main(options, folder):
-    from airflow_provider_rayllm.bench.models import BenchTokenizer, model_folder
-    from airflow_provider_rayllm.bench.workloads import WORKLOADS
+    from airflow_provider_rayllm.client.bench.models import BenchTokenizer, model_folder
+    from airflow_provider_rayllm.client.bench.workloads import WORKLOADS
+    from airflow_provider_rayllm.io.storage.router import Storage
     from airflow_provider_rayllm.spec.access import Access
     from airflow_provider_rayllm.spec.job import JobSpec
-    from airflow_provider_rayllm.storage.router import Storage
 
     tokenizer = BenchTokenizer(options.tokenizer)
     made = WORKLOADS["chat"].make_prompts(Random(0), tokenizer.one_token_words(), options.rows)

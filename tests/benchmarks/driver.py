@@ -16,12 +16,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_provider_rayllm.checkpoint.documents import Marker, Totals
-from airflow_provider_rayllm.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
 from airflow_provider_rayllm.engines.protocol import EngineLimits
-from airflow_provider_rayllm.inference.window import lease_rows, window_rows
-from airflow_provider_rayllm.job.messages import Report
-from airflow_provider_rayllm.job.work import Saved
-from airflow_provider_rayllm.pool.meter import Gauges
+from airflow_provider_rayllm.runtime.inference.window import lease_rows, window_rows
+from airflow_provider_rayllm.runtime.messages import Report
+from airflow_provider_rayllm.runtime.pool.meter import Gauges
+from airflow_provider_rayllm.runtime.work import Saved
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from tests.support.fake_engine import FakeModel

@@ -19,13 +19,13 @@ from random import Random
 
 import psutil
 
-from airflow_provider_rayllm.bench.models import BenchTokenizer
-from airflow_provider_rayllm.bench.workloads import WORKLOADS
-from airflow_provider_rayllm.cluster.embedded import embedded_ray
-from airflow_provider_rayllm.cluster.run import run_job
+from airflow_provider_rayllm.client.bench.models import BenchTokenizer
+from airflow_provider_rayllm.client.bench.workloads import WORKLOADS
+from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.client.cluster.run import run_job
 from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
-from airflow_provider_rayllm.inference.pipeline import Pipeline
-from airflow_provider_rayllm.inference.tokenizer_pool import open_pool
+from airflow_provider_rayllm.runtime.inference.pipeline import Pipeline
+from airflow_provider_rayllm.runtime.inference.tokenizer_pool import open_pool
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
@@ -59,7 +59,9 @@ def run_on_ray(ray, folder, prompts, files=1, name="a", **settings):
         while not done.wait(1):
             for process in psutil.Process(ray.keeper_pid).children(recursive=True):
                 with suppress(psutil.Error, OSError, IndexError):
-                    if any(name in " ".join(process.cmdline()) for name in ("job.driver", "EngineWorker")):
+                    if any(
+                        name in " ".join(process.cmdline()) for name in ("runtime.driver", "EngineWorker")
+                    ):
                         status = Path(f"/proc/{process.pid}/status").read_text()
                         peaks[process.pid] = int(status.split("VmHWM:")[1].split()[0]) / 1024
 
@@ -128,7 +130,7 @@ def files(folder):
     assert summary.shards_done == 10_000, summary.error
     print(f"files: 10,000 planned in {summary.seconds_by_phase['planning']} s of {summary.total_seconds} s")
     began = time.monotonic()
-    command = [sys.executable, "-m", "airflow_provider_rayllm.cli", "status", str(folder / "out")]
+    command = [sys.executable, "-m", "airflow_provider_rayllm.client.cli", "status", str(folder / "out")]
     subprocess.run(command, check=True, capture_output=True)
     print(f"files: `rayllm status` of 10,000 shards in {time.monotonic() - began:.1f} s")
 

@@ -16,7 +16,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from airflow_provider_rayllm.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
 
 BARE = """
 import json, sys, time
@@ -69,7 +69,14 @@ def main():
         os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         cluster, seconds = None, []
         for number, leg in enumerate(args.legs):
-            command = ["-m", "airflow_provider_rayllm.cli", "run", "--json", "--config", f"{folder}/job.yaml"]
+            command = [
+                "-m",
+                "airflow_provider_rayllm.client.cli",
+                "run",
+                "--json",
+                "--config",
+                f"{folder}/job.yaml",
+            ]
             command += ["--model", args.model, "--input", f"{folder}/in.jsonl", "--input-column", "q"]
             command += ["--output", f"{folder}/out{number}", "--max-tokens", "1"]
             if leg == "bare":

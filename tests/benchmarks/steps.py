@@ -1,4 +1,4 @@
-"""Where a GPU's time goes in a workload of `rayllm bench`, beside what the card can do at best.
+"""Where a GPU's time goes in a workload of `rayllm bench`, beside what the GPU can do at best.
 
     python -m tests.benchmarks.steps chat [options of rayllm bench]
 
@@ -82,7 +82,7 @@ def describe(profiler, work, model):
 
 
 def times_a_second(work):
-    """After two seconds of it, when the card has lowered its clock to stay within its power."""
+    """After two seconds of it, when the GPU has lowered its clock to stay within its power."""
     for _ in range(2):
         began, times = time.monotonic(), 0
         while time.monotonic() < began + 2:
@@ -96,7 +96,7 @@ def times_a_second(work):
 def print_the_ceilings():
     one, other = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
     print(
-        f"This card sustains {times_a_second(lambda: one @ other.T) * 2 * 8192**3 / 1e12:.0f} TFLOP/s", end=""
+        f"This GPU sustains {times_a_second(lambda: one @ other.T) * 2 * 8192**3 / 1e12:.0f} TFLOP/s", end=""
     )
     data = torch.randn(2**30, device="cuda")
     print(f", and reads {times_a_second(data.sum) * data.nbytes / 1e12:.2f} TB/s.")
@@ -104,7 +104,13 @@ def print_the_ceilings():
 
 if __name__ == "__main__":
     leg = {"gpus_per_worker": 1, "vllm_kwargs": {"scheduler_cls": f"{__spec__.name}.Profiled"}}
-    command = ["-m", "airflow_provider_rayllm.cli", "bench", *sys.argv[1:], f"--leg=one={json.dumps(leg)}"]
+    command = [
+        "-m",
+        "airflow_provider_rayllm.client.cli",
+        "bench",
+        *sys.argv[1:],
+        f"--leg=one={json.dumps(leg)}",
+    ]
     with tempfile.NamedTemporaryFile("r") as found:
         variables = {"STEPS": found.name, "PYTHONPATH": os.pathsep.join(sys.path)}
         subprocess.run([sys.executable, *command], env=os.environ | variables, check=True)

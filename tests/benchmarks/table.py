@@ -16,18 +16,18 @@ import threading
 import time
 from pathlib import Path
 
-from airflow_provider_rayllm.bench.plan import BenchOptions, make_plan
-from airflow_provider_rayllm.bench.systems import bare_vllm, peers
-from airflow_provider_rayllm.cluster.embedded import embedded_ray
-from airflow_provider_rayllm.cluster.run import run_job
+from airflow_provider_rayllm.client.bench.plan import BenchOptions, make_plan
+from airflow_provider_rayllm.client.bench.systems import bare_vllm, peers
+from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.client.cluster.run import run_job
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.request import JobRequest
-from airflow_provider_rayllm.storage.router import Storage
 
 WORKLOADS = ["classify", "classify-77", "shared-prefix-spread", "long-tail", "extract", "chat"]
 QUERY = ["nvidia-smi", "--query-gpu=utilization.gpu,power.draw", "--format=csv,noheader,nounits", "-lms=200"]
 
 
-class Card:
+class GPU:
     def __init__(self):
         self.samples = []
         self.process = subprocess.Popen(QUERY, stdout=subprocess.PIPE, text=True)
@@ -43,7 +43,7 @@ class Card:
         print(f"== {title}: {rows / seconds:.1f} rows/s, {busy:.0f}% busy, {watts:.0f} W; {more}", flush=True)
 
 
-def run_jobs(legs, card):
+def run_jobs(legs, gpu):
     with embedded_ray() as ray:
         # The cluster has a new home folder each time, and that path is in the key of vLLM's compile cache.
         shared = {"keep_warm": 600, "runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
@@ -58,12 +58,12 @@ def run_jobs(legs, card):
             more = f"{done.prompt_tokens - done.cached_tokens} + {done.generated_tokens} tokens, "
             more += f"{done.engines} engine(s), {done.engine_restarts} restart(s), "
             more += f"start {done.first_request_at - began:.0f} s {off or ''}"
-            card.report(
+            gpu.report(
                 title, done.rows_done, done.first_request_at, done.rows_done / done.rows_per_second, more
             )
 
 
-def run_scripts(legs, card):
+def run_scripts(legs, gpu):
     began, spec = time.time(), legs[0][1].spec
     from vllm import LLM
 
@@ -73,18 +73,16 @@ def run_scripts(legs, card):
         done = bare_vllm.measure_on(llm, leg)
         more = f"{done.prompt_tokens - done.cached_tokens} + {done.generated_tokens} tokens, "
         more += f"start {done.first_request_at - began:.0f} s"
-        card.report(
-            title, done.rows, done.first_request_at, done.last_result_at - done.first_request_at, more
-        )
+        gpu.report(title, done.rows, done.first_request_at, done.last_result_at - done.first_request_at, more)
         began = time.time()
 
 
 def run_group(legs):
-    card = Card()
+    gpu = GPU()
     try:
-        (run_jobs if legs[0][1].system == "rayllm" else run_scripts)(legs, card)
+        (run_jobs if legs[0][1].system == "rayllm" else run_scripts)(legs, gpu)
     finally:
-        card.process.kill()
+        gpu.process.kill()
 
 
 def leg_of(title, scratch):

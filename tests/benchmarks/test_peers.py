@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from airflow_provider_rayllm.cli.main import main
+from airflow_provider_rayllm.client.cli.main import main
 
 
 @pytest.mark.slow

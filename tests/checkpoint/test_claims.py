@@ -12,15 +12,15 @@ import pytest
 
 from airflow_provider_rayllm.checkpoint.fence import SupersededError
 from airflow_provider_rayllm.errors import StorageError
-from airflow_provider_rayllm.planning.inputs import find_input
-from airflow_provider_rayllm.planning.planner import Planner
-from airflow_provider_rayllm.planning.retry import plan_retry
-from airflow_provider_rayllm.planning.wanted import Wanted
-from airflow_provider_rayllm.planning.work import release
+from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.planner.inputs import find_input
+from airflow_provider_rayllm.planner.planner import Planner
+from airflow_provider_rayllm.planner.retry import plan_retry
+from airflow_provider_rayllm.planner.wanted import Wanted
+from airflow_provider_rayllm.planner.work import release
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
 from airflow_provider_rayllm.status.partitions import read_partitions
-from airflow_provider_rayllm.storage.router import Storage
 from tests.support.jobs import attempt_for
 from tests.support.memory_store import Intercepted, MemoryStore, registered, write_partitions
 

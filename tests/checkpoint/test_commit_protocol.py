@@ -14,16 +14,16 @@ from hypothesis import strategies as st
 
 from airflow_provider_rayllm.engines.protocol import Choice, Completion, EngineLimits
 from airflow_provider_rayllm.errors import RayLLMError
-from airflow_provider_rayllm.job.accounts import PartitionAccount
-from airflow_provider_rayllm.job.file_work import FileWork
-from airflow_provider_rayllm.planning.fingerprint import answer_settings
-from airflow_provider_rayllm.planning.inputs import find_input
-from airflow_provider_rayllm.planning.planner import Planner
-from airflow_provider_rayllm.planning.wanted import Wanted
+from airflow_provider_rayllm.io.storage import router
+from airflow_provider_rayllm.planner.fingerprint import answer_settings
+from airflow_provider_rayllm.planner.inputs import find_input
+from airflow_provider_rayllm.planner.planner import Planner
+from airflow_provider_rayllm.planner.wanted import Wanted
+from airflow_provider_rayllm.runtime.accounts import PartitionAccount
+from airflow_provider_rayllm.runtime.file_work import FileWork
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.status.partitions import read_partition
-from airflow_provider_rayllm.storage import router
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.answers import Outcome, answer_table
 from tests.support.memory_store import Intercepted, MemoryStore

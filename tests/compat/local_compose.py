@@ -16,7 +16,7 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HOME
 
-from airflow_provider_rayllm.cluster import keeper
+from airflow_provider_rayllm.client.cluster import keeper
 from tests.support.airflow_services import REPOSITORY, free_port, wait_for
 
 SEARCH_PATH = os.pathsep.join(

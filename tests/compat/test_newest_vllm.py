@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_provider_rayllm.engines.vllm.install import NEWEST
-from airflow_provider_rayllm.planning.chat_format import OWN_FORMATS
+from airflow_provider_rayllm.planner.chat_format import OWN_FORMATS
 from tests.support.airflow_services import REPOSITORY
 from tests.support.engines import TEXT_MODEL
 
@@ -66,7 +66,7 @@ def test_a_still_newer_one_answers_without_our_hooks_and_the_job_says_so(tmp_pat
     job["sampling_params"] = {"temperature": 0, "max_tokens": 3, "dry_multiplier": 5.0}
     (tmp_path / "job.yaml").write_text(json.dumps(job))
 
-    command = ("airflow_provider_rayllm.cli", "run", "--json", "--config", "job.yaml")
+    command = ("airflow_provider_rayllm.client.cli", "run", "--json", "--config", "job.yaml")
     summary = json.loads(run(*command, cwd=tmp_path, before=[details.parent]))
 
     plain, dry = pq.read_table(tmp_path / "out")["response"].to_pylist()

@@ -95,10 +95,10 @@ def test_the_oldest_environment_sits_on_every_lower_bound(oldest):
 
 
 def test_quick_tests_pass_on_the_lower_bounds(oldest):
-    areas = ("checkpoint", "cluster", "inputs", "job", "operators", "outputs", "sensors", "spec", "storage")
-    folders = [f"tests/{area}" for area in areas if (REPOSITORY / "tests" / area).is_dir()]
+    areas = "checkpoint client/cluster io/sinks io/sources io/storage operators planner sensors spec"
+    folders = [f"tests/{area}" for area in areas.split()]
     need_pandas_or_vllm = [
-        "--ignore=tests/inputs/test_whole_jobs.py",
+        "--ignore=tests/io/sources/test_whole_jobs.py",
         "-k=not nested_decimal_timestamp and not (slip and max_model_len)",
     ]
     options = ["-q", "-m", "not slow", "-p", "tests.compat.absent_supervisor", *need_pandas_or_vllm]
@@ -152,7 +152,7 @@ def test_the_oldest_ray_and_vllm_run_the_demo_dag_from_the_git_url(oldest_vllm, 
 
 
 def test_the_oldest_vllm_renders_prompts_and_parses_answers(oldest_vllm):
-    files = ["tests/prompts/test_token_ids.py", "tests/workloads/test_parsers.py"]
+    files = ["tests/tasks/prompts/test_token_ids.py", "tests/workloads/test_parsers.py"]
     # Each further architecture takes ten seconds to load.
     chosen = "not (deepseek or vision or honoured or images or sample or only_ids)"
     assert " passed" in oldest_vllm.run("python", "-m", "pytest", "-q", *files, "-k", chosen, cwd=REPOSITORY)

@@ -9,14 +9,14 @@ import pytest
 import yaml
 
 from airflow_provider_rayllm.engines import cores
-from airflow_provider_rayllm.pool.placement import plan_placement
+from airflow_provider_rayllm.runtime.pool.placement import plan_placement
 from airflow_provider_rayllm.spec.pool import PoolSettings
 
 _HEAD_WITH_ONLY_RAY = """
 import sys
 for name in "vllm torch transformers tokenizers huggingface_hub PIL jinja2 httpx tqdm boto3 obstore".split():
     sys.modules[name] = None
-import airflow_provider_rayllm.job.process, airflow_provider_rayllm.pool.ray_backend
+import airflow_provider_rayllm.runtime.process, airflow_provider_rayllm.runtime.pool.ray_backend
 from tests.support.jobs import job_status
 
 for model in sys.argv[3:]:
@@ -38,8 +38,8 @@ def test_a_head_without_vllm_runs_a_job_or_names_what_it_lacks(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("card", "starts_a_node"), [(None, True), ("L40S", True), ("H100", False)])
-def test_rays_autoscaler_grows_the_manuals_cluster_from_zero(card, starts_a_node):
+@pytest.mark.parametrize(("gpu", "starts_a_node"), [(None, True), ("L40S", True), ("H100", False)])
+def test_rays_autoscaler_grows_the_manuals_cluster_from_zero(gpu, starts_a_node):
     from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
     from ray.autoscaler._private.resource_demand_scheduler import get_bin_pack_residual
 
@@ -47,7 +47,7 @@ def test_rays_autoscaler_grows_the_manuals_cluster_from_zero(card, starts_a_node
     cluster = yaml.safe_load(page.split("## KubeRay")[1].split("```yaml")[1].split("```")[0])
     cluster["metadata"]["namespace"] = "default"
     group = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]["gpu"]
-    placement = plan_placement(PoolSettings(model="m", accelerator_type=card), [], cpu_build=False)
+    placement = plan_placement(PoolSettings(model="m", accelerator_type=gpu), [], cpu_build=False)
     unplaced, _ = get_bin_pack_residual([group["resources"]], placement.bundles)
     assert (group["min_workers"], not unplaced) == (0, starts_a_node)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import airflow_provider_rayllm
-from airflow_provider_rayllm.job import compatibility
+from airflow_provider_rayllm.runtime import compatibility
 
 PACKAGE = Path(airflow_provider_rayllm.__file__).parent
 FITTING = {"ray": "2.58.0", "pydantic": "2.12.1", "pyarrow": "27.0.0", "vllm": "0.26.0+cu129"}

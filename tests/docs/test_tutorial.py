@@ -10,8 +10,8 @@ from unittest import mock
 
 import pytest
 
-from airflow_provider_rayllm.cli.main import COMMANDS, main
-from airflow_provider_rayllm.planning.fingerprint import answer_settings
+from airflow_provider_rayllm.client.cli.main import COMMANDS, main
+from airflow_provider_rayllm.planner.fingerprint import answer_settings
 
 ROOT = Path(__file__).parents[2]
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
@@ -41,7 +41,7 @@ def test_the_dag_asks_what_the_command_asked_for_one_day(folder):
     from airflow.sdk import DAG
     from airflow.sdk.execution_time import macros
 
-    with mock.patch("airflow_provider_rayllm.cli.follow.run_and_report", return_value=0) as run:
+    with mock.patch("airflow_provider_rayllm.client.cli.follow.run_and_report", return_value=0) as run:
         for command in commands("rayllm"):
             assert command[0] != "run" or main(command) == 0
     trial, whole = (call.args[0] for call in run.call_args_list)
@@ -79,7 +79,7 @@ def test_every_rayllm_command_in_the_manual_parses():
     parser = argparse.ArgumentParser()
     subparsers = parser.add_subparsers()
     for name in COMMANDS:
-        import_module(f"airflow_provider_rayllm.cli.{name}").add_parser(subparsers)
+        import_module(f"airflow_provider_rayllm.client.cli.{name}").add_parser(subparsers)
     pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     found = [command for page in pages for command in commands("rayllm", page.read_text())]
     for command in found:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_provider_rayllm.planning import chat_format
+from airflow_provider_rayllm.planner import chat_format
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_embeddings_that_were_made_with_a_generation_prompt_are_kept_only_with_o
     if has_a_template:
         (job.model.folder / "chat_template.jinja").write_text("{{ messages }}")
     settings = {"task": "embed", "prompt_config": {"prefix": "query: "}}
-    mocker.patch("airflow_provider_rayllm.planning.model.chat_format", return_value={})
+    mocker.patch("airflow_provider_rayllm.planner.model.chat_format", return_value={})
     job.succeed(**settings)
     mocker.stopall()
     assert job.run(**settings).state == ("failed" if has_a_template else "succeeded")

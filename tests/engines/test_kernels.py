@@ -25,7 +25,7 @@ def test_the_kernels_attend_as_the_definition_does():
 
 
 @pytest.mark.parametrize("module", ["decode_kernel", "tree_kernel"])
-def test_the_kernel_compiles_for_a_hopper_card(module):
+def test_the_kernel_compiles_for_a_hopper_gpu(module):
     triton = pytest.importorskip("triton")
     kernel = import_module(f"{KERNELS}.{module}")._attend
     types = dict.fromkeys(["queries", "cache", "outputs"], "*bf16") | {"shared_lse": "*fp32", "scale": "fp32"}

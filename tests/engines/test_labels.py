@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from airflow_provider_rayllm import SamplingParams
-from airflow_provider_rayllm.bench.workloads import WORKLOADS
+from airflow_provider_rayllm.client.bench.workloads import WORKLOADS
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.engines.vllm import classifier
 from airflow_provider_rayllm.engines.vllm.internals.attention.packed_tree import PackedTree

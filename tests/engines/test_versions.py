@@ -14,7 +14,7 @@ from airflow_provider_rayllm.engines.protocol import EngineNeeds, EngineSetup
 from airflow_provider_rayllm.engines.vllm import install
 from airflow_provider_rayllm.engines.vllm.accelerations import Accelerations
 from airflow_provider_rayllm.engines.vllm.arguments import engine_arguments
-from airflow_provider_rayllm.planning.model import resolve_model
+from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.engine import EngineSettings
 from airflow_provider_rayllm.spec.job import JobSpec

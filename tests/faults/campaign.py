@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import pyarrow.parquet as pq
 
-from airflow_provider_rayllm.cluster.run import run_job
+from airflow_provider_rayllm.client.cluster.run import run_job
 from airflow_provider_rayllm.errors import RayLLMError
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
-from airflow_provider_rayllm.storage.router import Storage
 from tests.support.ray_nodes import is_alive, wait_for
 
 IN_FLIGHT, FREQUENCY, SHARD_ROWS = 10, 40, 150

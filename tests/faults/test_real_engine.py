@@ -6,11 +6,11 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from airflow_provider_rayllm.cluster.run import run_job
+from airflow_provider_rayllm.client.cluster.run import run_job
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.status.partitions import read_partition
-from airflow_provider_rayllm.storage.router import Storage
 from tests.support.jobs import questions, read_output, write_jsonl
 from tests.support.ray_nodes import is_alive, wait_for
 
@@ -62,7 +62,7 @@ def test_a_job_outlasts_its_engine_and_resumes_after_its_driver_is_killed(shared
     wait_for(lambda: saved() >= before and engine_cores(shared_ray), 300, "the next engine's rows")
     [core] = engine_cores(shared_ray)
 
-    for driver in named(shared_ray, "-m airflow_provider_rayllm.job.driver"):
+    for driver in named(shared_ray, "-m airflow_provider_rayllm.runtime.driver"):
         driver.kill()
     first_try.join(60)
     wait_for(lambda: not is_alive(core.pid), 30, "the engine to end with its job")

@@ -8,7 +8,7 @@ import statistics
 import pytest
 
 from airflow_provider_rayllm import ChatConfig
-from airflow_provider_rayllm.bench.workloads import WORKLOADS
+from airflow_provider_rayllm.client.bench.workloads import WORKLOADS
 from airflow_provider_rayllm.engines.vllm import classifier
 from airflow_provider_rayllm.engines.vllm.labels import LabelTree
 from tests.support.engines import TEXT_MODEL, needs_a_gpu, shared_engine

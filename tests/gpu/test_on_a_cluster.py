@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from airflow_provider_rayllm import VLLMBatchInferencer
-from airflow_provider_rayllm.cluster.embedded import embedded_ray
-from airflow_provider_rayllm.cluster.run import run_job
+from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.client.cluster.run import run_job
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from tests.support.airflow_services import REPOSITORY, AirflowServices, wait_for

@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from airflow_provider_rayllm.cluster.api import JobsApi
-from airflow_provider_rayllm.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.client.cluster.api import JobsApi
+from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
 from tests.support.airflow_jobs import Relay, SlowJob, write_questions
 from tests.support.airflow_services import connection_to, wait_for
 from tests.support.jobs import read_output

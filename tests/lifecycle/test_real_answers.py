@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_rayllm.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
 from tests.support.airflow_jobs import write_questions
 from tests.support.airflow_services import REPOSITORY, connection_to
 from tests.support.jobs import read_output

@@ -10,10 +10,10 @@ from airflow_provider_rayllm import CheckpointConfig, LoRAConfig
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks import CheckpointHook
 from airflow_provider_rayllm.hooks._connections import StoreConnections
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.operators import RetryFailedShardsOperator, VLLMBatchInferenceOperator
 from airflow_provider_rayllm.sensors import PartitionCheckpointSensor
 from airflow_provider_rayllm.spec.request import SECRETS_FILE
-from airflow_provider_rayllm.storage.router import Storage
 from tests.support.airflow_tasks import TaskRun
 from tests.support.azure import ACCOUNT, KEY
 

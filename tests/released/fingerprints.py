@@ -6,8 +6,8 @@
 import json
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
-from airflow_provider_rayllm.planning.fingerprint import answer_settings, layout_settings
-from airflow_provider_rayllm.ray_data.spec import TransformSpec
+from airflow_provider_rayllm.planner.fingerprint import answer_settings, layout_settings
+from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
 from airflow_provider_rayllm.spec.job import JobSpec
 
 SCHEMA = {"type": "object", "properties": {"why": {"type": "string"}, "label": {"enum": ["b", "a"]}}}

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from deltalake import write_deltalake
 
 from airflow_provider_rayllm import VLLMBatchInferencer
-from airflow_provider_rayllm.cli.main import main
+from airflow_provider_rayllm.client.cli.main import main
 from tests.support.fake_engine import FakeModel
 from tests.support.jobs import retry_job, run_job, write_jsonl
 from tests.support.tables import Delta, Iceberg

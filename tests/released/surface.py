@@ -13,9 +13,9 @@ import typing
 
 from pydantic import BaseModel
 
-from airflow_provider_rayllm.cli.main import COMMANDS
+from airflow_provider_rayllm.client.cli.main import COMMANDS
 from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.ray_data.spec import TransformSpec
+from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.status.metrics import PartitionMetrics
 from airflow_provider_rayllm.status.summary import Projection, Summary

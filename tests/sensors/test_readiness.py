@@ -4,8 +4,8 @@ import pytest
 
 from airflow_provider_rayllm.checkpoint.documents import Totals
 from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.status.readiness import PartitionWait
-from airflow_provider_rayllm.storage.router import Storage
 from tests.support.outputs import Attempt, CountingStorage, age, write_questions
 
 DAY, NEXT_DAY = "dt=2026-12-01", "dt=2026-12-02"

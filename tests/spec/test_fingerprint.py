@@ -5,13 +5,13 @@ import typing
 import pytest
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
-from airflow_provider_rayllm.planning.fingerprint import (
+from airflow_provider_rayllm.planner.fingerprint import (
     answer_settings,
     differences,
     layout_settings,
     settings_to_store,
 )
-from airflow_provider_rayllm.ray_data.spec import TransformSpec
+from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
 from airflow_provider_rayllm.spec.base import Effect, Settings, Steers
 from airflow_provider_rayllm.spec.job import JobSpec
 

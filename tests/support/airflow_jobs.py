@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from airflow_provider_rayllm.cluster.api import JobsApi
+from airflow_provider_rayllm.client.cluster.api import JobsApi
 from tests.support.airflow_services import wait_for
 from tests.support.fake_engine import FakeModel
 from tests.support.jobs import read_output, write_jsonl

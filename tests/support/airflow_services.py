@@ -19,7 +19,7 @@ import httpx
 import psutil
 import pytest
 
-from airflow_provider_rayllm.cluster import keeper
+from airflow_provider_rayllm.client.cluster import keeper
 from tests.support.airflow_database import postgresql
 
 REPOSITORY = Path(__file__).parents[2]

@@ -10,12 +10,12 @@ from unittest import mock
 
 import pytest
 
-from airflow_provider_rayllm.cli.options import read_yaml
+from airflow_provider_rayllm.client.cli.options import read_yaml
 from airflow_provider_rayllm.engines.vllm.engine import VLLMEngine
-from airflow_provider_rayllm.engines.vllm.gpu_memory import card_bytes
+from airflow_provider_rayllm.engines.vllm.gpu_memory import gpu_bytes
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
-from airflow_provider_rayllm.inference import pipeline
-from airflow_provider_rayllm.planning.model import resolve_model
+from airflow_provider_rayllm.planner.model import resolve_model
+from airflow_provider_rayllm.runtime.inference import pipeline
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -37,7 +37,7 @@ POOLING_OF_VERSION_6 = {
 }
 WORKLOAD_DOCS = Path(__file__).parents[2] / "docs" / "workloads"
 
-ON_A_GPU = not is_cpu_build() and card_bytes() is not None
+ON_A_GPU = not is_cpu_build() and gpu_bytes() is not None
 # A GPU computes in 16 bits, and the references in 32.
 ROUNDING = 50 if ON_A_GPU else 1
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from airflow_provider_rayllm.sources.files.source import FileSource
+from airflow_provider_rayllm.io.sources.files.source import FileSource
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.inputs import InputOptions
-from airflow_provider_rayllm.storage.router import Storage
 
 
 @dataclass

@@ -7,10 +7,10 @@ from unittest.mock import AsyncMock
 
 import pyarrow.parquet as pq
 
-from airflow_provider_rayllm.job.attempt import Attempt
-from airflow_provider_rayllm.job.worker import Worker
-from airflow_provider_rayllm.pool.failure import EngineFailure, WorkerLostError
-from airflow_provider_rayllm.pool.packing import Card
+from airflow_provider_rayllm.runtime.attempt import Attempt
+from airflow_provider_rayllm.runtime.pool.failure import EngineFailure, WorkerLostError
+from airflow_provider_rayllm.runtime.pool.packing import GPU
+from airflow_provider_rayllm.runtime.worker import Worker
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
@@ -21,8 +21,8 @@ class LocalBackend:
 
     can_grow, warm = True, None
 
-    def __init__(self, room=64, card=None):
-        self.room, self.the_card = asyncio.Semaphore(room), card or Card(None, 0)
+    def __init__(self, room=64, gpu=None):
+        self.room, self.the_gpu = asyncio.Semaphore(room), gpu or GPU(None, 0)
         self.workers = []
 
     def nodes(self):
@@ -47,7 +47,7 @@ class LocalReservation:
         return []
 
     def launch(self, engines):
-        self.backend.workers.append(LocalWorker(self.backend.the_card))
+        self.backend.workers.append(LocalWorker(self.backend.the_gpu))
         return self.backend.workers[-1]
 
     def release(self):
@@ -56,8 +56,8 @@ class LocalReservation:
 
 
 class LocalWorker:
-    def __init__(self, card):
-        self.card = AsyncMock(return_value=card)
+    def __init__(self, gpu):
+        self.gpu = AsyncMock(return_value=gpu)
         self.worker, self.lost = Worker(), asyncio.get_running_loop().create_future()
 
     async def call(self, method, *arguments):

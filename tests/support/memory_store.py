@@ -9,8 +9,8 @@ import threading
 from contextlib import contextmanager
 from unittest import mock
 
-from airflow_provider_rayllm.storage import STORES
-from airflow_provider_rayllm.storage.store import ABSENT, FileInfo, Listing, WriteConflictError
+from airflow_provider_rayllm.io.storage import STORES
+from airflow_provider_rayllm.io.storage.store import ABSENT, FileInfo, Listing, WriteConflictError
 
 
 class MemoryStore:

@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from airflow_provider_rayllm.cluster import submit, watch
-from airflow_provider_rayllm.cluster.api import Cluster
+from airflow_provider_rayllm.client.cluster import submit, watch
+from airflow_provider_rayllm.client.cluster.api import Cluster
 from airflow_provider_rayllm.spec.request import REQUEST_FILE
 from airflow_provider_rayllm.status.summary import JobStatus, Summary
 

@@ -12,15 +12,15 @@ from airflow_provider_rayllm.checkpoint.documents import Progress, State, Totals
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import decode_schema
 from airflow_provider_rayllm.errors import Cause
-from airflow_provider_rayllm.outputs.contract import MadeBy
-from airflow_provider_rayllm.planning.inputs import find_input
-from airflow_provider_rayllm.planning.planner import Planner
-from airflow_provider_rayllm.planning.wanted import Wanted
-from airflow_provider_rayllm.sources.contract import source_of
+from airflow_provider_rayllm.io.sinks.contract import MadeBy
+from airflow_provider_rayllm.io.sources.contract import source_of
+from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.planner.inputs import find_input
+from airflow_provider_rayllm.planner.planner import Planner
+from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.status.runs import Run
 from airflow_provider_rayllm.status.summary import Summary
-from airflow_provider_rayllm.storage.router import Storage
 
 
 def write_questions(folder, partitions, rows=4, name="questions.jsonl"):

@@ -13,10 +13,10 @@ from pathlib import Path
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from airflow_provider_rayllm.engines.models.fetch import local_model
 from airflow_provider_rayllm.engines.protocol import EngineSetup
 from airflow_provider_rayllm.engines.vllm.log import ErrorLog
 from airflow_provider_rayllm.engines.vllm.nodes import OtherNodes
-from airflow_provider_rayllm.models.fetch import local_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.engine import EngineSettings
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from airflow_provider_rayllm.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
 
 # More CPUs than the machine may have, so that jobs on the fake engine can run side by side.
 LOGICAL_CPUS = 16

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
-from airflow_provider_rayllm.cluster.embedded import embedded_ray
+from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
 from tests.support.s3 import free_ports
 
 # `ray start --address` would leave loopback, so a node is started the way ray.cluster_utils starts one.
@@ -122,7 +122,7 @@ class Nodes:
     def driver(self):
         for process in psutil.Process(self.head.keeper_pid).children(recursive=True):
             with suppress(psutil.Error):
-                if process.cmdline()[1:] == ["-m", "airflow_provider_rayllm.job.driver"]:
+                if process.cmdline()[1:] == ["-m", "airflow_provider_rayllm.runtime.driver"]:
                     return process
         raise AssertionError("no driver is running")
 

@@ -4,8 +4,8 @@ import json
 
 import pyarrow as pa
 
-from airflow_provider_rayllm.sources.contract import InputFile, InputPartition, Records, Scan, Source
-from airflow_provider_rayllm.storage.store import FileInfo
+from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartition, Records, Scan, Source
+from airflow_provider_rayllm.io.storage.store import FileInfo
 
 SCHEMA = pa.schema({"id": pa.int64(), "question": pa.string()})
 

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.planning.model import resolve_model
+from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 

@@ -8,10 +8,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from airflow_provider_rayllm.cli.main import main
+from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.engines.encoder.engine import EncoderEngine
 from airflow_provider_rayllm.engines.protocol import EncoderModel
-from airflow_provider_rayllm.planning.model import resolve_model
+from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from tests.support.engines import EMBEDDING_MODEL, ROUNDING, example_settings, needs_vllm, shared_engine

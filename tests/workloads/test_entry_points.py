@@ -18,7 +18,7 @@ PAGES = sorted(page.stem for page in WORKLOAD_DOCS.glob("*.md") if "```yaml" in 
 def _transform_gives_its_spec(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     steps = SimpleNamespace(add_steps=lambda dataset, spec: spec)
-    monkeypatch.setitem(sys.modules, "airflow_provider_rayllm.ray_data.steps", steps)
+    monkeypatch.setitem(sys.modules, "airflow_provider_rayllm.runtime.transform.steps", steps)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -9,7 +9,7 @@ import pytest
 import airflow_provider_rayllm
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.planning.model import resolve_model
+from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.tasks import TASKS, task_of
@@ -52,7 +52,7 @@ def test_a_task_refuses_what_it_cannot_use(job, settings, message):
 def test_no_other_package_compares_a_tasks_name():
     package = Path(airflow_provider_rayllm.__file__).parent
     names = "|".join(TASKS)
-    may = {package / "tasks", package / "bench"}  # each of the benchmark's peers does only some tasks
+    may = {package / "tasks", package / "client/bench"}  # each of the benchmark's peers does only some tasks
     files = [file for file in package.rglob("*.py") if may.isdisjoint(file.parents)]
     assert [file for file in files if re.search(rf'(==|!=|in) [(\[{{]?"({names})"', file.read_text())] == []
 

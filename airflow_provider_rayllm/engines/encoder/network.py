@@ -10,9 +10,9 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 from transformers.utils import logging
 
+from airflow_provider_rayllm.engines.models.fetch import local_model
 from airflow_provider_rayllm.engines.protocol import EncoderModel, EngineSetup, PairIds
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.models.fetch import local_model
 
 # Python takes longer to launch a small model's pass than a GPU to run it, so passes are as large as is safe.
 _GPU_PASS_TOKENS, _GPU_BYTES_PER_TOKEN = 131_072, 2**18

@@ -1,9 +1,9 @@
 """Which jobs the encoder engine takes: those for which it is sure to compute what vLLM does."""
 
+from airflow_provider_rayllm.engines.models.config import ModelConfig
+from airflow_provider_rayllm.engines.models.pooling import pooling_of
 from airflow_provider_rayllm.engines.protocol import VECTOR, EncoderModel, EngineNeeds
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.models.config import ModelConfig
-from airflow_provider_rayllm.models.pooling import pooling_of
 
 # For each family, the positions that no token can take.
 _FAMILIES = {"bert": 0, "distilbert": 0, "roberta": 2, "xlm-roberta": 2, "camembert": 2, "mpnet": 2}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _MEMORY_SHARE = 0.92
-_BOUND_BY_THE_CARD_BYTES = 6 * GIB
+_BOUND_BY_THE_GPU_BYTES = 6 * GIB
 _CPU_ARGUMENTS = {
     "dtype": "float32",  # bfloat16 is four times slower on processors without instructions for it
     "enforce_eager": True,
@@ -57,7 +57,7 @@ def _cpu_threads(setup: EngineSetup) -> int:
     return max(1, int(setup.cpus or usable_cores() / setup.workers) // setup.settings.ranks)
 
 
-def engine_arguments(setup: EngineSetup, model: str, card_bytes: int | None) -> dict[str, Any]:
+def engine_arguments(setup: EngineSetup, model: str, gpu_bytes: int | None) -> dict[str, Any]:
     needs = setup.needs
     arguments: dict[str, Any] = {"disable_log_stats": True, "use_tqdm_on_load": False}
     arguments["scheduling_policy"] = "priority"  # for a row's follow-up requests; all others are equal
@@ -86,7 +86,7 @@ def engine_arguments(setup: EngineSetup, model: str, card_bytes: int | None) -> 
     if arguments.get("tokenizer") not in (None, model):
         arguments.setdefault("tokenizer_revision", "main")  # vLLM would give it the model's revision
     if 0 < setup.gpus < 1:
-        arguments |= _share_of_the_card(setup, arguments, card_bytes)
+        arguments |= _share_of_the_gpu(setup, arguments, gpu_bytes)
     if not why_no_larger_graphs(setup):
         arguments["compilation_config"] = graph_sizes(arguments.get("max_num_seqs") or 1024)
     return arguments
@@ -119,7 +119,7 @@ def could_use_fp8(setup: EngineSetup, config: VllmConfig) -> bool:
     from vllm.platforms import current_platform
 
     is_plain = config.model_config.quantization is None and config.cache_config.cache_dtype == "auto"
-    is_large = (setup.weight_bytes or 0) >= _BOUND_BY_THE_CARD_BYTES
+    is_large = (setup.weight_bytes or 0) >= _BOUND_BY_THE_GPU_BYTES
     return bool(setup.gpus and is_plain and is_large and current_platform.supports_fp8())
 
 
@@ -138,18 +138,16 @@ def _cpu_cache_bytes(setup: EngineSetup) -> int:
     return max(GIB, min(setup.weight_bytes or 0, memory // 8))
 
 
-def _share_of_the_card(
-    setup: EngineSetup, arguments: dict[str, Any], card_bytes: int | None
-) -> dict[str, Any]:
+def _share_of_the_gpu(setup: EngineSetup, arguments: dict[str, Any], gpu_bytes: int | None) -> dict[str, Any]:
     """``gpu_memory_utilization`` counts within the engine's fraction, so fractions can never overbook."""
     share = setup.gpus * float(arguments.get("gpu_memory_utilization", _MEMORY_SHARE))
     sized: dict[str, Any] = {"gpu_memory_utilization": share}
-    if card_bytes and card_bytes >= 70 * GIB and "max_num_seqs" not in arguments:
-        # vLLM gives such a card 1,024 sequences. In a fraction of its memory they would evict each other.
+    if gpu_bytes and gpu_bytes >= 70 * GIB and "max_num_seqs" not in arguments:
+        # vLLM gives such a GPU 1,024 sequences. In a fraction of its memory they would evict each other.
         sized["max_num_seqs"] = max(64, int(1024 * setup.gpus))
     # An image encoder, adapters and wider weights need memory that only measuring can tell.
     is_plain = not {"limit_mm_per_prompt", "enable_lora", "dtype", "speculative_config"} & arguments.keys()
     is_plain &= not setup.needs.prompt_logprobs
-    if is_plain and card_bytes and setup.weight_bytes and "kv_cache_memory_bytes" not in arguments:
-        sized["kv_cache_memory_bytes"] = cache_bytes(share * card_bytes, setup.weight_bytes)
+    if is_plain and gpu_bytes and setup.weight_bytes and "kv_cache_memory_bytes" not in arguments:
+        sized["kv_cache_memory_bytes"] = cache_bytes(share * gpu_bytes, setup.weight_bytes)
     return sized

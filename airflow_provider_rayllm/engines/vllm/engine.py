@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from airflow_provider_rayllm.engines.models.adapters import Adapter
 from airflow_provider_rayllm.engines.protocol import (
     ON,
     Completion,
@@ -40,7 +41,6 @@ from airflow_provider_rayllm.engines.vllm.requests import (
     to_pooled_completion,
 )
 from airflow_provider_rayllm.errors import ConfigError, RowError
-from airflow_provider_rayllm.models.adapters import Adapter
 
 if TYPE_CHECKING:
     from vllm import RequestOutput, SamplingParams

@@ -1,4 +1,4 @@
-"""The card under an engine, and how engines share it."""
+"""The GPU under an engine, and how engines share it."""
 
 import fcntl
 import os
@@ -19,7 +19,7 @@ def _device() -> str:
     return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] or "0"
 
 
-def card_bytes() -> int | None:
+def gpu_bytes() -> int | None:
     """Asks without starting CUDA, which would take memory and seconds."""
     query = ["nvidia-smi", f"--id={_device()}", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
@@ -31,7 +31,7 @@ def card_bytes() -> int | None:
 def cache_bytes(budget: float, weight_bytes: int) -> int | None:
     """A cache size that is safe without measuring, or ``None`` if the budget is too tight to guess.
 
-    vLLM measures the whole card to size its cache, which goes wrong while another engine starts there.
+    vLLM measures the whole GPU to size its cache, which goes wrong while another engine starts there.
     Engines whose caches are given can start together.
     """
     cache = int(budget) - weight_bytes - _CONTEXT_BYTES - _WORKING_BYTES
@@ -40,7 +40,7 @@ def cache_bytes(budget: float, weight_bytes: int) -> int | None:
 
 @contextmanager
 def start_lock(measures_memory: bool) -> Iterator[None]:
-    """An engine that measures the card starts alone on it."""
+    """An engine that measures the GPU starts alone on it."""
     path = Path(tempfile.gettempdir(), f"rayllm-{os.getuid()}-gpu-{_device().replace('/', '-')}.lock")
     with path.open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX if measures_memory else fcntl.LOCK_SH)

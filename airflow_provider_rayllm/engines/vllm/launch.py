@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from airflow_provider_rayllm.engines.protocol import EngineDiedError, EngineLoad, EngineSetup
 from airflow_provider_rayllm.engines.vllm.arguments import engine_arguments
-from airflow_provider_rayllm.engines.vllm.gpu_memory import card_bytes, start_lock
+from airflow_provider_rayllm.engines.vllm.gpu_memory import gpu_bytes, start_lock
 from airflow_provider_rayllm.engines.vllm.install import is_untested
 from airflow_provider_rayllm.engines.vllm.internals import core_process
 from airflow_provider_rayllm.engines.vllm.log import ErrorLog
@@ -24,7 +24,7 @@ def engine_config(setup: EngineSetup, model: str) -> VllmConfig:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 
-    arguments = engine_arguments(setup, model, card_bytes() if 0 < setup.gpus < 1 else None)
+    arguments = engine_arguments(setup, model, gpu_bytes() if 0 < setup.gpus < 1 else None)
     try:
         if options := arguments.get("structured_outputs_config"):
             arguments["structured_outputs_config"] = StructuredOutputsConfig(**options)

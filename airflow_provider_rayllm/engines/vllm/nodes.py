@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from airflow_provider_rayllm.engines.models.fetch import cache_folder, local_model
 from airflow_provider_rayllm.engines.protocol import EngineDiedError, EngineSetup
 from airflow_provider_rayllm.errors import RayLLMError, StorageError
-from airflow_provider_rayllm.models.fetch import cache_folder, local_model
 
 
 class OtherNodes:

@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.sources.keys import short_hash
+from airflow_provider_rayllm.io.keys import short_hash
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Row
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder

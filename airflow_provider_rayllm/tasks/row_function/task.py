@@ -6,9 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_provider_rayllm.engines.models.config import ModelConfig
 from airflow_provider_rayllm.engines.protocol import Completion, EngineNeeds, Request
 from airflow_provider_rayllm.errors import ConfigError, RowError
-from airflow_provider_rayllm.models.config import ModelConfig
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of

@@ -1,4 +1,4 @@
-"""Our own attention, in the newest vLLM on one Hopper card: for decoding, and for trees of labels."""
+"""Our own attention, in the newest vLLM on one Hopper GPU: for decoding, and for trees of labels."""
 
 from __future__ import annotations
 

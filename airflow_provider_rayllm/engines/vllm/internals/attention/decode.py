@@ -24,7 +24,7 @@ from airflow_provider_rayllm.engines.vllm.internals.attention.decode_kernel impo
 from airflow_provider_rayllm.engines.vllm.internals.attention.step import Step, StepPlanner
 
 # FlashAttention splits the context of short queries, and keeps a row for each split of each token. Left to
-# itself, it takes over a GiB for a step of 16,384 tokens, whose queries fill the card without any split.
+# itself, it takes over a GiB for a step of 16,384 tokens, whose queries fill the GPU without any split.
 _SPLIT_ROWS = 16_384
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
 
-# The kernel runs one program for each sequence and head of the cache. Fewer leave the card idle.
+# The kernel runs one program for each sequence and head of the cache. Fewer leave the GPU idle.
 FEWEST_PROGRAMS = 512
 # Programs x tokens. Below it, reading a shared start once saves less than leaving the CUDA graph costs.
 _WORTH_SHARING = 800_000

@@ -125,10 +125,10 @@ class TreeAttention:
             compute_token_logprobs(logits_fn(hidden_states[at]), ids) for at, ids in zip(*parts, strict=True)
         ]
         # One copy for the step. It is complete by the time that vLLM reads the step's output.
-        on_the_host = (on_the_card := torch.cat(scores)).to("cpu", non_blocking=True)
+        on_the_host = (on_the_gpu := torch.cat(scores)).to("cpu", non_blocking=True)
         finished = {}
         for piece, own, copied in zip(
-            self._pieces, on_the_card.split(counts), on_the_host.split(counts), strict=True
+            self._pieces, on_the_gpu.split(counts), on_the_host.split(counts), strict=True
         ):
             tree, earlier = piece.request.tree, piece.request.scores
             width = max(map(len, tree.wanted))

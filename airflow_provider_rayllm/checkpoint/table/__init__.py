@@ -1,0 +1,1 @@
+"""Commits finished partitions to ``output_table``."""

@@ -1,0 +1,70 @@
+"""A partition of the output, as ``output_table`` sees it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.documents import Marker
+from airflow_provider_rayllm.checkpoint.envelope import digest
+from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
+from airflow_provider_rayllm.errors import StorageError
+from airflow_provider_rayllm.io.partitions import Values, trailing_values
+from airflow_provider_rayllm.io.sinks.parquet import decode_parquet
+from airflow_provider_rayllm.io.storage.paths import join
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.io.tables.types import storable
+from airflow_provider_rayllm.io.tables.writing.columns import conformed, merged, typed_values
+
+
+@dataclass(frozen=True)
+class TablePartition:
+    layout: Layout
+    plan: Plan
+
+    @property
+    def values(self) -> Values:
+        """The same for a daily run into ``replies/dt=X/`` and for a backfill into ``replies/``."""
+        return self.plan.partition_values | trailing_values(self.layout.folder)
+
+    @property
+    def described(self) -> str:
+        name = "/".join(f"{key}={value}" for key, value in self.values.items())
+        return f"the rows of {name}" if name else "all rows"
+
+    def schema(self, table: pa.Schema | None) -> pa.Schema:
+        plan = self.plan
+        if table is not None and not plan.rows:  # its types were settled without a value to go by
+            return table
+        inputs = decode_schema(plan.input_schema)
+        written = plan.written_columns(self.layout)
+        fields = [field for field in written if field.name not in self.values]
+        fields += decode_schema(plan.answer_schema)
+        if table is not None:
+            return merged(table, pa.schema(map(storable, fields)))
+        typed = set(inputs.names) & set(plan.partition_values) if plan.snapshot else ()  # a folder's are text
+        fields += [inputs.field(key) if key in typed else pa.field(key, pa.string()) for key in self.values]
+        return pa.schema(map(storable, fields))
+
+    def folder_mark(self) -> tuple[str, int]:
+        return f"rayllm.folder.{digest(self.values)}", _number(self.layout.folder)
+
+    def files_mark(self, done: Mapping[int, Marker]) -> tuple[str, int]:
+        files = sorted((marker.key, marker.sha256) for marker in done.values())
+        return f"rayllm.files.{digest(self.values)}", _number(files)
+
+    def read(self, storage: Store, done: Mapping[int, Marker], schema: pa.Schema) -> Iterator[pa.Table]:
+        """The published rows, as a table of this schema holds them."""
+        values = typed_values(self.values, schema)
+        for _, marker in sorted(done.items()):
+            path = join(self.layout.folder, marker.file)
+            data, _ = storage.read(path) or (b"", "")
+            if not marker.vouches_for(data):
+                raise StorageError(f"{path} changed after it was published. Run the job again.")
+            yield conformed(decode_parquet(data), schema, values)
+
+
+def _number(value: object) -> int:
+    """Delta has room for a signed 64-bit number."""
+    return int(digest(value)[:15], 16)

@@ -1,8 +1,0 @@
-"""``python -m airflow_provider_rayllm.cli``, for where the ``rayllm`` script is not installed."""
-
-import sys
-
-from airflow_provider_rayllm.cli.main import main
-
-if __name__ == "__main__":
-    sys.exit(main())

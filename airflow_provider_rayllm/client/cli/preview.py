@@ -1,0 +1,74 @@
+"""``rayllm preview``: how the input is understood and which prompts it gives, without Ray or an engine."""
+
+from __future__ import annotations
+
+import argparse
+
+from airflow_provider_rayllm.client.cli.options import access_from_environment, is_missing, load_settings
+from airflow_provider_rayllm.errors import ConfigError
+
+_REQUIRED_FLAGS = {"input_path": "--input", "input_column": "--input-column"}
+_ROWS_FOR_PEOPLE = 5
+_NO_MODEL = "(none)"
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "preview",
+        help="show the rows and prompts of an input",
+        description="Show how an input is read and which prompts it gives. Starts neither Ray nor an engine.",
+    )
+    parser.add_argument(
+        "--input",
+        action="append",
+        metavar="PATH",
+        help="a file, folder or glob, local or in a bucket; may be repeated",
+    )
+    parser.add_argument("--input-column", metavar="NAME")
+    parser.add_argument(
+        "--row-function", metavar="MODULE:NAME", help="a Python function for each row; or FILE.py:NAME"
+    )
+    parser.add_argument("--template", help="the prompt, with {input} and {any_column}")
+    parser.add_argument("--model", help="show the text after this model's chat template, and count tokens")
+    parser.add_argument(
+        "--limit",
+        type=_count,
+        metavar="N",
+        help=f"rows to show; by default {_ROWS_FOR_PEOPLE}, or all with --json",
+    )
+    parser.add_argument("--config", metavar="FILE", help="the YAML file of rayllm run")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON for each row")
+    parser.set_defaults(handler=_preview)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("expected a whole number, such as 10")
+    return int(text)
+
+
+def _preview(args: argparse.Namespace) -> int:
+    from airflow_provider_rayllm.client.cli.preview_output import print_for_people, print_json
+    from airflow_provider_rayllm.client.cli.preview_rows import Preview
+    from airflow_provider_rayllm.client.cli.preview_tokens import load_counter
+    from airflow_provider_rayllm.spec.job import JobSpec
+
+    settings = {name: value for name, value in load_settings(args).items() if value is not None}
+    missing = [flag for name, flag in _REQUIRED_FLAGS.items() if is_missing(name, settings)]
+    if missing and settings.keys() <= JobSpec.model_fields.keys():
+        raise ConfigError(f"Give {', '.join(missing)}, as flags or in the file of --config.")
+    spec = JobSpec.parse({"model": _NO_MODEL, "output_path": "unused", **settings})
+    access = access_from_environment()
+    limit = _ROWS_FOR_PEOPLE if args.limit is None and not args.json else args.limit
+    # An endpoint's model name is the server's own, and may name no tokenizer.
+    counts_tokens = bool(args.model) or ("model" in settings and spec.endpoint is None)
+    preview = Preview(
+        spec,
+        access,
+        has_output="output_path" in settings,
+        rows_needed=limit if args.json and not counts_tokens else None,
+    )
+    if counts_tokens:
+        preview.counter = load_counter(spec, access, required=bool(args.model))
+    (print_json if args.json else print_for_people)(preview, limit)
+    return 0

@@ -1,0 +1,156 @@
+"""The rows of ``rayllm preview``, read and turned into prompts by the code that a job uses."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from airflow_provider_rayllm.client.cli.preview_tokens import TokenCounter
+from airflow_provider_rayllm.engines.protocol import Request
+from airflow_provider_rayllm.errors import RowError, describe
+from airflow_provider_rayllm.io.columns import with_partition_columns
+from airflow_provider_rayllm.io.sources.contract import InputPartition, Scan, source_at
+from airflow_provider_rayllm.io.sources.filters import Filters
+from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.planner.inputs import find_input, list_input
+from airflow_provider_rayllm.planner.preflight import require_columns
+from airflow_provider_rayllm.planner.warnings import describe_repeats, id_column
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.tasks.contract import Row
+from airflow_provider_rayllm.tasks.placeholders import Placeholders
+from airflow_provider_rayllm.tasks.prompt import PromptBuilder, check_prompt, preview_text
+from airflow_provider_rayllm.tasks.row_function.first_calls import first_calls
+from airflow_provider_rayllm.tasks.tokenize import TOOLS_ARE_HIDDEN
+
+_SLICE_ROWS = 500
+_SAMPLE_ROWS = 20_000
+
+
+@dataclass
+class PreviewRow:
+    path: str
+    number: int
+    """Counts the file's rows from 1."""
+    values: dict[str, Any]
+    request: Request | None = None
+    run: Row | None = None
+    """For a row function, until its first call is known."""
+    prompt: str | None = None
+    error: str | None = None
+    tokens: int | None = None
+    is_too_long: bool = False
+    max_generated_tokens: int = 0
+    is_sampled: bool = True
+
+
+class Preview:
+    def __init__(self, spec: JobSpec, access: Access, *, has_output: bool, rows_needed: int | None) -> None:
+        """Files after the first ``rows_needed`` rows are not opened."""
+        check_prompt(spec)
+        self.spec, storage = spec, Storage(access)
+        self.source = source_at(storage, spec.input_paths, spec.input_options)
+        self.counter: TokenCounter | None = None
+        self.partitions = find_input(storage, spec.as_job()) if has_output else list_input(storage, spec)
+        self.scans: dict[str, Scan[Any]] = {}
+        self._slices: list[tuple[InputPartition, str, dict[str, Any]]] = []
+        self.rows_total = 0
+        files = [(partition, file) for partition in self.partitions for file in partition.files]
+        skips_rows = spec.filters or spec.sample
+        for partition, file in files:
+            if rows_needed is not None and not skips_rows and self.rows_total >= max(rows_needed, 1):
+                break
+            scan = self.source.scan(file.info, spec.input_options, _SLICE_ROWS, spec.needed_columns)
+            self.scans[file.info.path] = scan
+            self._slices += [(partition, file.info.path, part) for part in scan.splits]
+            self.rows_total += sum(split["rows"] for split in scan.splits)
+        self._file_schema = self.source.schema(self.scans)
+        keys = dict.fromkeys(key for partition in self.partitions for key in partition.values)
+        self.schema = with_partition_columns(self._file_schema, keys, "")
+        self._warnings: list[str] = []
+        if self.schema.names:
+            require_columns(spec.needed_columns, self.schema.names, self.partitions[0])
+            placeholders = Placeholders(spec, self.schema.names)
+            placeholders.check_fields(self.schema)
+            self._warnings += placeholders.warnings()
+        columns = spec.columns_for_requests(self.schema.names, keys)
+        self._builder = PromptBuilder(spec, input_columns=columns or None)
+        self._filters = Filters((self.schema.names and spec.filters) or [], self.schema)
+        self._id_column = id_column(spec.output_format, self.schema.names) or ""
+        self._ids: dict[str, dict[tuple[str, int], Any]] = {}
+        """By partition, and then by the row's place."""
+        self._has_tools = False
+
+    def warnings(self) -> list[str]:
+        """Those about rows cover the rows that were read so far."""
+        repeats = (describe_repeats(self._id_column, name, ids.values()) for name, ids in self._ids.items())
+        hides_tools = self._has_tools and self.counter and not self.counter.shows_tools()
+        of_rows = [*sorted(self._builder.warnings), *filter(None, repeats)]
+        return [*self._warnings, *of_rows, *([TOOLS_ARE_HIDDEN] if hides_tools else [])]
+
+    def rows(self, limit: int | None) -> Iterator[PreviewRow]:
+        """Those that the job would take."""
+        passing = chain.from_iterable(self._read(*entry) for entry in self._slices)
+        rows = islice(islice((row for row in passing if row.is_sampled), self.spec.limit), limit)
+        return self._with_first_calls(rows) if self.spec.row_function else rows
+
+    def _with_first_calls(self, rows: Iterator[PreviewRow]) -> Iterator[PreviewRow]:
+        while batch := list(islice(rows, _SLICE_ROWS)):
+            asking = [(row, row.run) for row in batch if row.run]
+            save_tokenizer = self.counter.tokenizer.save if self.counter else None
+            calls = asyncio.run(first_calls(self.spec, [run for _, run in asking], save_tokenizer))
+            for (row, _), call in zip(asking, calls, strict=True):
+                row.request, row.error = (None, str(call)) if isinstance(call, RowError) else (call, None)
+            yield from self._described(batch)
+
+    def sample(self) -> Iterator[PreviewRow]:
+        """All rows of a small input, and slices from all over a large one."""
+        return chain.from_iterable(self._read(*entry) for entry in self._sampled_slices)
+
+    @property
+    def rows_sampled(self) -> int:
+        """Before the filters."""
+        return sum(part["rows"] for _, _, part in self._sampled_slices)
+
+    @property
+    def _sampled_slices(self) -> list[tuple[InputPartition, str, dict[str, Any]]]:
+        return self._slices[:: max(1, -(-self.rows_total // _SAMPLE_ROWS))]
+
+    def _read(self, partition: InputPartition, path: str, part: dict[str, Any]) -> list[PreviewRow]:
+        names = self.schema.names
+        dialect, columns = self.scans[path].dialect, [*names, *self._builder.columns]
+        records = self.source.read(path, dialect, part, self._file_schema, columns, partition.values)
+        rows = []
+        for index, values in enumerate(records.rows):
+            if index not in records.errors and not self._filters.passes(values):
+                continue
+            row = PreviewRow(path, part["first_row"] + index + 1, {name: values[name] for name in names})
+            rows.append(row)
+            if self.spec.sample and self.schema.names:
+                unreadable_at = row.number - 1 if index in records.errors else None
+                row.is_sampled = self._builder.keys.is_sampled(values, unreadable_at, self.spec.sample)
+            if self._id_column:
+                self._ids.setdefault(partition.name, {})[path, row.number] = values[self._id_column]
+            try:
+                if index in records.errors:
+                    raise RowError(records.errors[index])
+                asked = self._builder.build(values, f"{path}:{row.number}", records.is_from_arrow)
+                if isinstance(asked, Request):
+                    row.request = asked
+                else:
+                    row.request, row.run = next(iter(asked.requests), None), asked
+            except (RowError, TypeError, ValueError, RecursionError) as error:  # a cell can hold anything
+                row.error = describe(error)
+        return rows if self.spec.row_function else self._described(rows)
+
+    def _described(self, rows: list[PreviewRow]) -> list[PreviewRow]:
+        requests = [(row, row.request) for row in rows if row.request]
+        for row, request in requests:
+            row.prompt = preview_text(request)
+            self._has_tools |= "tools" in (request.chat_template_kwargs or ())
+        if self.counter:
+            counts = self.counter.count([request for _, request in requests])
+            for (row, _), count in zip(requests, counts, strict=True):
+                row.tokens, row.is_too_long, row.max_generated_tokens, row.error = count
+        return rows

@@ -1,0 +1,67 @@
+"""``rayllm run``: answer the rows of some files."""
+
+from __future__ import annotations
+
+import argparse
+
+from airflow_provider_rayllm.client.cli.options import add_cluster_flags, given, is_missing, load_settings
+from airflow_provider_rayllm.errors import ConfigError
+
+_REQUIRED_FLAGS = {
+    "model": "--model",
+    "input_path": "--input",
+    "output_path": "--output",
+    "input_column": "--input-column",
+}
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="answer the rows of some files",
+        description="Answer the rows of some files. Run it again to do only what is missing.",
+    )
+    parser.add_argument("--model", help="a Hugging Face name, or a folder, local or in a bucket")
+    parser.add_argument(
+        "--input",
+        action="append",
+        metavar="PATH",
+        help="a file, folder or glob, local or in a bucket; may be repeated",
+    )
+    parser.add_argument("--output", metavar="PATH", help="a folder, local or in a bucket")
+    parser.add_argument("--input-column", metavar="NAME")
+    parser.add_argument("--output-column", metavar="NAME", help="by default, response")
+    parser.add_argument(
+        "--row-function", metavar="MODULE:NAME", help="a Python function for each row; or FILE.py:NAME"
+    )
+    parser.add_argument("--template", help="the prompt, with {input} and {any_column}")
+    parser.add_argument("--max-tokens", type=int, metavar="N")
+    parser.add_argument("--temperature", type=float, metavar="T")
+    parser.add_argument("--num-workers", type=int, metavar="N", help="how many engines run at once")
+    parser.add_argument(
+        "--keep-warm", type=float, metavar="SECONDS", help="leave the engines on the cluster for the next job"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace output made with other settings")
+    parser.add_argument(
+        "--reuse-from",
+        action="append",
+        metavar="PATH",
+        help="an earlier output to take answers from; may be repeated",
+    )
+    parser.add_argument("--limit", type=int, metavar="N", help="a trial of the first N rows")
+    parser.add_argument("--sample", type=float, metavar="SHARE", help="a trial of a share, such as 0.01")
+    parser.add_argument("--config", metavar="FILE", help="YAML with any of the operator's job settings")
+    add_cluster_flags(parser)
+    parser.set_defaults(handler=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from airflow_provider_rayllm.client.cli.follow import run_and_report
+    from airflow_provider_rayllm.spec.job import JobSpec
+
+    settings = load_settings(args) | given(args, "reuse_from", "limit", "sample", "keep_warm")
+    missing = [flag for name, flag in _REQUIRED_FLAGS.items() if is_missing(name, settings)]
+    # A name that the spec does not know may be a misspelling of a missing one, and has the better message.
+    if missing and settings.keys() <= JobSpec.model_fields.keys():
+        raise ConfigError(f"Give {', '.join(missing)}, as flags or in the file of --config.")
+    return run_and_report(JobSpec.parse(settings), args)

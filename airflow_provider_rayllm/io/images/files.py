@@ -1,0 +1,64 @@
+"""Reads the images that rows name on a disk or in a bucket, from the allowed folders only."""
+
+import os
+from contextlib import suppress
+
+from airflow_provider_rayllm.errors import ConfigError, RowError
+from airflow_provider_rayllm.io.images.web import check_size
+from airflow_provider_rayllm.io.storage import paths
+from airflow_provider_rayllm.io.storage.store import Store, UnavailableNameError
+
+# To a longer one, S3 gives the same bare 400 as to an expired token.
+_LONGEST_KEY = 1024
+
+
+class FolderReader:
+    def __init__(self, folders: list[str], storage: Store, max_bytes: int) -> None:
+        self._folders = [_resolve(paths.normalize(folder)) for folder in folders]
+        self._storage, self._max_bytes = storage, max_bytes
+
+    def read(self, name: str) -> bytes:
+        try:
+            for place in self._places(name):
+                if info := self._storage.stat(place):
+                    check_size(info.size, self._max_bytes)
+                    if found := self._storage.read(place):
+                        return found[0]
+        except UnavailableNameError as error:
+            raise RowError(str(error).rstrip(".")) from None
+        raise RowError("there is no such file")
+
+    def version(self, name: str) -> str | None:
+        """Of the file that `read` would give."""
+        with suppress(RowError, UnavailableNameError):
+            for info in filter(None, map(self._storage.stat, self._places(name))):
+                return f"{info.path} {info.version}"
+        return None
+
+    def _places(self, name: str) -> list[str]:
+        """A relative name is looked for in each allowed folder."""
+        try:
+            is_relative = "://" not in name and not os.path.isabs(name)
+            places = (
+                [paths.join(top, name) for top in self._folders] if is_relative else [paths.normalize(name)]
+            )
+            allowed = [place for place in map(_resolve, places) if self._is_allowed(place)]
+        except ConfigError:
+            raise RowError("expected a path, a bucket's or an HTTP address, a data URI or bytes") from None
+        except ValueError:
+            raise RowError("that is not a valid path") from None
+        # The same answer whether or not the file exists, so that rows learn nothing about other folders.
+        if not allowed:
+            raise RowError("it lies outside the allowed folders. If it is yours, add it to allowed_folders")
+        keys = (place.encode(errors="replace") for place in allowed if paths.is_remote(place))
+        if any(len(key) > _LONGEST_KEY for key in keys):
+            raise RowError("that is too long for a name in a bucket")
+        return allowed
+
+    def _is_allowed(self, place: str) -> bool:
+        # S3 takes ".." as a plain name, but servers that imitate it may step out of the prefix.
+        return ".." not in place.split("/") and any(paths.is_within(place, top) for top in self._folders)
+
+
+def _resolve(path: str) -> str:
+    return path if paths.is_remote(path) else os.path.realpath(path)

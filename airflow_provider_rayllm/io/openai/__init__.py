@@ -1,0 +1,1 @@
+"""OpenAI's batch lines and results."""

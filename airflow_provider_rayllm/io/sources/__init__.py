@@ -1,0 +1,7 @@
+"""Rows in. A source lists partitions and splits, and reads a split."""
+
+SOURCES = {
+    "files": "airflow_provider_rayllm.io.sources.files.source:FileSource",
+    "table": "airflow_provider_rayllm.io.tables.reading.source:TableSource",
+}
+"""The `Source` for each name. Plans store the name, so it can never change."""

@@ -1,1 +1,0 @@
-"""The driver, the scheduler and the worker."""

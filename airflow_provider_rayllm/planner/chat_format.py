@@ -1,0 +1,98 @@
+"""How a model's chats are written, as far as an upgrade can change it.
+
+A Jinja template needs no sample: it is among the model's files, and so in the model's fingerprint.
+"""
+
+import logging
+import re
+from contextlib import suppress
+from typing import Any
+
+from airflow_provider_rayllm.checkpoint.envelope import digest
+from airflow_provider_rayllm.engines.models.config import ModelConfig
+from airflow_provider_rayllm.engines.models.fetch import cache_folder, without_weights
+from airflow_provider_rayllm.engines.models.identity import ModelIdentity
+from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
+from airflow_provider_rayllm.engines.vllm.install import version
+from airflow_provider_rayllm.errors import RayLLMError, describe
+from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.planner.fingerprint import CHAT_FORMAT, NEWER_CHAT_FORMAT, NO_GENERATION_PROMPT
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.prompts import RawPromptConfig
+from airflow_provider_rayllm.spec.step import Step
+from airflow_provider_rayllm.tasks import task_of
+from airflow_provider_rayllm.tasks.prompt import PromptBuilder
+from airflow_provider_rayllm.tasks.renderer import Renderer
+
+log = logging.getLogger(__name__)
+
+OWN_FORMATS = re.compile("Deepseek(V32|V4)|Ergo|HYV4VL|Inkling|KimiK3|Qwen4Moe|UnlimitedOCR")
+"""By architecture. Mistral's goes by the model's files."""
+_ASKS_FOR_THINKING = {"thinking", "enable_thinking", "reasoning_effort"}
+# Stored fingerprints depend on these.
+_CHAT = (("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "Q"))
+
+
+def chat_format(spec: Step, identity: ModelIdentity, access: Access) -> dict[str, Any]:
+    """What to add to the settings that change answers."""
+    config = spec.prompt_config
+    if isinstance(config, RawPromptConfig):
+        return {}
+    if task_of(spec).pooling:
+        if not config or "add_generation_prompt" in config.chat_template_kwargs:
+            return {}
+        return (
+            {NO_GENERATION_PROMPT: True}
+            if config.chat_template or _has_template(spec, identity, access)
+            else {}
+        )
+    if config and config.chat_template:
+        return {}
+    warm_up = PromptBuilder(spec).warm_up()
+    if not (warm_up.messages or warm_up.chat_if_possible) or not _has_own_format(spec, identity, access):
+        return {}
+    try:
+        text = _sample_chat(EngineSetup(spec, access, revision=identity.revision), identity, warm_up)
+    except Exception as error:  # a head node need not have vLLM
+        log.warning(
+            "The job's driver cannot tell whether this vLLM writes the model's chats as the one that made "
+            "stored answers did. Install vLLM on the head node too. %s",
+            describe(error),
+        )
+        return {}
+    return {CHAT_FORMAT: text} | ({NEWER_CHAT_FORMAT: True} if _is_newer(text, warm_up) else {})
+
+
+def _is_newer(text: str, warm_up: Request) -> bool:
+    """Since 0.26, DeepSeek V4 has come to think unasked, and to be told another effort."""
+    is_asked = _ASKS_FOR_THINKING & {*(warm_up.chat_template_kwargs or ())}
+    has_changed = "Reasoning Effort:" in text or (text.endswith("<think>") and not is_asked)
+    return has_changed and not (version() or "").startswith("0.26.")
+
+
+def _has_template(spec: Step, identity: ModelIdentity, access: Access) -> bool:
+    in_the_tokenizer = ModelConfig(spec, identity, access).file("tokenizer_config.json").get("chat_template")
+    return bool(in_the_tokenizer) or any(name.startswith("chat_template.") for name in identity.files)
+
+
+def _has_own_format(spec: Step, identity: ModelIdentity, access: Access) -> bool:
+    if (mode := spec.vllm_kwargs.get("tokenizer_mode", "auto")) != "auto":
+        return mode not in ("hf", "slow")
+    architectures = ModelConfig(spec, identity, access).values.get("architectures") or ()
+    return identity.has_own_format or any(map(OWN_FORMATS.match, architectures))
+
+
+def _sample_chat(setup: EngineSetup, identity: ModelIdentity, warm_up: Request) -> str:
+    """Kept on this node's disk, since importing vLLM takes longer than a warm engine's whole start."""
+    key = digest([version(), identity.fingerprint, setup.settings.vllm_kwargs, warm_up.chat_template_kwargs])
+    file, storage = str(cache_folder().with_name("chats") / key), Storage()
+    with suppress(RayLLMError):
+        if found := storage.read(file):
+            return found[0].decode()
+    with without_weights(setup.settings.model, setup.access) as model:
+        renderer = Renderer(setup, model, has_own_template=False)
+        chat = renderer.chat([{"role": role, "content": text} for role, text in _CHAT], warm_up)
+    text = chat if isinstance(chat, str) else renderer.tokenizer.decode(chat, skip_special_tokens=False)
+    with suppress(RayLLMError):
+        storage.write(file, text.encode())
+    return text

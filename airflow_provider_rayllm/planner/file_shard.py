@@ -1,0 +1,108 @@
+"""One shard of a plan, and the rows that it stands for. Planning and workers read them by this one way."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore, weight_of
+from airflow_provider_rayllm.checkpoint.documents import Place
+from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
+from airflow_provider_rayllm.errors import InputError
+from airflow_provider_rayllm.io.columns import with_partition_columns
+from airflow_provider_rayllm.io.sources.contract import source_of
+from airflow_provider_rayllm.io.sources.filters import Filters
+from airflow_provider_rayllm.io.sources.locations import folder_above, without_globs
+from airflow_provider_rayllm.io.storage.router import in_batches
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.inputs import require_unchanged
+from airflow_provider_rayllm.spec.step import Step
+from airflow_provider_rayllm.tasks.prompt import PromptBuilder
+
+
+@dataclass(frozen=True)
+class ShardRows:
+    """Those that the job takes."""
+
+    table: pa.Table
+    """The input's columns as they are written."""
+    cells: list[dict[str, Any]]
+    errors: dict[int, str]
+    """Why a record could not be read."""
+    places: list[Place]
+    passing: int
+    """How many of the split's rows pass the filters."""
+    is_from_arrow: bool
+    builder: PromptBuilder
+
+
+@dataclass(frozen=True)
+class FileShard:
+    """All that a worker needs to answer and publish one shard."""
+
+    layout: Layout
+    plan: Plan
+    """Without its files, as ``file`` is without its shards: these travel with every lease."""
+    file: PlannedFile
+    planned: Shard
+    input_folder: str
+    """Where a relative name of an image starts."""
+    attempt: str = ""
+    is_staged: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.planned.key
+
+    def store(self, storage: Store) -> AnswerStore:
+        return AnswerStore(storage, self.layout, self.plan)
+
+    def read(self, storage: Store, step: Step, also: Sequence[str] = ()) -> ShardRows:
+        """The cells are those that requests are made from, and those of ``also``."""
+        plan, file, split, chosen = self.plan, self.file, self.planned.slice, self.plan.selection
+        known = with_partition_columns(decode_schema(plan.input_schema), plan.partition_values, "")
+        available = step.columns_for_requests(known.names, plan.partition_values)
+        builder = PromptBuilder(step, decode_schema(plan.answer_schema).names, available, self.input_folder)
+        filters, schema = Filters(chosen.filters or [], known), plan.written_columns(self.layout)
+        columns = list(dict.fromkeys([*builder.columns, *also, *filters.columns]))
+        try:
+            records = source_of(storage, file.dialect).read(
+                file.path, file.dialect, split.model_dump(), schema, columns, plan.partition_values
+            )
+        finally:  # afterwards, so that a change during the read counts too, and explains a failed read
+            require_unchanged(storage, file)
+        rows, errors, numbers = records.rows, records.errors, list(range(len(records.rows)))
+        if chosen.filters:  # nobody can say that a record which cannot be read is not wanted
+            numbers = [at for at in numbers if at in errors or filters.passes(rows[at])]
+        passing = len(numbers)
+        if share := chosen.sample:
+            unreadable = {at: split.first_row + at for at in errors}
+            numbers = [at for at in numbers if builder.keys.is_sampled(rows[at], unreadable.get(at), share)]
+        numbers = numbers[: self.planned.selected]
+        if len(numbers) < (self.planned.selected or 0):
+            raise InputError(f"{file.path} gives other rows than when it was planned.", code="input_changed")
+        return ShardRows(
+            records.table if len(numbers) == len(rows) else records.table.take(pa.array(numbers, pa.int64())),
+            [rows[at] for at in numbers],
+            {index: errors[at] for index, at in enumerate(numbers) if at in errors} if errors else {},
+            [(split.first_row + at + 1, records.lines[at] if records.lines else None) for at in numbers],
+            passing,
+            records.is_from_arrow,
+            builder,
+        )
+
+
+def shards_of(
+    plan: Plan, layout: Layout, files: Iterable[PlannedFile], attempt: str = "", is_staged: bool = False
+) -> Iterator[FileShard]:
+    inputs, bare_plan = without_globs(plan.spec.input_paths), plan.bare()
+    for file in files:
+        bare_file, folder = file.model_copy(update={"shards": []}), folder_above(file.path, inputs)
+        for shard in file.shards:
+            yield FileShard(layout, bare_plan, bare_file, shard, folder, attempt, is_staged)
+
+
+def a_few_at_a_time(shards: Iterable[FileShard]) -> Iterator[list[FileShard]]:
+    return in_batches(shards, lambda shard: weight_of(shard.file, shard.planned), 1)

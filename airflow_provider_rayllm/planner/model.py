@@ -1,0 +1,125 @@
+"""Resolves the model and the adapters of a spec, once for the whole job."""
+
+import json
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from airflow_provider_rayllm.engines.encoder.rule import encoder_for
+from airflow_provider_rayllm.engines.models.adapters import inspect_adapters
+from airflow_provider_rayllm.engines.models.config import ModelConfig
+from airflow_provider_rayllm.engines.models.identity import ModelIdentity, identify
+from airflow_provider_rayllm.engines.models.sources import check_local_folders
+from airflow_provider_rayllm.engines.protocol import EncoderModel, EngineNeeds, EngineSetup
+from airflow_provider_rayllm.engines.vllm.install import check_arguments
+from airflow_provider_rayllm.planner.chat_format import chat_format
+from airflow_provider_rayllm.planner.fingerprint import CONTENT_OF, answer_settings
+from airflow_provider_rayllm.planner.named_files import engine_marks, helper_marks
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.engine import EngineSettings
+from airflow_provider_rayllm.spec.pool import PoolSettings
+from airflow_provider_rayllm.spec.prompts import MultimodalConfig
+from airflow_provider_rayllm.spec.step import Step
+from airflow_provider_rayllm.tasks import task_of
+from airflow_provider_rayllm.tasks.prompt import check_prompt
+
+log = logging.getLogger(__name__)
+
+Spec = TypeVar("Spec", bound=Step)
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    step: Step
+    """With the settings that the model decides, such as the labels of its head."""
+    access: Access
+    identity: ModelIdentity
+    settings: dict[str, Any]
+    """What changes answers."""
+    adapters_under_root: dict[str, str]
+    """Kept apart from the settings, since adding an adapter changes no answer."""
+    max_lora_rank: int | None
+    encoder: EncoderModel | None
+    grammar_context_bytes: int | None
+
+    def description(self) -> str:
+        """What made an answer, as JSON."""
+        made_by = {"model": self.step.model, "revision": self.identity.revision, "settings": self.settings}
+        return json.dumps(made_by)
+
+    def engine_setup(
+        self, pool: PoolSettings, gpus: float, executor: str | None, row_fields: Collection[str] = ()
+    ) -> EngineSetup:
+        spec, lora = self.step, self.step.lora_config
+        needs = _needs(spec, row_fields)
+        if lora:
+            needs = replace(
+                needs, max_loras=lora.max_loras if lora.column else 1, max_lora_rank=self.max_lora_rank
+            )
+        # A warm worker keeps its tokenizer for as long as the fingerprint holds.
+        named = [mark for name, mark in self.settings.items() if name.startswith(f"{CONTENT_OF}vllm_kwargs")]
+        return EngineSetup(
+            settings=EngineSettings.part_of(spec),
+            access=self.access,
+            needs=needs,
+            gpus=gpus,
+            executor=executor,
+            revision=self.identity.revision,
+            weight_bytes=self.identity.weight_bytes,
+            grammar_context_bytes=self.grammar_context_bytes,
+            cpus=None if gpus else pool.cpus_per_worker,
+            workers=1 if gpus else pool.max_workers,
+            encoder=self.encoder,
+            fingerprint=" ".join([self.identity.fingerprint, *named]),
+        )
+
+
+def _needs(spec: Step, row_fields: Collection[str] = ()) -> EngineNeeds:
+    prompt = spec.prompt_config
+    max_images = prompt.max_images_per_row if isinstance(prompt, MultimodalConfig) else 0
+    return replace(task_of(spec).needs(row_fields), max_images=max_images)
+
+
+def fit_to_the_model(spec: Spec, identity: ModelIdentity, access: Access) -> tuple[Spec, EncoderModel | None]:
+    """The spec with the settings that the model's files decide, and whether the encoder engine takes it."""
+    spec = spec.model_copy(update=task_of(spec).settings_from(ModelConfig(spec, identity, access)))
+    config = ModelConfig(spec, identity, access)
+    return spec, None if spec.lora_config else encoder_for(config, _needs(spec))
+
+
+def resolve_model(spec: Step, access: Access) -> ResolvedModel:
+    """Raises `ConfigError` for whatever is wrong about the model that shows without loading it."""
+    check_prompt(spec)
+    needs, encoder = _needs(spec), None
+    if spec.endpoint:
+        from airflow_provider_rayllm.engines.endpoint.engine import check_supported
+
+        check_supported(spec, needs)
+        identity = ModelIdentity(fingerprint=spec.model, revision=None, weight_bytes=None)
+    else:
+        check_arguments(spec.vllm_kwargs)
+        identity = identify(spec.model, access, spec.vllm_kwargs.get("revision"))
+        check_local_folders(spec.model, spec.vllm_kwargs)
+        spec, encoder = fit_to_the_model(spec, identity, access)
+    adapters = inspect_adapters(spec.lora_config, access) if spec.lora_config else None
+    settings = answer_settings(spec, identity.fingerprint, adapters.fingerprints if adapters else {})
+    settings |= helper_marks(spec)
+    if not spec.endpoint:
+        settings |= chat_format(spec, identity, access) | engine_marks(spec, access)
+    has_grammars = spec.sampling_params.structured_outputs and not spec.endpoint
+    if has_grammars and (spec.vllm_kwargs.get("speculative_config") or {}).get("method") == "ngram_gpu":
+        log.warning(
+            "The method 'ngram_gpu' is reported to cut structured answers short under load "
+            "(vllm-project/vllm#49694). Use 'ngram'."
+        )
+    return ResolvedModel(
+        step=spec,
+        access=access,
+        identity=identity,
+        settings=settings,
+        adapters_under_root=adapters.under_root if adapters else {},
+        max_lora_rank=adapters.max_rank if adapters else None,
+        encoder=encoder,
+        grammar_context_bytes=ModelConfig(spec, identity, access).context_bytes if has_grammars else None,
+    )

@@ -1,0 +1,232 @@
+"""Plans a run or a retry: it surveys each partition, decides, and drafts the next plan.
+
+Every refusal comes before the first write.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore
+from airflow_provider_rayllm.checkpoint.plan import Plan, encode_schema
+from airflow_provider_rayllm.checkpoint.table.commits import TableCommits
+from airflow_provider_rayllm.io.sources.contract import InputPartition, source_at
+from airflow_provider_rayllm.io.storage.paths import normalize
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.decide import Decision, decide
+from airflow_provider_rayllm.planner.deletions import (
+    announce_deletions,
+    protect_files_without_a_plan,
+    protect_kept_answers,
+)
+from airflow_provider_rayllm.planner.earlier_outputs import Output, earlier_outputs
+from airflow_provider_rayllm.planner.file_shard import shards_of
+from airflow_provider_rayllm.planner.fingerprint import settings_to_store
+from airflow_provider_rayllm.planner.missing_input import moved_partitions, settle_missing_files
+from airflow_provider_rayllm.planner.overlaps import refuse_repartitioned_input
+from airflow_provider_rayllm.planner.preflight import check_columns, may_be_without_a_header
+from airflow_provider_rayllm.planner.redo import Retry
+from airflow_provider_rayllm.planner.reuse import Reuse
+from airflow_provider_rayllm.planner.scans import Scans
+from airflow_provider_rayllm.planner.selection import fill_the_limit, select_rows
+from airflow_provider_rayllm.planner.survey import survey
+from airflow_provider_rayllm.planner.wanted import Wanted
+from airflow_provider_rayllm.planner.work import NextPlan, PartitionWork, already_complete, claim_all
+from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.tasks.columns import answer_schema, row_sampling_fields
+from airflow_provider_rayllm.tasks.placeholders import Placeholders
+
+Draft = NextPlan | PartitionWork
+
+
+class Planner:
+    def __init__(
+        self, storage: Store, job: Job, wanted: Wanted, origin: dict[str, str], retry: Retry | None = None
+    ) -> None:
+        self._storage, self._job, self._wanted, self._origin, self._retry = (
+            storage,
+            job,
+            wanted,
+            origin,
+            retry,
+        )
+        self._stored = retry.stored if retry else job.stored()
+        self._listed_inputs = {normalize(path): path for path in job.source.input_paths}
+        self._follows_the_input = retry is None or retry.follows_the_input
+        self._looked_up: str | None = None
+
+    @cached_property
+    def _scans(self) -> Scans:
+        source = self._job.source
+        return Scans(
+            source_at(self._storage, source.input_paths, source.input_options), self._job, self._wanted
+        )
+
+    def plan(
+        self, partitions: list[InputPartition], on_new_input: Callable[[int], None] = lambda size: None
+    ) -> list[PartitionWork]:
+        """``on_new_input`` hears how many bytes are sure to need an engine, before they are scanned."""
+        return claim_all(self._storage, lambda: self.draft(partitions, on_new_input))
+
+    def draft(
+        self, partitions: list[InputPartition], on_new_input: Callable[[int], None] = lambda size: None
+    ) -> list[Draft]:
+        """Claims nothing."""
+        decisions, earlier, schema = map_calls(self._decide, partitions), [], pa.schema([])
+        if self._follows_the_input:
+            earlier = self._settle_the_input(decisions, on_new_input)
+            schema = self._scans.common_schema(decisions)
+        table = self._open_the_table()
+        drafts = map_calls(partial(self._draft_of, schema, table), decisions)
+        plans = [
+            (one, new.plan) for one, new in zip(decisions, drafts, strict=True) if isinstance(new, NextPlan)
+        ]
+        if self._retry and plans:
+            self._retry.refuse_other_answers()
+        if table:
+            table.prepare([(one.layout, plan) for one, plan in plans])
+        if self._follows_the_input:
+            reuse = self._fill(decisions, plans, earlier)
+            drafts = map_calls(
+                lambda pair: self._with_set_aside(reuse, *pair), zip(decisions, drafts, strict=True)
+            )
+        return [self._retry.applied_to(self._storage, one) for one in drafts] if self._retry else drafts
+
+    def _decide(self, partition: InputPartition) -> Decision:
+        found = survey(self._storage, self._job, partition, lambda file: self._scans.source.fingerprint(file))
+        return decide(found, self._job, self._wanted, self._follows_the_input)
+
+    def _open_the_table(self) -> TableCommits | None:
+        if self._job.source.is_a_trial or not (settings := self._job.sink.output_table):
+            return None
+        return (self._retry.open_table if self._retry else TableCommits)(self._storage, settings)
+
+    def _settle_the_input(
+        self, decisions: list[Decision], on_new_input: Callable[[int], None]
+    ) -> list[Output]:
+        """What only all partitions together, or the new files' content, can tell."""
+        job, scans = self._job, self._scans
+        refuse_repartitioned_input(
+            self._storage, normalize(job.sink.output_path), [one.found for one in decisions]
+        )
+        for partition, moved_to in moved_partitions(scans.source, job, decisions):
+            decisions.append(replace(self._decide(partition), moved_to=moved_to))
+        fill_the_limit(job.source, decisions)
+        earlier = self._earlier_outputs(decisions)
+        if not scans.of_path:
+            may_need_few = (
+                earlier
+                or job.source.leaves_out_rows
+                or any(one.may_have_answers_to_offer for one in decisions)
+            )
+            on_new_input(0 if may_need_few else sum(file.info.size for one in decisions for file in one.new))
+        scans.read(decisions)
+        if any(one.missing for one in decisions):
+            plan_of = partial(self._plan_of, common_schema=scans.common_schema(decisions))
+            settle_missing_files(self._storage, job, decisions, plan_of)
+        return earlier
+
+    def _earlier_outputs(self, decisions: list[Decision]) -> list[Output]:
+        needs_answers = any(one.new or one.has_unanswered_shards for one in decisions)
+        if not (self._job.sink.checkpoint_config.resume_from_checkpoint and needs_answers):
+            return []
+        own = {one.layout for one in decisions}
+        earlier, mark = earlier_outputs(self._storage, self._job.sink, own, self._wanted.other_requests)
+        self._looked_up = mark if earlier else None
+        for one in decisions if earlier else ():
+            is_news = one.found.plan and one.found.plan.looked_up != mark
+            if is_news and one.has_unanswered_shards and not one.gone:
+                one.start_over([])  # so that those are looked up too
+        return earlier
+
+    def _draft_of(self, common_schema: pa.Schema, table: TableCommits | None, decision: Decision) -> Draft:
+        name, found = decision.partition.name, decision.found
+        is_unchanged = not (decision.new or decision.replaces)
+        if (
+            is_unchanged
+            and (complete := already_complete(self._storage, name, found, self._job.sink.max_failed_rows))
+            and not (self._retry and any(map(self._retry.has_rows_to_redo, complete.done.values())))
+            and (table is None or table.holds(found.layout, complete.plan, complete.done))
+        ):
+            return complete
+        if self._follows_the_input or not found.plan:
+            plan = self._plan_of(decision, common_schema)
+        else:
+            plan = found.plan.model_copy(update={"spec": self._stored})
+        only = self._retry.only if self._retry and is_unchanged else None
+        return NextPlan(name, found, plan, decision.replaces, only)
+
+    def _plan_of(self, decision: Decision, common_schema: pa.Schema) -> Plan:
+        step, stored, partition = self._job.step, decision.found.plan, decision.partition
+        old = stored if decision.kept else None
+        answers = answer_schema(step, row_sampling_fields(step, common_schema, self._scans.body_fields))
+        plan = Plan(
+            settings=settings_to_store(stored.settings if stored else None, self._wanted.settings),
+            spec=self._stored.model_copy(update={"input_path": self._own_input_path(partition)}),
+            origin=self._origin | ({"row_function": step.row_function.name} if step.row_function else {}),
+            adapters={**(old.adapters if old else {}), **self._wanted.adapters},
+            partition_values=partition.values,
+            input_schema=old.input_schema if old else encode_schema(common_schema),
+            answer_schema=old.answer_schema if old else encode_schema(answers),
+            files=[],
+            moved_to=decision.moved_to,
+            looked_up=self._looked_up,
+            snapshot=partition.snapshot,
+        )
+        plan = decision.add_new_files(plan, self._scans.source, self._scans.of_path)
+        # A file of one line and no header passes for a header without rows.
+        if not old and (plan.rows or (common_schema.names and may_be_without_a_header(partition))):
+            check_columns(self._job, common_schema.names, partition)
+            Placeholders(step, plan.input_columns).check_fields(common_schema)
+        return plan
+
+    def _own_input_path(self, partition: InputPartition) -> str | list[str]:
+        """Of a long list, each plan keeps only the entries that gave its files."""
+        if isinstance(given := self._job.source.input_path, str):
+            return given
+        steps = [file.info.path.split("/") for file in partition.files]
+        around = dict.fromkeys(
+            "/".join(parts[:depth]) for parts in steps for depth in range(1, len(parts) + 1)
+        )
+        return [self._listed_inputs[path] for path in around if path in self._listed_inputs] or given
+
+    def _fill(
+        self, decisions: list[Decision], plans: list[tuple[Decision, Plan]], earlier: list[Output]
+    ) -> Reuse:
+        """Settle the new shards' rows, and give them the answers that exist."""
+        storage, job = self._storage, self._job
+        if job.source.leaves_out_rows:
+            select_rows(storage, job, plans, sum(one.rows_kept for one in decisions))
+        for one, plan in plans:
+            one.retire_names(plan)
+            protect_files_without_a_plan(storage, job, one, plan)
+            if job.source.missing_input == "keep" and not one.partition.snapshot:
+                protect_kept_answers(one)
+        reuse = Reuse(storage, job, self._wanted, decisions)
+        shards = [new for one, plan in plans for new in shards_of(plan, one.layout, one.new_files_of(plan))]
+        reuse.carry_over(shards, earlier)
+        map_calls(lambda one: announce_deletions(storage, one, reuse.rows_from[one.layout]), decisions)
+        return reuse
+
+    def _with_set_aside(self, reuse: Reuse, decision: Decision, draft: Draft) -> Draft:
+        layout, stored = decision.layout, self._stored
+        if isinstance(draft, PartitionWork):
+            # A retry goes by the stored paths and settings, and would delete what this run keeps.
+            starts_to_keep = stored.missing_input == "keep" != draft.plan.spec.missing_input
+            has_news = decision.has_news_of_kept_files or reuse.set_aside[layout] != decision.set_aside
+            if not (starts_to_keep or has_news):
+                replaced = AnswerStore(self._storage, layout, draft.plan).replaced
+                for expired in (one for one in draft.plan.set_aside if one not in decision.set_aside):
+                    replaced.drop(replaced.paths(expired.key))
+                return draft
+            news = stored.model_dump(include={"missing_input", "keep_replaced_days"})
+            spec = draft.plan.spec.model_copy(
+                update=news | {"input_path": self._own_input_path(decision.partition)}
+            )
+            plan = draft.plan.model_copy(update={"spec": spec, "files": decision.kept})
+            draft = NextPlan(draft.name, decision.found, plan, replaces=False, stays_complete=draft)
+        draft.plan.set_aside = reuse.set_aside[layout]
+        return replace(draft, reused=reuse.rows_in[layout])

@@ -1,0 +1,116 @@
+"""Checks a run before any work. What shows only in a full scan or in the stored output is the planner's."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from airflow_provider_rayllm.checkpoint.documents import State
+from airflow_provider_rayllm.checkpoint.layout import Layout, is_part
+from airflow_provider_rayllm.errors import ConfigError, RayLLMError
+from airflow_provider_rayllm.io.columns import match_columns
+from airflow_provider_rayllm.io.sources.contract import InputPartition, source_at
+from airflow_provider_rayllm.io.sources.files.names import MAY_BE_PROMPTS, may_lack_a_header
+from airflow_provider_rayllm.io.sources.filters import column_of
+from airflow_provider_rayllm.io.storage.paths import parent_of
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.inputs import find_input
+from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_model
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.tasks.columns import answer_schema, refuse_clashes
+from airflow_provider_rayllm.tasks.placeholders import Placeholders
+
+# Below this size the peek sees every record, so a column that it lacks is not a late one.
+_SEEN_WHOLE_BYTES = 2**18
+
+
+@dataclass(frozen=True)
+class CheckedRun:
+    partitions: list[InputPartition]
+    model: ResolvedModel
+    columns_look_right: bool
+    """If not, another file or a later record may have the column. Planning reads them all, and decides."""
+
+
+def check_run(storage: Store, job: Job, access: Access, task_run: str | None = None) -> CheckedRun:
+    """Raises for a wrong path, column, model or setting. It takes a second, and writes nothing."""
+    partitions = find_input(storage, job, task_run)
+    if not job.source.is_a_trial:
+        _refuse_unfinished_input(storage, partitions)
+    look_right = columns_look_right(storage, job, partitions)
+    return CheckedRun(partitions, resolve_model(job.step, access), look_right)
+
+
+def _refuse_unfinished_input(storage: Store, partitions: list[InputPartition]) -> None:
+    """This job's ``_SUCCESS`` would pass it on as the whole."""
+    paths = (file.info.path for partition in partitions for file in partition.files)
+    layouts = map(Layout, sorted({parent_of(path) for path in paths if is_part(path)}))
+    for why in filter(None, map_calls(lambda layout: _why_unfinished(storage, layout), layouts)):
+        raise ConfigError(f"{why} To try this job on those rows, make it a trial, with limit or sample=1.")
+
+
+def _why_unfinished(storage: Store, layout: Layout) -> str | None:
+    """``_SUCCESS`` decides. The state may tell of a replacement, which leaves the old output whole."""
+    with suppress(RayLLMError):  # the job may have rights to the rows only
+        if storage.stat(layout.success):
+            return None
+        state = State.load(storage, layout.state)
+        if state and state.progress.is_a_trial:
+            return (
+                f"The input in {layout.folder} is the output of a trial, and so only a part of the rows. "
+                "Run that job in full first."
+            )
+        if state or storage.list_folder(layout.checkpoints).files:
+            return (
+                f"The input in {layout.folder} has no _SUCCESS: the job that writes it has failed, was "
+                "stopped or still runs, so rows may be missing. Wait for that job or retry it, or choose "
+                "only finished partitions with partitions."
+            )
+    return None
+
+
+def columns_look_right(storage: Store, job: Job, partitions: list[InputPartition]) -> bool:
+    source = source_at(storage, job.source.input_paths, job.source.input_options)
+    files = [(partition, file.info) for partition in partitions for file in partition.files]
+    for partition, file in files[:1]:
+        try:
+            if columns := source.peek_columns(file, job.source.input_options, job.step.needed_columns):
+                check_columns(job, columns, partition)
+        except ConfigError:
+            # Our own file for an empty day has only the columns that were known that day.
+            if len(files) == 1 and file.size <= _SEEN_WHOLE_BYTES and not is_part(file.path):
+                raise
+            return False
+    return True
+
+
+def may_be_without_a_header(partition: InputPartition) -> bool:
+    return not partition.snapshot and any(may_lack_a_header(file.name) for file in partition.files)
+
+
+def require_columns(wanted: list[str], available: list[str], partition: InputPartition) -> None:
+    try:
+        match_columns(wanted, available)
+    except ConfigError as error:
+        if not may_be_without_a_header(partition):
+            raise
+        raise ConfigError(
+            f"{error}\nIf the file has no header, name its columns in order, as in "
+            'input_options={"columns": ["id", "question"]}. ' + MAY_BE_PROMPTS
+        ) from None
+
+
+def check_columns(job: Job, columns: list[str], partition: InputPartition) -> None:
+    available = list(dict.fromkeys([*columns, *partition.values]))
+    require_columns(Placeholders(job.step, available).columns, available, partition)
+    for name, _, _ in (condition for group in job.source.filters or () for condition in group):
+        column_of(name, available)
+    if not job.step.writes_whole_replies:
+        written = (
+            available
+            if job.source.keep_columns is None
+            else match_columns(job.source.keep_columns, available).values()
+        )
+        refuse_clashes(written, answer_schema(job.step))
+    elif not {"custom_id", "id"} & set(available):
+        raise ConfigError("output_format='openai' names each result by custom_id or id. Add such a column.")

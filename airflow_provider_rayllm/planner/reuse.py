@@ -1,0 +1,213 @@
+"""Gives the shards of a new plan the answers that exist, and sets aside those that leave the output.
+
+Answers are written as the new shards' chunks, so the job resumes from them as from any other.
+"""
+
+import logging
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.answer_index import MISSING, AnswerIndex
+from airflow_provider_rayllm.checkpoint.answer_store import KEY, AnswerStore
+from airflow_provider_rayllm.checkpoint.answers import as_saved
+from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, SetAside, Shard
+from airflow_provider_rayllm.engines.protocol import Request
+from airflow_provider_rayllm.errors import InputError
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.decide import Decision
+from airflow_provider_rayllm.planner.earlier_outputs import Output
+from airflow_provider_rayllm.planner.file_shard import FileShard, a_few_at_a_time, shards_of
+from airflow_provider_rayllm.planner.shard_keys import ShardKeys, keys_of, keys_to_look_up
+from airflow_provider_rayllm.planner.wanted import Wanted
+from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.tasks import task_of
+
+log = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE = 512
+
+
+@dataclass
+class _Offer:
+    answers: Iterable[pa.Table]
+    made: SetAside
+    """What they were made with, and what they are stored as if they are left over."""
+    store: AnswerStore
+    owner: Layout | None
+    """``None`` for another output, which is only read."""
+    is_stored: bool = False
+    """They were set aside before."""
+    tables: list[int] = field(default_factory=list)
+    """Their numbers in the index."""
+    taken: int = 0
+
+
+class Reuse:
+    def __init__(self, storage: Store, job: Job, wanted: Wanted, decisions: list[Decision]) -> None:
+        self._storage, self._job, self._wanted, self._decisions = storage, job, wanted, decisions
+        self._task, self._offer_of_table = task_of(job.step), list[_Offer]()
+        self.rows_in, self.rows_from = Counter[Layout](), Counter[Layout | None]()
+        """How many answers each partition got, and how many of those that it replaces were used."""
+        self.set_aside = {one.layout: list(one.set_aside) for one in decisions}
+        """For each partition's next plan."""
+
+    def carry_over(self, shards: list[FileShard], earlier: list[Output]) -> None:
+        offers = []
+        for offer in self._own_offers():
+            holds = not self._wanted.other_requests(offer.made)
+            if holds and not self._job.sink.checkpoint_config.resume_from_checkpoint:
+                self._forget(offer)  # the user wants others in their place
+            elif holds and shards:
+                offers.append(offer)
+            elif not offer.is_stored:
+                self._store(offer, offer.answers)
+        if shards and earlier:
+            offers += self._earlier_offers(earlier, offers)
+        if not offers:
+            return
+        index = AnswerIndex(self._numbered(offers))
+        for batch in a_few_at_a_time(shards):
+            keys = map_calls(partial(keys_to_look_up, self._storage, self._job), batch)
+            map_calls(self._write, [self._take(index, *pair) for pair in zip(batch, keys, strict=True)])
+        for offer in offers:
+            if offer.owner and (offer.taken or not offer.is_stored):
+                self._forget(offer)
+                self._store(offer, map(index.unused, offer.tables))
+
+    def _numbered(self, offers: list[_Offer]) -> Iterator[pa.Table]:
+        for offer in offers:
+            for table in offer.answers:
+                offer.tables.append(len(self._offer_of_table))
+                self._offer_of_table.append(offer)
+                yield table
+
+    def _own_offers(self) -> Iterator[_Offer]:
+        """What is about to leave comes first, and then what left last."""
+        stored = [(one, plan) for one in self._decisions if (plan := one.found.plan)]
+        for one, old in stored:
+            if one.replaced_files() or one.has_spare_answers:
+                yield self._offer(one.layout, old, one.replaced_files(), one.layout)
+            if plan := one.given_up:
+                shared = {shard.key for _, shard in old.shards()}
+                yield self._offer(one.layout, plan, plan.files_without(shared), one.layout)
+        for one, old in stored:
+            for made in reversed(one.set_aside):
+                store = AnswerStore(self._storage, one.layout, old)
+                yield _Offer(store.replaced.each(made.key), made, store, one.layout, is_stored=True)
+
+    def _offer(self, layout: Layout, plan: Plan, files: list[PlannedFile], owner: Layout | None) -> _Offer:
+        if not all(file.is_reusable for file in files):
+            log.warning("The answers of the first release are not reused, since it sent other prompts.")
+        store = AnswerStore(self._storage, layout, plan)
+        answers = store.reusable(files, partial(self._keys_of_input, layout, plan))
+        made = SetAside(
+            key="",
+            settings=plan.settings,
+            adapters=plan.adapters,
+            answer_schema=plan.answer_schema,
+            replaced_at=time.time(),
+        )
+        return _Offer(chain(answers, store.chunks.each(plan.spare) if plan.spare else ()), made, store, owner)
+
+    def _keys_of_input(self, layout: Layout, plan: Plan, file: PlannedFile, one: Shard) -> list[bytes] | None:
+        """For a shard that has lost its file of keys. Only a step that asks the same can make them."""
+        if not self._wanted.other_requests(plan):
+            (shard,) = shards_of(plan, layout, [file.model_copy(update={"shards": [one]})])
+            with suppress(InputError):
+                return keys_of(shard.read(self._storage, self._job.step)).keys
+        return None
+
+    def _earlier_offers(self, earlier: list[Output], own: list[_Offer]) -> list[_Offer]:
+        """Without the samples that this output has copied from them already."""
+        offers, step = (
+            [self._offer(layout, plan, plan.files, None) for layout, plan in earlier],
+            self._job.step,
+        )
+        is_repeatable = self._task.is_repeatable(Request(step.sampling_params))
+        if is_repeatable and not (step.sampling_column or step.row_function):
+            return offers
+        held = Counter[tuple[bytes, int]]()
+
+        def noted(table: pa.Table) -> pa.Table:
+            held.update(_samples(table))
+            return table
+
+        def is_new(sample: tuple[bytes, int]) -> bool:
+            if is_held := held[sample] > 0:
+                held[sample] -= 1
+            return not is_held
+
+        def new(table: pa.Table) -> pa.Table:
+            return table.filter(pa.array(map(is_new, _samples(table)), pa.bool_())) if held else table
+
+        for one in self._decisions:
+            if one.kept and (plan := one.found.plan):
+                store = AnswerStore(self._storage, one.layout, plan)
+                for table in store.reusable(one.kept, partial(self._keys_of_input, one.layout, plan)):
+                    noted(table)
+        for offer in own:
+            offer.answers = map(noted, offer.answers)
+        for offer in offers:
+            offer.answers = map(new, offer.answers)
+        return offers
+
+    def _take(
+        self, index: AnswerIndex, shard: FileShard, found: ShardKeys
+    ) -> tuple[FileShard, list[bytes], list[pa.Table]]:
+        positions, schema, saved = index.take(found.keys), shard.store(self._storage).schema, []
+        if rows := [row for row in found.former if positions[row] == MISSING]:
+            positions[rows] = index.take([found.former[row] for row in rows])
+        for number, which, answers in index.read(positions):
+            offer, answers = self._offer_of_table[number], answers.drop_columns(KEY)
+            if answers.schema != schema:
+                answers, fits = self._adopted(answers, schema)
+                which = which[fits]
+            index.is_used[positions[which]] = True
+            offer.taken += len(which)
+            self.rows_from[None if offer.is_stored else offer.owner] += len(which)
+            self.rows_in[shard.layout] += len(which)
+            saved += [as_saved(answers, which.tolist())] if answers else []
+        return shard, found.keys, saved
+
+    def _adopted(self, answers: pa.Table, schema: pa.Schema) -> tuple[pa.Table, np.ndarray]:
+        """In other columns, and which of them fit those."""
+        old, new = answers.field(0).name, schema.field(0).name
+        answers = answers.rename_columns([new + name.removeprefix(old) for name in answers.column_names])
+        tables, fits = [schema.empty_table()], list[bool]()
+        for batch in answers.to_batches(_ROWS_AT_ONCE):
+            rows = [self._task.adopted(cells, schema) for cells in batch.to_pylist()]
+            fits += map(bool, rows)
+            tables.append(pa.Table.from_pylist(list(filter(None, rows)), schema))
+        return pa.concat_tables(tables), np.array(fits, bool)
+
+    def _write(self, taken: tuple[FileShard, list[bytes], list[pa.Table]]) -> None:
+        shard, keys, saved = taken
+        if saved:
+            store = shard.store(self._storage)
+            store.write_keys(shard.planned, keys)
+            store.chunks.write(shard.key, pa.concat_tables(saved))
+
+    def _forget(self, offer: _Offer) -> None:
+        if offer.owner and offer.is_stored:
+            self.set_aside[offer.owner].remove(offer.made)
+
+    def _store(self, offer: _Offer, answers: Iterable[pa.Table]) -> None:
+        assert offer.owner
+        made = offer.made.model_copy(update={"key": uuid.uuid4().hex})
+        if offer.store.set_aside(made.key, answers):
+            self.set_aside[offer.owner].append(made)
+
+
+def _samples(answers: pa.Table) -> Iterator[tuple[bytes, int]]:
+    return zip(answers[KEY].to_pylist(), (hash(repr(cell.as_py())) for cell in answers[0]), strict=True)

@@ -1,0 +1,108 @@
+"""The keys of a shard's requests. That of a row which names images holds their versions too."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.answer_store import KEY_BYTES, AnswerStore
+from airflow_provider_rayllm.checkpoint.answers import ROW
+from airflow_provider_rayllm.checkpoint.plan import Shard
+from airflow_provider_rayllm.io.keys import content_key
+from airflow_provider_rayllm.io.sources.locations import input_folders
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows
+from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.spec.prompts import MultimodalConfig
+from airflow_provider_rayllm.spec.step import Step
+from airflow_provider_rayllm.tasks.request_keys import unreadable_key
+
+_NOT_YET_ASKED = bytes(KEY_BYTES)
+
+
+class ShardKeys(NamedTuple):
+    keys: list[bytes]
+    former: dict[int, bytes]
+    """What release 7d99990 stored for a row, where that differs."""
+    images: dict[int, list[str]]
+    """The paths and addresses that rows name."""
+
+
+def keys_of(rows: ShardRows) -> ShardKeys:
+    """Without the images' versions."""
+    found, keys = ShardKeys([], {}, {}), rows.builder.keys
+    for index, cells in enumerate(rows.cells):
+        if index in rows.errors:
+            found.keys.append(unreadable_key(rows.places[index][0] - 1))
+            continue
+        key, former = keys.with_former(cells, rows.is_from_arrow)
+        found.keys.append(key)
+        if former:  # as each row with named images has, which spares plain rows the search
+            found.former[index] = former
+            if names := keys.named_images(cells):
+                found.images[index] = names
+    return found
+
+
+def keys_to_look_up(storage: Store, job: Job, shard: FileShard) -> ShardKeys:
+    found = keys_of(shard.read(storage, job.step))
+    if found.images:
+        folders = input_folders(job.source.input_paths, storage)
+        for index, key in _with_versions(storage, job.step, shard, found, found.images, folders).items():
+            found.keys[index] = key
+    return found
+
+
+def keys_to_store(
+    storage: Store, step: Step, shard: FileShard, found: ShardKeys, folders: Sequence[str]
+) -> list[bytes]:
+    """A shard can be loaded many times, and each key must name the images that its row's answer saw."""
+    if not found.images:
+        return found.keys
+    store, keys = shard.store(storage), list(found.keys)
+    stored, saved = store.keys(shard.planned), set(store.saved(shard.key)[ROW].to_pylist())
+    present = _with_versions(storage, step, shard, found, found.images.keys() - saved, folders)
+    for index in found.images:
+        if index in saved:
+            keys[index] = stored[index] if stored else _unmatchable()
+        elif stored and stored[index] not in (present[index], found.former[index], _NOT_YET_ASKED):
+            keys[index] = _unmatchable()  # another worker may be answering the image as it was
+        else:
+            keys[index] = present[index]
+    return keys
+
+
+def pass_on_keys(store: AnswerStore, old: Shard, new: Shard, staying: pa.Table) -> None:
+    """For a redo, since the input cannot tell which images the answers that stay have seen."""
+    if stored := store.keys(old):
+        rows = set(staying[ROW].to_pylist())
+        store.write_keys(new, [key if row in rows else _NOT_YET_ASKED for row, key in enumerate(stored)])
+
+
+def _with_versions(
+    storage: Store,
+    step: Step,
+    shard: FileShard,
+    found: ShardKeys,
+    rows: Iterable[int],
+    folders: Sequence[str],
+) -> dict[int, bytes]:
+    from airflow_provider_rayllm.io.images.versions import versions_of  # it needs aiohttp
+
+    config = step.prompt_config if isinstance(step.prompt_config, MultimodalConfig) else MultimodalConfig()
+    names = {index: found.images[index] for index in rows}
+    # A row with more is an error row, and must not have them all fetched.
+    wanted = {name for one in names.values() if len(one) <= config.max_images_per_row for name in one}
+    known = versions_of(wanted, config, storage, list(folders))
+
+    def key(index: int) -> bytes:
+        # An image without a version goes by its name, but only within this partition.
+        versions = [known.get(name) or shard.layout.folder for name in names[index]]
+        return content_key({"(row)": found.keys[index], "(images)": versions})
+
+    return {index: key(index) for index in names}
+
+
+def _unmatchable() -> bytes:
+    return os.urandom(KEY_BYTES)

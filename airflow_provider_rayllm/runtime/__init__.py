@@ -1,0 +1,1 @@
+"""What runs on the cluster: the driver, the scheduler and the workers."""

@@ -1,0 +1,133 @@
+"""The driver's account of each shard and partition of the file job."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import Literal
+
+from airflow_provider_rayllm.checkpoint.documents import Marker, Progress, Totals
+from airflow_provider_rayllm.checkpoint.fence import SupersededError
+from airflow_provider_rayllm.checkpoint.layout import shard_name
+from airflow_provider_rayllm.checkpoint.plan import allowed_failures
+from airflow_provider_rayllm.errors import Cause, RayLLMError
+from airflow_provider_rayllm.planner.file_shard import FileShard, shards_of
+from airflow_provider_rayllm.planner.work import PartitionWork
+from airflow_provider_rayllm.runtime.messages import ShardFailure
+from airflow_provider_rayllm.runtime.work import Saved
+
+log = logging.getLogger(__name__)
+
+
+class TooManyFailedRowsError(RayLLMError):
+    retryable = False
+    code = "too_many_failed_rows"
+
+
+class ShardAccount:
+    def __init__(self, partition: PartitionAccount, shard: FileShard) -> None:
+        self.partition, self.shard, self._number = partition, shard, shard.planned.number
+        self.name, self.rows = shard_name(partition.work.name, self._number), shard.planned.rows
+        self.totals = partition.work.saved.get(self._number, Totals())
+        """What its chunks hold."""
+        self.saved_rows, self.quarantined = self.totals.rows, partition.work.quarantined.get(self._number, [])
+        self.is_taken_over = bool(partition.work.claim and partition.work.claim.has_a_rival)
+        self.has_answers = partition.resumed.rows > partition.resumed.failed
+
+    def mark_running(self) -> None:
+        self.partition.running.add(self._number)
+
+    def mark_interrupted(self) -> None:
+        self.partition.lost_a_worker = True
+
+    def add_saved(self, saved: Saved) -> None:
+        if self.totals.rows + saved.totals.rows <= self.rows:  # rows of a lost chunk come twice
+            self.totals += saved.totals
+            self.partition.totals += saved.totals
+
+    def mark_published(self, result: Marker) -> None:
+        partition = self.partition
+        partition.totals = partition.totals - self.totals + result.totals
+        partition.work.done[self._number] = result
+        partition.rows_published += result.totals.rows
+        for cause, count in result.not_redone.items():
+            log.warning(
+                "%d row(s) of %s stay cut off, since redoing them failed: %s", count, self.name, cause
+            )
+        partition.remove(self._number)
+
+    def mark_failed(self, failure: ShardFailure) -> None:
+        if failure.kind == "superseded":
+            return self.partition.mark_superseded()
+        log.error("Shard %s failed: %s", self.name, failure.cause)
+        self.partition.failures[self._number] = Cause(failure.cause, failure.code)
+        self.partition.unrecorded_failures.append(self)
+        self.partition.remove(self._number)
+
+
+class PartitionAccount:
+    def __init__(self, work: PartitionWork, on_change: Callable[[PartitionAccount], None]) -> None:
+        """``on_change`` is called once no shard is to be worked on any more."""
+        self.work, self._on_change, plan = work, on_change, work.plan
+        self.planned = plan.progress_at_the_start()
+        self.rows, self.shards = self.planned.rows_total, self.planned.shards_total
+        self.rows_published = sum(marker.totals.rows for marker in work.done.values())
+        self.totals = Totals.sum([*(marker.totals for marker in work.done.values()), *work.saved.values()])
+        self.resumed = self.totals
+        self.failures = {number: cause for number, cause in work.left_out.items() if cause}
+        self.unrecorded_failures: list[ShardAccount] = []
+        self.pending: dict[int, ShardAccount] = {}
+        self.running: set[int] = set()
+        self.lost_a_worker = False
+        self.error: RayLLMError | None = None
+        self.ended: Literal["complete", "tried", "failed", "stopped", "superseded"] | None = None
+        if work.claim is None:
+            self.ended = "complete"
+            return
+        for shard in shards_of(
+            plan, work.claim.layout, plan.files, work.claim.fence.attempt, work.claim.is_staging
+        ):
+            if shard.planned.number not in work.done and shard.planned.number not in work.left_out:
+                self.pending[shard.planned.number] = ShardAccount(self, shard)
+
+    def remove(self, number: int) -> None:
+        del self.pending[number]
+        self.running.discard(number)
+        if not self.pending:
+            self._on_change(self)
+
+    def mark_superseded(self) -> None:
+        assert self.work.claim
+        self.ended, self.error = "superseded", SupersededError(self.work.claim.layout.folder)
+        self._on_change(self)
+
+    def progress(self) -> Progress:
+        return self.planned.model_copy(
+            update={
+                "rows_published": self.rows_published,
+                "shards_done": len(self.work.done),
+                "shards_failed": len(self.failures),
+                "totals": self.totals,
+                "running_shards": sorted(self.running),
+            }
+        )
+
+    def verdict(self) -> RayLLMError | None:
+        """Why the partition gets no ``_SUCCESS``, once none of its shards is pending."""
+        where = f" in {self.work.name}" if self.work.name else ""
+        if unfinished := self.shards - len(self.work.done):
+            causes = Counter(self.failures.values()).most_common(1)
+            cause = causes[0][0] if causes else Cause("")
+            text = f"{unfinished} of {self.shards} shards failed{where}. {cause.text}"
+            return RayLLMError(text, code=cause.code or "shards_failed")
+        allowed = allowed_failures(self.work.plan.spec.max_failed_rows, self.rows)
+        if self.totals.failed > allowed:
+            causes_text = "; ".join(
+                f"{count} x {cause}" for cause, count in list(self.totals.errors.items())[:3]
+            )
+            return TooManyFailedRowsError(
+                f"{self.totals.failed} of {self.rows} rows{where} failed, and max_failed_rows allows "
+                f"{allowed}: {causes_text}"
+            )
+        return None

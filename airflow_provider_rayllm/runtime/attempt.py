@@ -1,0 +1,358 @@
+"""One attempt at a request: plan, run the engines, and account for it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+from airflow_provider_rayllm.checkpoint.layout import Layout, shard_name
+from airflow_provider_rayllm.checkpoint.plan import decode_schema
+from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
+from airflow_provider_rayllm.errors import Cause, RayLLMError, StaleOutputError, code_of, describe
+from airflow_provider_rayllm.io.sources.locations import input_folders
+from airflow_provider_rayllm.io.storage.paths import normalize
+from airflow_provider_rayllm.io.storage.proof import prove_conditional_writes
+from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.planner.inputs import may_hold_messages
+from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_model
+from airflow_provider_rayllm.planner.planner import Planner
+from airflow_provider_rayllm.planner.preflight import check_run
+from airflow_provider_rayllm.planner.retry import plan_retry
+from airflow_provider_rayllm.planner.wanted import Wanted
+from airflow_provider_rayllm.planner.warnings import (
+    warn_of_days_without_input,
+    warn_of_repeated_ids,
+    warn_of_templates,
+)
+from airflow_provider_rayllm.planner.work import PartitionWork
+from airflow_provider_rayllm.runtime.accounts import PartitionAccount
+from airflow_provider_rayllm.runtime.dispatcher import Demand, Dispatcher
+from airflow_provider_rayllm.runtime.file_work import FileWork
+from airflow_provider_rayllm.runtime.interleaving import Interleaver
+from airflow_provider_rayllm.runtime.logs import FirstWarnings
+from airflow_provider_rayllm.runtime.pool.backend import Backend
+from airflow_provider_rayllm.runtime.pool.engine_pool import EnginePool
+from airflow_provider_rayllm.runtime.pool.meter import Meter
+from airflow_provider_rayllm.runtime.pool.placement import plan_placement
+from airflow_provider_rayllm.runtime.run_record import RunRecord
+from airflow_provider_rayllm.runtime.scheduler import Scheduler
+from airflow_provider_rayllm.runtime.spending import Budget, BudgetSpentError, project
+from airflow_provider_rayllm.runtime.tracker import PartitionTracker
+from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.job import Job, JobSpec
+from airflow_provider_rayllm.spec.pool import Timeouts
+from airflow_provider_rayllm.spec.prompts import MultimodalConfig
+from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
+from airflow_provider_rayllm.status.partitions import fill_in_counts, read_own_runs
+from airflow_provider_rayllm.status.runs import Run
+from airflow_provider_rayllm.status.summary import JobStatus, Summary
+from airflow_provider_rayllm.tasks import task_of
+from airflow_provider_rayllm.tasks.columns import row_sampling_fields
+from airflow_provider_rayllm.tasks.row_function.process import with_return_type
+
+log = logging.getLogger(__name__)
+
+_STATUS_SECONDS, _RECORD_SECONDS = 2, 10
+# If reading the input takes longer than this, the engines start meanwhile.
+_QUICK_PLAN_SECONDS = 5
+_GUESSED_ROW_BYTES = 1000
+
+
+class Attempt:
+    def __init__(
+        self,
+        request: JobRequest,
+        access: Access,
+        connect: Callable[[], Backend],
+        emit: Callable[[JobStatus], None],
+    ) -> None:
+        """``connect`` is called only if an engine is needed."""
+        access = access.model_copy()
+        self._request, self._access, self._connect, self._emit = request, access, connect, emit
+        self._storage, self._meter = Storage(access), Meter()
+        self._trackers: list[PartitionTracker] = []
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._record: RunRecord | None = None
+        self._stop_requested = asyncio.Event()
+        self._budget: Budget | None = None
+        self._budget_error: BudgetSpentError | None = None
+        self._price: float | None = None
+        self._warnings, self._id_checks = FirstWarnings(access.secrets), list[asyncio.Task[None]]()
+
+    def stop(self) -> None:
+        self._stop_requested.set()
+
+    async def run(self) -> JobStatus:
+        work = asyncio.create_task(self._work())
+        stopping = asyncio.create_task(self._stop_requested.wait())
+        reporting = asyncio.create_task(self._report_regularly())
+        deadline = self._request.deadline
+        await asyncio.wait(
+            [work, stopping], timeout=deadline and deadline - time.time(), return_when="FIRST_COMPLETED"
+        )
+        state: Literal["succeeded", "failed", "stopped"] = "failed"
+        error: BaseException | None
+        if work.done():
+            error = work.exception()
+            if error and not isinstance(error, RayLLMError):
+                log.error("The job met an unexpected error.", exc_info=error)
+        else:
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
+            state = "failed" if self._budget_error else "stopped"
+            why = "was stopped" if stopping.done() else "reached its deadline (execution_timeout)"
+            error = self._budget_error or RayLLMError(
+                f"The job {why}. Finished rows are saved, and the next try resumes.", code="stopped"
+            )
+        if self._budget and self._budget_error:  # the engines have saved more since
+            error = self._budget.error(self._status().summary) or error
+        self._storage.stop_waiting()
+        if error:
+            for tracker in self._trackers:
+                await tracker.abandon("stopped" if state == "stopped" else "failed", self._cause_of(error))
+        stopping.cancel()
+        reporting.cancel()
+        return await self._conclude(state, error)
+
+    async def _conclude(self, state: Any, error: BaseException | None) -> JobStatus:
+        errors = [partition.error for partition in self._partitions() if partition.error]
+        status = self._status()
+        summary = status.summary
+        summary.state = "succeeded"
+        if error or errors:
+            more = f"\n{len(errors) - 1} more partition(s) failed." if len(errors) > 1 and not error else ""
+            cause = self._cause_of(error or errors[0])
+            summary.end(state, cause.text + more, cause.code)
+            status.refused_folder = error.folder if isinstance(error, StaleOutputError) else None
+            status.retryable = any(getattr(one, "retryable", True) for one in ([error] if error else errors))
+        elif summary.projection:
+            log.info(
+                "This was a trial. The full job: %s", summary.projection.model_dump_json(exclude_none=True)
+            )
+        elif summary.advice:
+            log.info("Limited by %s. %s", summary.limited_by, summary.advice)
+        status.phase, status.seconds_left = "", None
+        status.finished_partitions = [one.work.name for one in self._partitions() if one.ended == "complete"]
+        if self._record:
+            await self._record.store(summary)
+        self._emit(status)
+        return status
+
+    def _cause_of(self, error: BaseException) -> Cause:
+        return Cause(self._access.secrets.redact(describe(error)), code_of(error))
+
+    async def _work(self) -> None:
+        try:
+            with self._warnings:
+                if self._request.run:
+                    await self._run(self._request.run)
+                elif self._request.retry:
+                    await self._retry(self._request.retry)
+                await asyncio.gather(*self._id_checks)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _run(self, spec: JobSpec) -> None:
+        self._access.retry_timeout = spec.timeouts.storage
+        await self._open_budget(spec.as_job())
+        job = (await with_return_type(spec)).as_job()
+        checked = await asyncio.to_thread(check_run, self._storage, job, self._access, self._request.task_run)
+        warn_of_days_without_input(job, checked.partitions)
+        model, scheduler = checked.model, Scheduler(job.sink.max_shard_retries)
+        job = job.with_step(model.step)
+        planner = Planner(self._storage, job, Wanted.of(job, model), self._request.origin)
+        new_bytes: list[int] = []
+        planning = asyncio.create_task(asyncio.to_thread(planner.plan, checked.partitions, new_bytes.append))
+        self._tasks.append(planning)
+        while not (await asyncio.wait([planning], timeout=_QUICK_PLAN_SECONDS))[0] and not new_bytes:
+            pass
+        engines = None
+        # What rows may set decides how the engine starts, and only the plan tells that.
+        if (
+            not planning.done()
+            and new_bytes[0]
+            and checked.columns_look_right
+            and not (job.step.sampling_column or self._budget)
+        ):
+            await asyncio.to_thread(  # the planner does so only once it has read everything
+                prove_conditional_writes, self._storage, Layout(normalize(job.sink.output_path)).checkpoints
+            )
+            demand = Demand(max(new_bytes[0] // _GUESSED_ROW_BYTES, job.pool.min_workers))
+            folders = input_folders(job.source.input_paths, self._storage)
+            engines = self._start_engines(job, model, scheduler, demand, folders)
+        tracker, upkeep = await self._track(job, await planning, scheduler)
+        self._warn(job, tracker)
+        await self._serve(engines or await self._engines_for(job, tracker, model), upkeep)
+
+    def _warn(self, job: Job, tracker: PartitionTracker) -> None:
+        partitions = [partition.work for partition in tracker.partitions]
+        warn_of_templates(job, (work.plan for work in partitions))
+        self._id_checks.append(asyncio.create_task(warn_of_repeated_ids(self._storage, job, partitions)))
+        self._tasks.append(self._id_checks[-1])
+
+    async def _open_budget(self, job: Job) -> None:
+        self._price = job.budget.gpu_hour_price
+        if job.budget.max_gpu_hours:
+            name = self._request.task_run
+            runs = await asyncio.to_thread(read_own_runs, self._storage, job.sink.output_path) if name else []
+            self._budget = Budget(
+                job.budget.max_gpu_hours, [run.summary for run in runs if run.task_run == name]
+            )
+
+    async def _engines_for(
+        self, job: Job, tracker: PartitionTracker, model: ResolvedModel
+    ) -> tuple[Dispatcher, asyncio.Task[None]] | None:
+        """``None`` if no row needs one."""
+        publish = partial(FileWork(job, self._access, made_by=model.description()).publish, self._storage)
+        self._meter.enter_stage("finishing")
+        await tracker.publish_if_all_is_answered(lambda shard: publish(shard, None, None))
+        if tracker.scheduler.is_finished:
+            return None
+        if self._budget and (error := self._budget.error(self._status().summary)):
+            raise error
+        return self._start_engines(job, model, tracker.scheduler, *self._demand(job, tracker))
+
+    async def _retry(self, retry: RetrySpec) -> None:
+        resolve = partial(resolve_model, access=self._access)
+        self._access.retry_timeout = Timeouts.parse(retry.overrides.get("timeouts", {})).storage
+        groups = await asyncio.to_thread(plan_retry, self._storage, retry, resolve, time.time())
+        await self._open_budget(groups[0].job)
+        # All at once, so that those which wait their turn are not taken for abandoned.
+        tracked = [
+            await self._track(one.job, one.partitions, Scheduler(one.job.sink.max_shard_retries))
+            for one in groups
+        ]
+        for job, (tracker, upkeep) in zip((group.job for group in groups), tracked, strict=True):
+            self._access.retry_timeout, engines = job.pool.timeouts.storage, None
+            if not tracker.scheduler.is_finished:
+                model = await asyncio.to_thread(resolve_model, job.step, self._access)
+                self._warn(job, tracker)
+                engines = await self._engines_for(job.with_step(model.step), tracker, model)
+            await self._serve(engines, upkeep)
+
+    async def _track(
+        self, job: Job, partitions: list[PartitionWork], scheduler: Scheduler
+    ) -> tuple[PartitionTracker, asyncio.Task[None]]:
+        tracker = PartitionTracker(partitions, scheduler)
+        self._trackers.append(tracker)
+        rows = sum(one.rows for one in tracker.partitions)
+        resumed = sum(one.resumed.rows for one in tracker.partitions)
+        log.info("%d rows in %d partition(s), of which %d are already done.", rows, len(partitions), resumed)
+        if skipped := sum(one.planned.rows_skipped for one in tracker.partitions):
+            log.log(
+                logging.INFO if rows else logging.WARNING, "The filters leave out %d other rows.", skipped
+            )
+        if not rows and (untried := sum(one.planned.rows_untried for one in tracker.partitions)):
+            log.warning("The sample holds none of the %d rows. Raise sample, or use limit.", untried)
+        if any(work.claim for work in partitions) and not self._record:
+            summary, price = self._status().summary, job.budget.gpu_hour_price
+            run = Run(
+                started_at=self._meter.started_at,
+                summary=summary,
+                model=job.step.model,
+                gpu_hour_price=price,
+                task_run=self._request.task_run,
+            )
+            self._record = RunRecord(Storage(self._access, 0), self._meter, run)  # it is worth no waiting
+            await self._record.store(summary)
+        self._tasks.append(asyncio.create_task(tracker.run()))
+        return tracker, self._tasks[-1]
+
+    def _start_engines(
+        self,
+        job: Job,
+        model: ResolvedModel,
+        scheduler: Scheduler,
+        demand: Demand,
+        image_folders: list[str],
+    ) -> tuple[Dispatcher, asyncio.Task[None]]:
+        if self._trackers:
+            self._meter.enter_stage("running")  # connecting is part of the wait for resources
+        backend = self._connect()
+        work = FileWork(job, self._access, image_folders, model.description())
+        dispatcher = Dispatcher(model, work, scheduler, self._meter)
+        if task_of(job.step).gains_from_order:
+            dispatcher.interleaver = Interleaver(scheduler, partial(work.load, self._storage))
+        dispatcher.demand.set_result(demand)
+        placement = plan_placement(job.pool, backend.nodes(), is_cpu_build())
+        pool = EnginePool(backend, job.pool, placement, dispatcher, self._meter)
+        self._tasks.append(asyncio.create_task(pool.run()))
+        return dispatcher, self._tasks[-1]
+
+    async def _serve(
+        self, engines: tuple[Dispatcher, asyncio.Task[None]] | None, upkeep: asyncio.Task[None]
+    ) -> None:
+        if engines:
+            dispatcher, pool = engines
+            self._meter.enter_stage("running")
+            dispatcher.planned.set()
+            if dispatcher.interleaver:
+                self._tasks.append(asyncio.create_task(dispatcher.interleaver.run()))
+            for task in (await asyncio.wait([pool, upkeep], return_when="FIRST_EXCEPTION"))[0]:
+                task.result()
+        self._meter.enter_stage("finishing")
+        await upkeep
+
+    def _demand(self, job: Job, tracker: PartitionTracker) -> tuple[Demand, list[str]]:
+        """With the folders that rows may name images in."""
+        rows = sum(shard.rows - shard.totals.rows for shard in tracker.pending_shards())
+        plans = [partition.work.plan for partition in tracker.partitions if partition.pending]
+        schemas = map(decode_schema, {plan.input_schema for plan in plans})
+        row_fields = {name for schema in schemas for name in row_sampling_fields(job.step, schema)}
+        takes_images = isinstance(job.step.prompt_config, MultimodalConfig)
+        with_images = (plan for plan in plans if takes_images or may_hold_messages(plan))
+        inputs = dict.fromkeys(path for plan in with_images for path in plan.spec.input_paths)
+        return Demand(max(rows, 1), row_fields), input_folders(list(inputs), self._storage)
+
+    def _partitions(self) -> list[PartitionAccount]:
+        return [partition for tracker in self._trackers for partition in tracker.partitions]
+
+    def _status(self) -> JobStatus:
+        partitions = self._partitions()
+        failures = {
+            shard_name(one.work.name, number): self._access.secrets.redact(cause.text)
+            for one in partitions
+            for number, cause in one.failures.items()
+        }
+        summary = Summary(output_path=normalize(self._request.output_path), warnings=self._warnings.texts)
+        fill_in_counts(summary, [partition.progress() for partition in partitions], failures)
+        fresh = [partition.totals - partition.resumed for partition in partitions if partition.work.claim]
+        summary.rows_reused = sum(partition.work.reused for partition in partitions)
+        summary.rows_resumed = sum(partition.resumed.rows for partition in partitions) - summary.rows_reused
+        summary.rows_deduplicated = sum(totals.deduplicated for totals in fresh)
+        summary.rows_generated = sum(totals.rows - totals.failed - totals.deduplicated for totals in fresh)
+        summary.rows_done = min(summary.rows_total, summary.rows_done + self._meter.unsaved_rows)
+        summary.partitions_done = sum(partition.ended == "complete" for partition in partitions)
+        self._meter.fill_in(summary)
+        if is_a_trial := any(partition.planned.is_a_trial for partition in partitions):
+            summary.projection = project(
+                summary, sum(one.planned.rows_untried for one in partitions), self._price
+            )
+        rate = summary.rows_per_second
+        return JobStatus(
+            summary=summary,
+            phase=self._meter.phase,
+            is_a_trial=is_a_trial,
+            seconds_left=round((summary.rows_total - summary.rows_done) / rate, 1) if rate else None,
+        )
+
+    async def _report_regularly(self) -> None:
+        stored_at = time.monotonic()
+        while True:
+            status = self._status()
+            self._emit(status)
+            if self._budget and status.summary.gpus and (error := self._budget.error(status.summary)):
+                self._budget_error = error
+                self.stop()
+            is_due = time.monotonic() - stored_at >= _RECORD_SECONDS
+            if self._record and (is_due or self._record.phase != status.phase):
+                stored_at = time.monotonic()
+                await self._record.store(status.summary)
+            elif self._record:
+                self._record.extend_timeline()
+            # A status is a kilobyte of log, and a backfill can take days.
+            await asyncio.sleep(_STATUS_SECONDS if self._meter.seconds < 600 else _RECORD_SECONDS)

@@ -1,0 +1,25 @@
+"""The settings of a transform."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from airflow_provider_rayllm.io.storage.absolute import make_paths_absolute
+from airflow_provider_rayllm.spec.base import Answers
+from airflow_provider_rayllm.spec.inference import InferenceSpec
+
+
+class TransformSpec(InferenceSpec):
+    id_column: Answers[str | None] = None
+    """Names each row for the checkpoint and for its seed."""
+
+    @model_validator(mode="after")
+    def _require_a_checkpoint_path(self) -> Self:
+        if "checkpoint_config" in self.model_fields_set and self.checkpoint_config.path is None:
+            raise ValueError("a transform has no output folder, so checkpoint_config needs a path")
+        return self
+
+    def with_absolute_paths(self) -> Self:
+        spec = self.model_copy(deep=True)
+        make_paths_absolute(spec)
+        return spec

@@ -1,7 +1,0 @@
-"""Rows in. A source lists partitions and splits, and reads a split."""
-
-SOURCES = {
-    "files": "airflow_provider_rayllm.sources.files.source:FileSource",
-    "table": "airflow_provider_rayllm.sources.tables.source:TableSource",
-}
-"""The `Source` for each name. Plans store the name, so it can never change."""

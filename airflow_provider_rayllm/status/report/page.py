@@ -1,0 +1,150 @@
+"""Renders the report as one HTML document that loads nothing."""
+
+import base64
+import hashlib
+import json
+import re
+from functools import cache
+from importlib.resources import files
+from itertools import islice
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.status.overview import Overview, read_overview
+from airflow_provider_rayllm.status.partitions import read_runs
+from airflow_provider_rayllm.status.report import formats
+from airflow_provider_rayllm.status.report.advice import advise, command_for
+from airflow_provider_rayllm.status.report.chart import throughput_chart
+from airflow_provider_rayllm.status.report.failed_rows import as_csv, read_failed_rows
+from airflow_provider_rayllm.status.report.files import load_plan
+from airflow_provider_rayllm.status.report.grid import read_grid
+from airflow_provider_rayllm.status.report.live import LivePage, lead_with
+from airflow_provider_rayllm.status.report.samples import read_error_examples, read_samples
+
+_FAILED_ROWS_SHOWN, _FILES_SEARCHED, _FAILED_ROWS_IN_A_FILE = 25, 256, 10_000
+
+
+def render_report(
+    storage: Store,
+    output_path: str,
+    *,
+    s3_endpoint: str | None = None,
+    gpu_hour_price: float | None = None,
+    live: LivePage | None = None,
+) -> str:
+    overview = read_overview(storage, output_path)
+    runs = read_runs(storage, output_path, overview.partitions)
+    plan = load_plan(storage, overview.newest_partition)
+    prices = [gpu_hour_price or run.gpu_hour_price for run in runs]
+    fallback_price = next(filter(None, reversed(prices)), None)
+    gpu_hours = [run.summary.gpu_seconds / 3600 for run in runs]
+    cost = fallback_price and sum(
+        hours * (price or fallback_price) for hours, price in zip(gpu_hours, prices, strict=True)
+    )
+    advice = advise(storage, overview)
+    lead = lead_with(live.this_try, overview, advice) if live and live.this_try else advice
+    return _render(
+        "report.html",
+        live=live,
+        lead=lead,
+        command=lead.retry is not None and command_for(storage, overview, lead.retry, s3_endpoint),
+        warnings=_current_warnings(overview),
+        failed_rows=list(islice(read_failed_rows(storage, overview, _FILES_SEARCHED), _FAILED_ROWS_SHOWN)),
+        download=f"{live.address}&view=failed-rows" if live else _download_in_the_page(storage, overview),
+        download_limit=None if live else _FAILED_ROWS_IN_A_FILE,
+        overview=overview,
+        summary=overview.summary,
+        spec=plan and plan.spec.model_dump(),
+        settings=_chosen_settings(plan.spec.model_dump()) if plan else {},
+        advice=advice,
+        grid=read_grid(storage, overview),
+        shard_causes=overview.shards_by_cause,
+        row_causes=overview.row_causes,
+        error_examples=read_error_examples(storage, overview),
+        samples=read_samples(storage, overview),
+        runs=runs,
+        chart=overview.latest_run and throughput_chart(overview.latest_run),
+        gpu_hours=sum(gpu_hours),
+        idle_gpu_hours=sum(run.summary.idle_gpu_seconds for run in runs) / 3600,
+        cost=cost,
+    )
+
+
+def render_notice(title: str, text: str, live: LivePage, *, login_url: str | None = None) -> str:
+    """What a live page shows while it has no report."""
+    lead = lead_with(live.this_try) if live.this_try else None
+    return _render("notice.html", title=title, text=text, live=live, lead=lead, login_url=login_url)
+
+
+def render_retry_form(storage: Store, output_path: str, live: LivePage, fields: dict[str, Any]) -> str:
+    """The page's script draws the retry DAG's own parameters, and fills in ``fields`` and the advice's."""
+    overview = read_overview(storage, output_path)
+    lead = advice = advise(storage, overview)
+    if live.this_try and live.this_try.has_failed:
+        lead = lead_with(live.this_try, overview, advice)
+    values = {"output_path": overview.summary.output_path, **(lead.retry or {}), **fields}
+    return _render("retry.html", live=live, lead=lead, values=values)
+
+
+def _download_in_the_page(storage: Store, overview: Overview) -> str:
+    rows = islice(read_failed_rows(storage, overview), _FAILED_ROWS_IN_A_FILE)
+    return f"data:text/csv;base64,{base64.b64encode(b''.join(as_csv(rows))).decode()}"
+
+
+def _current_warnings(overview: Overview) -> list[str]:
+    run, summary = overview.latest_run, overview.summary
+    is_waiting = summary.state == "running" and run and run.phase == "waiting for resources"
+    return [text for text in summary.warnings if is_waiting or not text.startswith("Waiting for resources")]
+
+
+def _with_code(advice: str) -> Markup:
+    return Markup(re.sub("`(.*?)`", r"<code>\1</code>", str(escape(advice))))
+
+
+def _chosen_settings(stored: dict[str, Any]) -> dict[str, str]:
+    try:
+        chosen = JobSpec.parse(stored).changed_fields()
+        if "row_function" in chosen:
+            chosen["row_function"] = chosen["row_function"]["name"]
+    except ConfigError:  # a newer release wrote them
+        chosen = stored
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in chosen.items()
+    }
+
+
+def _render(template: str, **values: Any) -> str:
+    page = _environment().get_template(template).render(values)
+    return page.encode(errors="replace").decode()  # a JSON row can hold half a surrogate pair
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update({name: getattr(formats, name) for name in formats.__all__})
+    environment.filters["with_code"] = _with_code
+    script = "\n".join(map(_asset, ("page.js", "refresh.js", "repair.js")))
+    checksum = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # Rows are escaped. Should that ever fail, the browser still runs only our script and loads nothing.
+    policy = (
+        f"default-src 'none'; script-src 'sha256-{checksum}'; style-src 'unsafe-inline'; img-src data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'"
+    )
+    environment.globals.update(style=Markup(_asset("page.css")), script=Markup(script), policy=policy)
+    return environment
