@@ -95,7 +95,7 @@ def choices_in(annotation):
 def flags():
     commands = argparse.ArgumentParser().add_subparsers()
     for name in COMMANDS:
-        importlib.import_module(f"{PACKAGE}.cli.{name}").add_parser(commands)
+        importlib.import_module(f"{PACKAGE}.client.cli.{name}").add_parser(commands)
     for name, parser in commands.choices.items():
         for action in parser._actions:
             for flag in action.option_strings or [action.dest]:
