@@ -7,7 +7,6 @@ from airflow.sdk import DAG, Param
 from support_tickets import CONNECTIONS, LOCATIONS
 from urgent_replies import draft_and_check
 
-from airflow_provider_rayllm import ChatConfig
 from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
 
 with DAG(
@@ -34,15 +33,14 @@ with DAG(
         template="Ticket: {input}\n\nIs this ticket urgent or routine? Answer with one word.",
         keep_warm=300,
     )
-    reply = VLLMBatchInferenceOperator(
+    VLLMBatchInferenceOperator(
         task_id="reply",
-        input_path="{{ params.replies }}/sorted",
+        input_path=triage.output["output_path"],
         output_path="{{ params.replies }}/urgent",
         # A missed emergency costs more than a needless draft.
         filters=[("priority_probabilities.urgent", ">=", 0.3)],
         row_function=draft_and_check,
         output_column="reply",
-        prompt_config=ChatConfig(system_prompt="You work in customer support. Answer in one sentence."),
+        system_prompt="You work in customer support. Answer in one sentence.",
         sampling_params={"temperature": 0, "max_tokens": 48},
     )
-    triage >> reply

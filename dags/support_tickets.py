@@ -8,8 +8,6 @@ from pathlib import Path
 
 from airflow.sdk import Param
 
-from airflow_provider_rayllm import ChatConfig
-
 _HOME = Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser()
 
 
@@ -38,9 +36,7 @@ CONNECTIONS = {
 QUESTION = {
     "input_column": "question",
     "output_column": "reply",
-    "prompt_config": ChatConfig(
-        system_prompt="You work in customer support. Answer in one or two sentences.",
-        template="Customer: {input}",
-    ),
+    "system_prompt": "You work in customer support. Answer in one or two sentences.",
+    "template": "Customer: {input}",
     "sampling_params": {"temperature": 0, "max_tokens": 64},
 }

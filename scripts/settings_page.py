@@ -39,7 +39,8 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 input_path: dags/data/tickets
 output_path: /tmp/replies
 input_column: question
-prompt_config: {system_prompt: Be brief., template: "Customer: {input}"}
+system_prompt: Be brief.
+template: "Customer: {input}"
 sampling_params: {temperature: 0, max_tokens: 64}
 ```
 

@@ -10,7 +10,7 @@ from airflow_provider_rayllm.checkpoint.answers import (
     as_saved,
     with_bookkeeping,
     with_earlier_answers,
-    without_errors,
+    worth_keeping,
 )
 from airflow_provider_rayllm.checkpoint.chunks import Chunks
 from airflow_provider_rayllm.checkpoint.documents import Marker
@@ -79,7 +79,7 @@ class AnswerStore:
 
         def read(place: tuple[PlannedFile, Shard]) -> pa.Table | None:
             shard = place[1]
-            if not (saved := without_errors(self.answers(shard, done.get(shard.number)))):
+            if not (saved := worth_keeping(self.answers(shard, done.get(shard.number)))):
                 return None
             if keys := self.keys(shard) or keys_of_input(*place):
                 keyed = pa.array(keys, pa.binary()).take(saved[ROW])

@@ -10,7 +10,16 @@ from airflow_provider_rayllm.checkpoint.documents import Totals, cause_of, most_
 
 # Chunks hold these beside the answer. They are not published.
 ROW, CACHED_TOKENS, DEDUPLICATED = "rayllm.row", "rayllm.cached_tokens", "rayllm.deduplicated"
-_BOOKKEEPING = pa.schema({ROW: pa.int64(), CACHED_TOKENS: pa.int32(), DEDUPLICATED: pa.bool_()})
+INPUT_CUT = "rayllm.input_cut"
+_BOOKKEEPING = pa.schema(
+    {ROW: pa.int64(), CACHED_TOKENS: pa.int32(), DEDUPLICATED: pa.bool_(), INPUT_CUT: pa.bool_()}
+)
+
+# Outputs hold it and are compared with it, so it never changes.
+CUT_OFF_UNASKED = (
+    "The answer was cut off, and max_tokens is not set. Set it in sampling_params, or redo these rows with "
+    "`rayllm retry --truncated-rows --max-tokens N`."
+)
 
 
 def with_bookkeeping(answers: pa.Schema) -> pa.Schema:
@@ -19,12 +28,23 @@ def with_bookkeeping(answers: pa.Schema) -> pa.Schema:
 
 def as_saved(answers: pa.Table, rows: Sequence[int]) -> pa.Table:
     """Answers that no engine gave in this run, as a chunk holds them."""
-    extra = [pa.array(rows, pa.int64()), pa.repeat(0, len(rows)), pa.repeat(False, len(rows))]
+    extra = [pa.array(rows, pa.int64()), pa.repeat(0, len(rows)), *[pa.repeat(False, len(rows))] * 2]
     return pa.table([*answers.columns, *extra], schema=with_bookkeeping(answers.schema))
 
 
 def without_errors(saved: pa.Table) -> pa.Table:
     return saved.filter(pc.is_null(saved[f"{saved.column_names[0]}_error"]))
+
+
+def worth_keeping(saved: pa.Table) -> pa.Table:
+    """Without the error rows that another try may mend."""
+    return saved.filter(pc.equal(saved[f"{saved.column_names[0]}_error"], CUT_OFF_UNASKED).fill_null(True))
+
+
+def with_the_limit_chosen(answers: pa.Table) -> pa.Table:
+    errors = answers[name := f"{answers.column_names[0]}_error"]
+    others = pc.if_else(pc.equal(errors, CUT_OFF_UNASKED), None, errors)
+    return answers.set_column(answers.column_names.index(name), name, others)
 
 
 def with_earlier_answers(saved: pa.Table, earlier: pa.Table) -> pa.Table:
@@ -48,6 +68,17 @@ def are_cut_off(saved: pa.Table) -> pa.ChunkedArray:
     return pc.or_(is_cut, pc.is_in(pa.array(range(saved.num_rows), pa.int64()), rows))
 
 
+def _count_empty(saved: pa.Table) -> int:
+    """Answers of white space at most, with no error and no tool call."""
+    name = saved.column_names[0]
+    if saved[name].type != pa.string():
+        return 0
+    is_empty = pc.equal(pc.utf8_trim_whitespace(saved[name]), "")
+    for other in {f"{name}_error", f"{name}_tool_calls"}.intersection(saved.column_names):
+        is_empty = pc.and_(is_empty, pc.is_null(saved[other]))
+    return int(pc.sum(is_empty).as_py() or 0)
+
+
 def totals_of(saved: pa.Table) -> Totals:
     """Of answers with their bookkeeping columns."""
     name = saved.column_names[0]
@@ -60,6 +91,8 @@ def totals_of(saved: pa.Table) -> Totals:
         rows=saved.num_rows,
         failed=len(errors),
         truncated=total(are_cut_off(saved)),
+        empty=_count_empty(saved),
+        input_cut=total(saved[INPUT_CUT]),
         deduplicated=total(saved[DEDUPLICATED]),
         prompt_tokens=total(saved[f"{name}_prompt_tokens"]),
         generated_tokens=total(saved[f"{name}_generated_tokens"]),

@@ -36,7 +36,8 @@ class Chunks:
     def read(self, key: str, schema: pa.Schema) -> pa.Table:
         """Each saved row once, in row order. A damaged chunk counts as missing."""
         tables = map_calls(self.read_one, self.paths(key))
-        saved = pa.concat_tables([schema.empty_table(), *(table for table in tables if table is not None)])
+        # An earlier release wrote fewer bookkeeping columns.
+        saved = pa.concat_tables([schema.empty_table(), *filter(None, tables)], promote_options="default")
         position_of_row = {row: position for position, row in enumerate(saved[ROW].to_pylist())}
         return saved.take(pa.array([position_of_row[row] for row in sorted(position_of_row)], pa.int64()))
 

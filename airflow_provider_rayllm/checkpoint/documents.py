@@ -32,6 +32,8 @@ class Totals(BaseModel):
     rows: int = 0
     failed: int = 0
     truncated: int = 0
+    empty: int = 0
+    input_cut: int = 0
     deduplicated: int = 0
     prompt_tokens: int = 0
     generated_tokens: int = 0

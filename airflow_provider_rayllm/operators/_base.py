@@ -38,6 +38,7 @@ from airflow_provider_rayllm.operators._links import (
     report_url,
 )
 from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.places import hint_for
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
 from airflow_provider_rayllm.status.summary import JobStatus, Summary
 from airflow_provider_rayllm.triggers.job import RayJobTrigger
@@ -236,5 +237,5 @@ class JobOperator(BaseOperator):
         ]
         for name in arguments:
             if name not in known and not name.startswith("_"):
-                hint = did_you_mean(name, dict.fromkeys(known))
+                hint = (hint_for if "input_column" in known else did_you_mean)(name, dict.fromkeys(known))
                 raise TypeError(f"{type(self).__name__} has no argument {name!r}. {hint}") from None

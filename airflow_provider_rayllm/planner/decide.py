@@ -202,6 +202,10 @@ def _follow(job: Job, wanted: Wanted, decision: Decision, plan: Plan) -> None:
     before, now = plan.selection.selection, job.source.selection
     if changes := differences(before, now) + wanted.other_layout(plan):
         decision.start_over(changes)
+    elif job.step.sampling_params.has_a_chosen_limit > plan.spec.has_a_chosen_limit:
+        state = decision.found.state
+        if state and state.progress.totals.truncated and not (decision.found.success or decision.gone):
+            decision.start_over(["max_tokens is set, so answers that it cuts off are no errors"])
     if plan.selection.is_a_trial or snapshot:
         decision.missing = []
     if plan.selection.is_a_trial:  # what it has answered is carried over

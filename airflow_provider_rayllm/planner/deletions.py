@@ -73,7 +73,7 @@ def announce_deletions(storage: Store, decision: Decision, reused: int) -> None:
         for shard in file.shards
     ]
     spare = sum(map(len, store.chunks.each(old.spare))) if old.spare else 0
-    if going := sum(one.rows - one.failed for one in totals) + spare - reused:
+    if (going := sum(one.rows - one.failed for one in totals) + spare - reused) > 0:
         log.warning(
             "%s: %d stored answer(s) leave the output, and %d are reused, because:\n%s",
             layout.folder,

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore
-from airflow_provider_rayllm.checkpoint.answers import are_cut_off, without_errors
+from airflow_provider_rayllm.checkpoint.answers import are_cut_off, without_errors, worth_keeping
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.output_state import take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, allowed_failures
@@ -72,7 +72,7 @@ class Retry:
                     is_cut = pc.and_(
                         is_cut, pc.less(staying[f"{name}_generated_tokens"], wanted).fill_null(True)
                     )
-                cut_off, staying = without_errors(staying.filter(is_cut)), staying.filter(pc.invert(is_cut))
+                cut_off, staying = worth_keeping(staying.filter(is_cut)), staying.filter(pc.invert(is_cut))
             if staying.num_rows < saved.num_rows and _can_be_written_again(storage, plan, file, shard):
                 old, redone = shard.model_copy(), redone + saved.num_rows - staying.num_rows
                 shard.key = uuid.uuid4().hex

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.answer_index import MISSING, AnswerIndex
 from airflow_provider_rayllm.checkpoint.answer_store import KEY, AnswerStore
-from airflow_provider_rayllm.checkpoint.answers import as_saved
+from airflow_provider_rayllm.checkpoint.answers import as_saved, with_the_limit_chosen
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, SetAside, Shard
 from airflow_provider_rayllm.engines.protocol import Request
@@ -173,6 +173,8 @@ class Reuse:
             if answers.schema != schema:
                 answers, fits = self._adopted(answers, schema)
                 which = which[fits]
+            if self._job.step.sampling_params.has_a_chosen_limit:
+                answers = with_the_limit_chosen(answers)
             index.is_used[positions[which]] = True
             offer.taken += len(which)
             self.rows_from[None if offer.is_stored else offer.owner] += len(which)

@@ -52,7 +52,11 @@ def table_partitions(source: TableSource, job: Job, task_run: str | None) -> lis
 def _identity(job: Job) -> str:
     """Plans store it, so its values must stay as they are."""
     stored, sampling = job.stored().model_dump(mode="json"), job.step.sampling_params
-    stored["sampling_params"] |= {name: getattr(sampling, name) for name in sampling.left_to_the_model}
+    stored["sampling_params"] |= {
+        name: getattr(sampling, name) for name in (*sampling.left_to_the_model, "max_tokens")
+    }
+    if stored["output_schema"] is None:  # a later setting
+        del stored["output_schema"]
     return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB})
 
 

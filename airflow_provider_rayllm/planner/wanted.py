@@ -11,7 +11,7 @@ from airflow_provider_rayllm.planner.model import ResolvedModel
 from airflow_provider_rayllm.spec.job import Job
 
 # What input_options does to a request is in the row's cells, and so in its key.
-_LAYOUT = {"input_options", "output_column", "output_format", "typed_output"}
+_LAYOUT = {"input_options", "output_column", "output_format", "output_schema", "typed_output"}
 
 
 @dataclass(frozen=True)

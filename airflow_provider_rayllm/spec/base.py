@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from airflow_provider_rayllm.errors import ConfigError, did_you_mean
+from airflow_provider_rayllm.errors import ConfigError
 
 
 class Effect(Enum):
@@ -69,7 +69,9 @@ class Settings(BaseModel):
             data = cls._normalize(dict(data))
             for name in data:
                 if name not in cls.model_fields:
-                    raise ValueError(f"unknown setting {name!r}. {did_you_mean(str(name), cls.model_fields)}")
+                    from airflow_provider_rayllm.spec.places import hint_for  # which imports every class
+
+                    raise ValueError(f"unknown setting {name!r}. {hint_for(str(name), cls.model_fields)}")
         return data
 
     @classmethod

@@ -41,4 +41,4 @@ class InferenceSpec(Step, PoolSettings, CheckpointSettings):
                     value = engine_arguments.pop(name)
                     if data.setdefault(name, value) != value:
                         raise ValueError(f"{name} is also in vllm_kwargs, with another value. Keep one.")
-        return data
+        return super()._normalize(data)

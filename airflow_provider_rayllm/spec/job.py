@@ -29,8 +29,9 @@ class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):
     def _check_the_output(self) -> Self:
         if self.output_table and self.output_format != "parquet":
             raise ValueError("output_table is filled from Parquet output. Remove output_format.")
-        if self.output_format == "openai" and self.typed_output:
-            raise ValueError("OpenAI's result format has no place for typed_output. Write Parquet.")
+        if self.output_format == "openai" and (self.typed_output or self.output_schema):
+            name = "typed_output" if self.typed_output else "output_schema"
+            raise ValueError(f"OpenAI's result format has no place for {name}. Write Parquet.")
         if self.output_format == "openai" and self.keep_columns is not None:
             raise ValueError("OpenAI's result format holds no input columns. Remove keep_columns.")
         return self

@@ -89,7 +89,7 @@ class SamplingParams(Settings):
     """The seed from which each row's own is made. See docs/workloads/sampling.md#seeds."""
     max_tokens: PositiveInt | None = 1024
     """The longest answer. vLLM's default of 16 would cut off nearly all. ``None`` allows all that the context
-    holds."""
+    holds. While it is left out, an answer that is cut off is an error row."""
     min_tokens: int = Field(0, ge=0)
     """The shortest answer."""
     stop: list[str] = Field(default_factory=list)
@@ -179,9 +179,13 @@ class SamplingParams(Settings):
     def left_to_the_model(self) -> set[str]:
         return set(_ALSO_FROM_THE_MODEL) - self.model_fields_set
 
+    @property
+    def has_a_chosen_limit(self) -> bool:
+        return "max_tokens" in self.model_fields_set
+
     @model_serializer(mode="wrap")
     def _keep_left_out(self, handler: Any) -> Any:
-        left_out = self.left_to_the_model
+        left_out = {*_ALSO_FROM_THE_MODEL, "max_tokens"} - self.model_fields_set
         return {name: value for name, value in handler(self).items() if name not in left_out}
 
     @property

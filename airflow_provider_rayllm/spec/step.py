@@ -9,11 +9,12 @@ from pydantic_core import to_jsonable_python
 
 from airflow_provider_rayllm.spec.base import Answers, Steers
 from airflow_provider_rayllm.spec.engine import EngineSettings, LoRAConfig, TokenizerConfig
+from airflow_provider_rayllm.spec.output_schema import json_schema_of
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig, PromptConfig
 from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.row_function import GivenFunction
 from airflow_provider_rayllm.spec.runtime_env import Environment
-from airflow_provider_rayllm.spec.sampling import SamplingParams
+from airflow_provider_rayllm.spec.sampling import SamplingParams, StructuredOutputs
 from airflow_provider_rayllm.spec.template import NAME, Template, root_of
 
 
@@ -37,6 +38,8 @@ class Step(ReplySettings, EngineSettings, Environment):
     prompt_config: Answers[PromptConfig | None] = None
     """How a row becomes a prompt. By default, the input is the user's message in the model's chat template,
     or is sent as it is if the model has none. See docs/workloads/prompts.md."""
+    system_prompt: Answers[str | None] = Field(None, exclude=True)
+    """The system message, for a job without a ``prompt_config``. It is short for a ``ChatConfig``."""
     template: Answers[str | None] = None
     """The text of the prompt, such as ``Customer: {input}``, for a job without a ``prompt_config``."""
     template_vars: Answers[dict[str, Any]] = Field(default_factory=dict)
@@ -49,6 +52,9 @@ class Step(ReplySettings, EngineSettings, Environment):
     """How tokens are chosen. See docs/workloads/sampling.md."""
     sampling_column: Answers[str | None] = None
     """A column of mappings that override ``sampling_params`` for their row."""
+    output_schema: Answers[dict[str, Any] | None] = None
+    """A pydantic model or a JSON schema that every answer must fit. The answer's column is then typed by it.
+    See docs/workloads/structured-output.md."""
     typed_output: Answers[bool] = False
     """Add the column ``<output_column>_parsed``, typed by the JSON schema of ``structured_outputs``."""
     lora_config: Answers[LoRAConfig | None] = None
@@ -57,6 +63,18 @@ class Step(ReplySettings, EngineSettings, Environment):
     """The pool that tokenizes prompts beside each engine."""
 
     _writes_whole_replies: bool = False
+
+    @classmethod
+    def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """The short ways become the long ones, so both make the same requests."""
+        if (system_prompt := data.pop("system_prompt", None)) is not None:
+            if data.get("prompt_config") is not None:
+                raise ValueError("give system_prompt inside prompt_config, not beside it")
+            template = {"template": data.pop("template")} if data.get("template") is not None else {}
+            data["prompt_config"] = {"system_prompt": system_prompt, **template}
+        if data.get("output_schema") is not None:
+            data["output_schema"] = json_schema_of(data["output_schema"])
+        return data
 
     @field_validator("labels", mode="before")
     @classmethod
@@ -96,10 +114,24 @@ class Step(ReplySettings, EngineSettings, Environment):
                 "the template names no column, so every row would get the same prompt. Add {input}, "
                 "in single braces."
             )
+        if self.output_schema is not None:
+            self._constrain_by_the_output_schema()
         structured = self.sampling_params.structured_outputs
         if self.typed_output and not (structured and structured.json_schema):
             raise ValueError("typed_output needs a JSON schema in sampling_params.structured_outputs")
         return self
+
+    def _constrain_by_the_output_schema(self) -> None:
+        if self.task != "generate" or self.row_function or self.typed_output or not self.output_schema:
+            raise ValueError(
+                "output_schema is a schema that is not empty, for task='generate' without typed_output. A "
+                "row function's return annotation takes its place."
+            )
+        given = self.sampling_params.structured_outputs
+        if given and given.json_schema != self.output_schema:
+            raise ValueError("output_schema and sampling_params.structured_outputs differ. Keep one.")
+        structured = given or StructuredOutputs(json_schema=self.output_schema)
+        self.sampling_params = self.sampling_params.model_copy(update={"structured_outputs": structured})
 
     @property
     def prompt_template(self) -> str:

@@ -151,6 +151,8 @@ class Counts(TypedDict):
     rows_done: int
     rows_failed: int
     rows_truncated: int
+    rows_empty: int
+    rows_input_cut: int
     prompt_tokens: int
     generated_tokens: int
     cached_tokens: int
@@ -166,6 +168,8 @@ def counts_of(partitions: list[Progress]) -> Counts:
         rows_done=totals.rows,
         rows_failed=totals.failed,
         rows_truncated=totals.truncated,
+        rows_empty=totals.empty,
+        rows_input_cut=totals.input_cut,
         prompt_tokens=totals.prompt_tokens,
         generated_tokens=totals.generated_tokens,
         cached_tokens=totals.cached_tokens,

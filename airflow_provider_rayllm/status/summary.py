@@ -44,6 +44,8 @@ class Summary(BaseModel):
     rows_deduplicated: int = 0
     rows_failed: int = 0
     rows_truncated: int = 0
+    rows_empty: int = 0
+    rows_input_cut: int = 0
     prompt_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0

@@ -6,7 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_provider_rayllm.checkpoint.answers import CACHED_TOKENS, DEDUPLICATED, ROW, with_bookkeeping
+from airflow_provider_rayllm.checkpoint.answers import (
+    CACHED_TOKENS,
+    DEDUPLICATED,
+    INPUT_CUT,
+    ROW,
+    with_bookkeeping,
+)
 from airflow_provider_rayllm.engines.protocol import Completion
 from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.spec.sampling import SamplingParams
@@ -18,6 +24,7 @@ class Outcome:
     result: Completion | RowError
     sampling: SamplingParams | None = None
     deduplicated: bool = False
+    is_cut: bool = False
 
 
 def answer_table(task: Task, schema: pa.Schema, outcomes: Sequence[tuple[int, Outcome]]) -> pa.Table:
@@ -40,6 +47,7 @@ def _record(task: Task, schema: pa.Schema, outcome: Outcome) -> dict[str, Any]:
         f"{name}_generated_tokens": sum(choice.generated_tokens for choice in result.choices),
         CACHED_TOKENS: 0 if outcome.deduplicated else result.cached_tokens,
         DEDUPLICATED: outcome.deduplicated and f"{name}_error" not in cells,
+        INPUT_CUT: outcome.is_cut,
         **cells,
     }
 

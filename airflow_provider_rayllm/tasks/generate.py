@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_provider_rayllm.checkpoint.answers import CUT_OFF_UNASKED
 from airflow_provider_rayllm.engines.models.config import ModelConfig
 from airflow_provider_rayllm.engines.protocol import (
     Candidate,
@@ -25,7 +26,7 @@ from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Row, Task
-from airflow_provider_rayllm.tasks.json_types import arrow_type
+from airflow_provider_rayllm.tasks.json_types import arrow_type, as_validated
 from airflow_provider_rayllm.tasks.options import (
     NO_ROOM,
     ROW_OPTIONS,
@@ -33,7 +34,7 @@ from airflow_provider_rayllm.tasks.options import (
     job_options,
     row_options,
 )
-from airflow_provider_rayllm.tasks.structured import checked, typed
+from airflow_provider_rayllm.tasks.structured import checked, is_cut_off_unasked, typed
 
 # Rows are read on threads, and older pydantic fails if several are the first to use a deferred model.
 SamplingParams.model_rebuild()
@@ -63,6 +64,10 @@ class Generate(Task):
         if settings.tools and isinstance(settings.prompt_config, RawPromptConfig):
             raise ConfigError("tools reach the model through its chat template. Remove RawPromptConfig.")
         self._sampling, self._options = settings.sampling_params, job_options(settings)
+        structured, name = self._sampling.structured_outputs, self.name
+        self._schema = (structured and structured.json_schema) or {}
+        self._text_column = f"{name}_text" if settings.output_schema else name
+        self._typed_column = name if settings.output_schema else settings.typed_output and f"{name}_parsed"
         self._merged = functools.lru_cache(maxsize=4096)(self._merge)
 
     def settings_from(self, model: ModelConfig) -> dict[str, Any]:
@@ -113,8 +118,10 @@ class Generate(Task):
 
     def _merge(self, overrides: str) -> SamplingParams:
         changes = json.loads(overrides)
-        if self.settings.typed_output and "structured_outputs" in changes:
-            raise RowError("With typed_output every row has the job's schema. Remove the row's own.")
+        if self._typed_column and "structured_outputs" in changes:
+            raise RowError(
+                "With typed_output or output_schema every row has the job's schema. Remove the row's own."
+            )
         try:
             return SamplingParams.parse({**self._sampling.model_dump(), **changes})
         except ConfigError as error:
@@ -141,7 +148,7 @@ class Generate(Task):
 
     def columns(self, row_fields: Collection[str]) -> dict[str, pa.DataType]:
         name, sampling = self.name, self._sampling
-        columns = {name: pa.string()}
+        columns = dict.fromkeys([name, self._text_column], pa.string())
         choice = {"text": pa.string(), "finish_reason": pa.string(), "generated_tokens": pa.int32()}
         if sampling.logprobs is not None or sampling.logprob_token_ids or "logprobs" in row_fields:
             columns[f"{name}_logprobs"] = choice["logprobs"] = _LOGPROBS
@@ -153,12 +160,8 @@ class Generate(Task):
             columns[f"{name}_choices"] = pa.list_(pa.struct({**choice, "logprobs": _LOGPROBS}))
         elif sampling.n > 1 or "n" in row_fields:
             columns[f"{name}_choices"] = pa.list_(pa.struct(choice))
-        if (
-            self.settings.typed_output
-            and sampling.structured_outputs
-            and sampling.structured_outputs.json_schema
-        ):
-            columns[f"{name}_parsed"] = arrow_type(sampling.structured_outputs.json_schema)
+        if self._typed_column:
+            columns[self._typed_column] = arrow_type(self._schema)
         return columns
 
     def _reply_parts(self, row_fields: Collection[str]) -> dict[str, pa.DataType]:
@@ -188,7 +191,7 @@ class Generate(Task):
             for choice in result.choices
         ]
         cells: dict[str, Any] = {
-            name: choices[0]["text"],
+            self._text_column: choices[0]["text"],
             f"{name}_finish_reason": choices[0]["finish_reason"],
             f"{name}_logprobs": choices[0]["logprobs"],
             f"{name}_prompt_logprobs": _positions(result.prompt_logprobs),
@@ -201,36 +204,45 @@ class Generate(Task):
             if has_bare_calls and f"{name}_tool_calls" not in schema.names:
                 raise RowError(_NO_ROOM_FOR_CALLS)
             values = [checked(choice, sampling) for choice in result.choices]
-            if f"{name}_parsed" in schema.names:
-                cells[f"{name}_parsed"] = typed(values[0], schema.field(f"{name}_parsed").type)
+            if self._typed_column:
+                cells[self._typed_column] = self._typed(values[0], schema.field(self._typed_column).type)
+            if any(is_cut_off_unasked(choice, sampling) for choice in result.choices):
+                raise RowError(CUT_OFF_UNASKED)
         except RowError as error:
             cells[f"{name}_error"] = str(error)
         return cells
 
+    def _typed(self, value: Any, kind: pa.DataType) -> Any:
+        return typed(as_validated(value, self._schema, self._schema), kind)
+
     def adopted(self, cells: dict[str, Any], schema: pa.Schema) -> dict[str, Any] | None:
-        name, parsed = self.name, f"{self.name}_parsed"
+        name = self.name
         choices = cells.get(f"{name}_choices") or ()
         parts = {part: cells.get(f"{name}_{part}") for part in ("reasoning", "tool_calls", "logprobs")}
         for part, is_there in (parts | {"choices": len(choices) > 1}).items():
             if is_there and f"{name}_{part}" not in schema.names and not self.settings.writes_whole_replies:
                 return None
-        if self.settings.typed_output and parsed not in cells and not parts["tool_calls"]:
+        text = cells.get(f"{name}_text", cells[name])
+        cells = cells | {name: None, self._text_column: text}
+        if self._typed_column and not parts["tool_calls"]:
             try:
-                return cells | {parsed: typed(json.loads(cells[name]), schema.field(parsed).type)}
+                cells[self._typed_column] = self._typed(
+                    json.loads(text), schema.field(self._typed_column).type
+                )
             except (RowError, ValueError):
                 return None
         return cells
 
     def finish(self, answers: pa.Table, embedding_size: Callable[[], int | None]) -> pa.Table:
         """An answer that was reused from an output without choices is its own one choice."""
-        name, column = self.name, f"{self.name}_choices"
-        if column not in answers.column_names or answers[column].null_count <= answers[name].null_count:
+        name, text, column = self.name, self._text_column, f"{self.name}_choices"
+        if column not in answers.column_names or answers[column].null_count <= answers[text].null_count:
             return answers
         kind = answers.schema.field(column).type
 
         def only_choice(row: dict[str, Any]) -> list[dict[str, Any]] | None:
             parts = {field.name: row.get(f"{name}_{field.name}") for field in kind.value_type}
-            return None if row[name] is None else [parts | {"text": row[name]}]
+            return None if row[text] is None else [parts | {"text": row[text]}]
 
         choices = pa.array([row[column] or only_choice(row) for row in answers.to_pylist()], kind)
         return answers.set_column(answers.column_names.index(column), column, choices)

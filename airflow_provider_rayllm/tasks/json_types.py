@@ -1,6 +1,7 @@
 """The Arrow type for the values of a JSON schema."""
 
 import json
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -9,6 +10,11 @@ _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64()
 _BY_PYTHON_TYPE = {str: "string", int: "integer", float: "number", bool: "boolean"}
 # Parquet has no unions and no recursion, so such parts are kept as JSON text.
 _JSON_TEXT = pa.large_string()
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+
+
+class _Digits(str):
+    """A number in JSON text that keeps its digits."""
 
 
 def arrow_type(schema: dict[str, Any]) -> pa.DataType:
@@ -52,12 +58,33 @@ def _resolve(reference: str, root: Any) -> Any:
     return root
 
 
+def as_validated(value: Any, node: Any, root: dict[str, Any]) -> Any:
+    """A value that its schema accepts, as pydantic reads it: with defaults, and a Decimal as a number."""
+    if not isinstance(node, dict) or value is None:
+        return value
+    if reference := node.get("$ref"):
+        return as_validated(value, _resolve(reference, root), root)
+    options = node.get("anyOf") or node.get("oneOf") or node.get("allOf") or ()
+    options = [one for one in options if isinstance(one, dict) and one != {"type": "null"}]
+    if len(options) == 1:
+        return as_validated(value, options[0], root)
+    if isinstance(value, str) and [one.get("type") for one in options] == ["number", "string"]:
+        return _Digits(value) if _NUMBER.fullmatch(value) else value
+    if isinstance(value, list):
+        return [as_validated(item, node.get("items"), root) for item in value]
+    if isinstance(value, dict):
+        fields = {name: one for name, one in node.get("properties", {}).items() if isinstance(one, dict)}
+        value = {name: one["default"] for name, one in fields.items() if "default" in one} | value
+        return {name: as_validated(item, fields.get(name), root) for name, item in value.items()}
+    return value
+
+
 def fit_to_type(value: Any, kind: pa.DataType) -> Any:
     """``value``, which its JSON schema accepts, as Arrow takes it for ``kind``."""
     if value is None:
         return None
     if kind == _JSON_TEXT:
-        return json.dumps(value, ensure_ascii=False)
+        return str(value) if isinstance(value, _Digits) else json.dumps(value, ensure_ascii=False)
     if pa.types.is_struct(kind):
         return {field.name: fit_to_type(value.get(field.name), field.type) for field in kind}
     if pa.types.is_list(kind):

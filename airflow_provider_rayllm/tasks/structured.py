@@ -1,15 +1,21 @@
 """Checks an answer against the structure that was asked for."""
 
+import functools
 import json
 import re
+from datetime import date, datetime, time, timedelta
 from typing import Any
+from uuid import UUID
 
 import pyarrow as pa
+from pydantic import TypeAdapter
 
 from airflow_provider_rayllm.engines.protocol import Choice
 from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.spec.sampling import SamplingParams, StructuredOutputs
 from airflow_provider_rayllm.tasks.json_types import fit_to_type
+
+_FORMATS = {"date": date, "date-time": datetime, "time": time, "duration": timedelta, "uuid": UUID}
 
 
 def checked(choice: Choice, sampling: SamplingParams | None) -> Any:
@@ -34,6 +40,25 @@ def checked(choice: Choice, sampling: SamplingParams | None) -> Any:
     return None
 
 
+def is_cut_off_unasked(choice: Choice, sampling: SamplingParams | None) -> bool:
+    return choice.finish_reason == "length" and sampling is not None and not sampling.has_a_chosen_limit
+
+
+@functools.cache
+def _formats() -> Any:
+    """As pydantic reads the types that it gives these formats."""
+    import jsonschema
+
+    checker = jsonschema.FormatChecker(())
+    for name, kind in _FORMATS.items():
+        validate = TypeAdapter(kind).validate_python
+        is_valid = functools.partial(
+            lambda check, value: not isinstance(value, str) or [check(value)], validate
+        )
+        checker.checks(name, ValueError)(is_valid)
+    return checker
+
+
 def _valid_json(text: str, structured: StructuredOutputs) -> Any:
     import jsonschema
     from referencing import Registry
@@ -45,7 +70,9 @@ def _valid_json(text: str, structured: StructuredOutputs) -> Any:
     schema = structured.json_schema or {}
     try:
         # With an empty registry, a schema that a row supplied cannot make us fetch an address.
-        validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry())
+        validator = jsonschema.validators.validator_for(schema)(
+            schema, registry=Registry(), format_checker=_formats()
+        )
         problem = next(validator.iter_errors(value), None)
     except Exception as error:  # a wrong schema fails in many ways
         raise RowError(f"The JSON schema cannot be checked: {error}") from None

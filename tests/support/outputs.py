@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from airflow_provider_rayllm.checkpoint.answers import CACHED_TOKENS, DEDUPLICATED, totals_of
+from airflow_provider_rayllm.checkpoint.answers import as_saved, totals_of
 from airflow_provider_rayllm.checkpoint.commit import publish
 from airflow_provider_rayllm.checkpoint.documents import Progress, State, Totals
 from airflow_provider_rayllm.checkpoint.layout import Layout
@@ -62,8 +62,8 @@ class Attempt:
             rows = [_answer(row["question"], error_of(row["question"])) for row in records.rows]
             answers = pa.Table.from_pylist(rows, decode_schema(work.plan.answer_schema))
             data = work.plan.sink.encode(records.table, answers, MadeBy(self.spec.model))
-            saved = answers.append_column(CACHED_TOKENS, pa.array([1] * len(rows)))
-            totals = totals_of(saved.append_column(DEDUPLICATED, pa.array([False] * len(rows))))
+            totals = totals_of(as_saved(answers, range(len(rows))))
+            totals.cached_tokens = len(rows)
             work.done[shard.number] = publish(
                 work.claim.fence, shard, work.plan.part_name(shard), data, totals
             )

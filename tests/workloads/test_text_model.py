@@ -459,11 +459,8 @@ def test_the_dry_example_breaks_a_greedy_loop(example):
 
 def test_the_structured_output_example(example):
     (row,) = example("structured-output")
-    assert row["response_parsed"] == json.loads(row["response"])
-    assert (
-        str(pq.read_table("out").schema.field("response_parsed").type)
-        == "struct<city: string, capital: bool>"
-    )
+    assert row["response"] == json.loads(row["response_text"])
+    assert str(pq.read_table("out").schema.field("response").type) == "struct<city: string, capital: bool>"
 
 
 @pytest.mark.parametrize("answers", [1, 2])

@@ -8,7 +8,8 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayllm.errors import ConfigError, did_you_mean
+from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.spec.places import hint_for
 
 NEWEST = "0.36.0"
 """The newest vLLM that this release was run on. CONTRIBUTING.md says how to move it."""
@@ -79,7 +80,7 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
     for name, value in arguments.items():
         known = _argument_names()
         if known and name not in known:
-            raise ConfigError(f"vllm_kwargs: vLLM has no argument {name!r}. {did_you_mean(name, known)}")
+            raise ConfigError(f"vllm_kwargs: vLLM has no argument {name!r}. {hint_for(name, known)}")
         if not isinstance(value, _MAPPINGS.get(name, object)):
             found = "null" if value is None else f"of type {type(value).__name__}"
             raise ConfigError(f"vllm_kwargs: {name} is {found}. Give a dict, or leave it out.")

@@ -15,7 +15,7 @@ from airflow_provider_rayllm.tasks.contract import Ask, Host, Row
 from airflow_provider_rayllm.tasks.row_function.calls import CallBuilder
 from airflow_provider_rayllm.tasks.row_function.llm import Prompt
 from airflow_provider_rayllm.tasks.row_function.process import Death, FunctionProcess
-from airflow_provider_rayllm.tasks.structured import checked
+from airflow_provider_rayllm.tasks.structured import checked, is_cut_off_unasked
 
 _MOST_STRIKES = 3
 _LARGEST_COUNT = 2**31 - 1
@@ -27,6 +27,7 @@ class RowResult(Completion):
 
     value: Any = None
     error: str | None = None
+    is_cut_off_unasked: bool = False
 
 
 @dataclass(slots=True)
@@ -109,6 +110,7 @@ class FunctionRunner:
             total.choices[0].generated_tokens += choice.generated_tokens
             if choice.finish_reason == "length":
                 total.choices[0].finish_reason = "length"
+                total.is_cut_off_unasked |= is_cut_off_unasked(choice, request.sampling)
             checked(choice, request.sampling)
         except RowError as error:
             return self._send("answer", number, str(error))

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_provider_rayllm.checkpoint.answers import CUT_OFF_UNASKED
 from airflow_provider_rayllm.engines.models.config import ModelConfig
 from airflow_provider_rayllm.engines.protocol import Completion, EngineNeeds, Request
 from airflow_provider_rayllm.errors import ConfigError, RowError
@@ -81,6 +82,8 @@ class RunFunction(Task):
         assert isinstance(result, RowResult)
         name, error = self.name, result.error
         cells = {f"{name}_finish_reason": result.choices[0].finish_reason}
+        if result.is_cut_off_unasked:
+            cells[f"{name}_error"] = CUT_OFF_UNASKED
         if error is None:
             try:
                 kind = schema.field(name).type

@@ -1,0 +1,39 @@
+"""The JSON schema of a pydantic model, which is all of it that reaches the cluster."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema
+
+
+class _WithEmptyDefaults(GenerateJsonSchema):
+    def default_schema(self, schema: Any) -> dict[str, Any]:
+        factory = schema.get("default_factory")
+        return super().default_schema(schema | {"default": factory()} if factory in (list, dict) else schema)
+
+
+def json_schema_of(given: Any) -> Any:
+    if not (isinstance(given, type) and issubclass(given, BaseModel)):
+        return json.loads(given) if isinstance(given, str) else given
+    schema = given.model_json_schema(schema_generator=_WithEmptyDefaults)
+    if names := sorted(set(_own_code(given.__pydantic_core_schema__))):
+        raise ValueError(
+            f"output_schema: only the JSON schema of {given.__name__} reaches the cluster, so "
+            f"{', '.join(names)} would not run. Use constraints such as Field(ge=0) and plain defaults, or "
+            f"validate in a row_function. To do without, give {given.__name__}.model_json_schema()."
+        )
+    return schema
+
+
+def _own_code(node: Any) -> Iterator[str]:
+    """Validators and default factories."""
+    if isinstance(node, dict):
+        for code in (node.get("function"), node.get("default_factory")):
+            module = getattr(code, "__module__", None) or ""
+            if callable(code) and code not in (list, dict) and not module.startswith("pydantic"):
+                yield getattr(code, "__name__", repr(code))
+        node = [item for name, item in node.items() if name not in ("serialization", "metadata", "default")]
+    for item in node if isinstance(node, list | tuple) else ():
+        yield from _own_code(item)

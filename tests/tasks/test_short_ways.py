@@ -1,0 +1,121 @@
+"""`system_prompt` and `output_schema`, and a setting in the wrong place."""
+
+import json
+from datetime import date, datetime
+from decimal import Decimal
+
+import pytest
+from pydantic import BaseModel, Field, field_validator
+
+from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
+from airflow_provider_rayllm.spec.job import JobSpec
+
+
+class Line(BaseModel):
+    unit: str = "piece"
+
+
+class Invoice(BaseModel):
+    total: Decimal
+    due: date
+    currency: str = "EUR"
+    lines: list[Line] = Field(default_factory=list)
+
+
+def the_long_way(schema, **settings):
+    return {"sampling_params": {"structured_outputs": {"json": schema}}, **settings}
+
+
+def test_a_system_prompt_is_short_for_a_chat_config(job):
+    job.write(2)
+    job.succeed(prompt_config={"system_prompt": "Be brief.", "template": "Q: {input}"})
+    assert job.succeed(system_prompt="Be brief.", template="Q: {input}").rows_resumed == 2
+    assert "was 'Be brief.'" in job.fail(system_prompt="Be long.", template="Q: {input}").error
+
+
+@pytest.mark.parametrize("total", ['"12.50"', "12.5"])
+@pytest.mark.parametrize(
+    ("settings", "column"),
+    [({"output_schema": Invoice}, "response"), (the_long_way(Invoice, typed_output=True), "response_parsed")],
+)
+def test_a_typed_answer_is_what_its_model_makes_of_the_text(job, settings, column, total):
+    text = f'{{"total": {total}, "due": "2026-02-28", "lines": [{{}}]}}'
+    job.model.configure(answer=text)
+    job.write(1)
+    job.succeed(**settings)
+    assert job.rows()[0][column] == Invoice.model_validate_json(text).model_dump(mode="json")
+
+
+def test_a_list_that_is_left_out_is_empty(job):
+    job.model.configure(answer='{"total": 1, "due": "2026-02-28"}')
+    job.write(1)
+    job.succeed(output_schema=Invoice)
+    assert job.rows()[0]["response"]["lines"] == []
+
+
+def test_a_day_that_does_not_exist_is_an_error_row_that_keeps_its_text(job):
+    job.model.configure(answer=(text := '{"total": 1, "due": "2026-02-31"}'))
+    job.write(1)
+    assert "is not a 'date'" in job.fail(output_schema=Invoice).error
+    assert [(row["response"], row["response_text"]) for row in job.rows()] == [(None, text)]
+
+
+@pytest.mark.parametrize("output_format", ["parquet", "jsonl"])
+def test_changing_between_the_two_ways_costs_no_answer(job, output_format):
+    job.model.configure(answer=(text := '{"unit": "box"}'))
+    job.write(2)
+    for settings in (the_long_way(Line), {"output_schema": Line}, the_long_way(Line, typed_output=True)):
+        job.succeed(**settings, output_format=output_format)
+    job.succeed(output_schema=Line)
+    assert [(row["response"], row["response_text"]) for row in job.rows()] == [(json.loads(text), text)] * 2
+    assert len(job.model.answered()) == 2
+
+
+def test_a_retry_has_the_schema_of_its_job(job):
+    job.model.configure(answer="no JSON")
+    job.write(1)
+    job.fail(output_schema=Line, system_prompt="Be brief.")
+    job.model.configure(answer="{}")
+    assert job.retry(retry_failed_rows=True).state == "succeeded"
+    assert job.rows()[0]["response"] == {"unit": "piece"}
+
+
+class Checked(BaseModel):
+    unit: str
+    seen: datetime = Field(default_factory=datetime.now)
+
+    @field_validator("unit")
+    @classmethod
+    def lower(cls, unit):
+        return unit.lower()
+
+
+class Order(BaseModel):
+    lines: list[Checked]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"output_schema": Order}, "lower, now would not run"),
+        ({"output_schema": Line, "task": "embed"}, "for task='generate'"),
+        ({"output_schema": Line, "output_format": "openai"}, "no place for output_schema"),
+        (the_long_way(Invoice, output_schema=Line), "Keep one"),
+        ({"system_prompt": "a", "prompt_config": {}}, "inside prompt_config"),
+        ({"max_tokens": 5}, "a setting of sampling_params:"),
+        ({"max_model_len": 5}, "a setting of vllm_kwargs:"),
+        ({"delimiter": ";"}, "a setting of input_options:"),
+        ({"sampling_params": {"system_prompt": "a"}}, "a setting of the job itself:"),
+        ({"sampling_params": {"regex": "a"}}, "a setting of sampling_params.structured_outputs:"),
+        ({"prompt_config": {"temperature": 0}}, "a setting of sampling_params:"),
+    ],
+)
+def test_a_wrong_setting_is_pointed_to_the_right_one(job, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        JobSpec.parse(job.settings(**settings))
+
+
+def test_the_operator_points_to_a_settings_place_too(job):
+    with pytest.raises(TypeError, match="It is a setting of sampling_params"):
+        VLLMBatchInferenceOperator(task_id="answer", **job.settings(max_tokens=5))
