@@ -38,7 +38,9 @@ class Chunks:
         tables = map_calls(self.read_one, self.paths(key))
         # An earlier release wrote fewer bookkeeping columns.
         saved = pa.concat_tables([schema.empty_table(), *filter(None, tables)], promote_options="default")
-        position_of_row = {row: position for position, row in enumerate(saved[ROW].to_pylist())}
+        if (rows := saved[ROW].to_pylist()) == list(range(len(rows))):
+            return saved
+        position_of_row = {row: position for position, row in enumerate(rows)}
         return saved.take(pa.array([position_of_row[row] for row in sorted(position_of_row)], pa.int64()))
 
     def each(self, key: str) -> Iterator[pa.Table]:

@@ -86,7 +86,7 @@ class Planner:
         ]
         if self._retry and plans:
             self._retry.refuse_other_answers()
-        if table:
+        if table and self._follows_the_input:  # in a retry, one partition holds back no other
             table.prepare([(one.layout, plan) for one, plan in plans])
         if self._follows_the_input:
             reuse = self._fill(decisions, plans, earlier)

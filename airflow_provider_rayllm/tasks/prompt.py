@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from airflow_provider_rayllm.engines.protocol import Message, Request
+from airflow_provider_rayllm.engines.protocol import NO_OPTIONS, Message, Request
 from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.io.openai.requests import is_request, split_request
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig, RawPromptConfig, SharedPrefixConfig
@@ -92,7 +92,8 @@ class PromptBuilder:
         if request.options.may_call and not has_room_for_calls(spec, self._answer_columns):
             self.warnings.add(f"The output has no column for tool calls, so they stay in the text. {NO_ROOM}")
         request.chat_template = self._chat_template
-        chat_arguments |= request.options.template_arguments
+        if request.options is not NO_OPTIONS:
+            chat_arguments |= request.options.template_arguments
         request.chat_template_kwargs = self._chat_arguments | chat_arguments or None
         request.adapter_name, request.key = self._adapter_name(row), key
 
@@ -154,7 +155,7 @@ class PromptBuilder:
         )
 
     def _is_batch_line(self, value: Any) -> bool:
-        if not (isinstance(value, Mapping) and is_request(value)):
+        if isinstance(value, str) or not (isinstance(value, Mapping) and is_request(value)):
             return False
         # A template may also show a struct that merely has a field named prompt or input.
         is_surely_one = value.get("model") is not None or is_conversation(value.get("messages"))

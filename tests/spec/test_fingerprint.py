@@ -14,6 +14,8 @@ from airflow_provider_rayllm.planner.fingerprint import (
 from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
 from airflow_provider_rayllm.spec.base import Effect, Settings, Steers
 from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.source import SourceSettings
+from airflow_provider_rayllm.spec.step import Step
 
 
 def unclassed(annotation):
@@ -40,12 +42,21 @@ def test_every_setting_declares_its_effect():
 
 
 def test_a_new_setting_changes_answers_unless_it_declares_otherwise():
-    class Later(JobSpec):
+    class Later(Step):
         forgotten: int = 0
         harmless: Steers[int] = 0
 
     assert unclassed(Later) == ["forgotten"]
-    assert settings_of(Later, harmless=1) == settings_of() != settings_of(Later, forgotten=1)
+    harmless, plain, forgotten = (
+        answer_settings(Later(model="m", input_column="q", **given), "weights", {})
+        for given in ({"harmless": 1}, {}, {"forgotten": 1})
+    )
+    assert harmless == plain != forgotten
+
+
+def test_each_setting_that_changes_answers_is_in_a_part_that_the_fingerprint_reads():
+    read = {*Step.model_fields, *SourceSettings.model_fields, "output_format"}
+    assert read.issuperset(JobSpec.fields_with(Effect.CHANGES_ANSWERS))
 
 
 def with_fields(*names, keywords_reversed=False):

@@ -23,7 +23,12 @@ class ParquetSink(Sink):
             for column in table.columns
         )
         sink = pa.BufferOutputStream()
-        with pq.ParquetWriter(sink, table.schema, compression="zstd") as writer:
+        # A vector's numbers never repeat, and looking for a dictionary would take most of the time.
+        is_a_vector = pa.types.is_fixed_size_list(answers.field(0).type)
+        with_dictionary = inputs.column_names if is_a_vector else True
+        with pq.ParquetWriter(
+            sink, table.schema, compression="zstd", use_dictionary=with_dictionary
+        ) as writer:
             for row_group in table.to_batches() if keep_apart else [table]:
                 writer.write(row_group)
         return bytes(sink.getvalue().to_pybytes())
