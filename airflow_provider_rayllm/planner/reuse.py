@@ -63,13 +63,17 @@ class Reuse:
         """For each partition's next plan."""
 
     def carry_over(self, shards: list[FileShard], earlier: list[Output]) -> None:
-        offers = []
+        offers, columns = list[_Offer](), set[str]()
+        resumes = self._job.sink.checkpoint_config.resume_from_checkpoint
         for offer in self._own_offers():
             holds = not self._wanted.other_requests(offer.made)
-            if holds and not self._job.sink.checkpoint_config.resume_from_checkpoint:
+            if holds and not resumes:
                 self._forget(offer)  # the user wants others in their place
             elif holds and shards:
                 offers.append(offer)
+            elif shards and resumes and (former := self._wanted.former_column(offer.made, self._job.step)):
+                offers.append(offer)
+                columns.add(former)
             elif not offer.is_stored:
                 self._store(offer, offer.answers)
         if shards and earlier:
@@ -77,8 +81,12 @@ class Reuse:
         if not offers:
             return
         index = AnswerIndex(self._numbered(offers))
+
+        def keys_under_each_name(shard: FileShard) -> list[ShardKeys]:
+            return [keys_to_look_up(self._storage, self._job, shard, name) for name in (None, *columns)]
+
         for batch in a_few_at_a_time(shards):
-            keys = map_calls(partial(keys_to_look_up, self._storage, self._job), batch)
+            keys = map_calls(keys_under_each_name, batch)
             map_calls(self._write, [self._take(index, *pair) for pair in zip(batch, keys, strict=True)])
         for offer in offers:
             if offer.owner and (offer.taken or not offer.is_stored):
@@ -163,11 +171,12 @@ class Reuse:
         return offers
 
     def _take(
-        self, index: AnswerIndex, shard: FileShard, found: ShardKeys
+        self, index: AnswerIndex, shard: FileShard, found: list[ShardKeys]
     ) -> tuple[FileShard, list[bytes], list[pa.Table]]:
-        positions, schema, saved = index.take(found.keys), shard.store(self._storage).schema, []
-        if rows := [row for row in found.former if positions[row] == MISSING]:
-            positions[rows] = index.take([found.former[row] for row in rows])
+        positions, schema, saved = index.take(found[0].keys), shard.store(self._storage).schema, []
+        for others in (*(dict(enumerate(one.keys)) for one in found[1:]), *(one.former for one in found)):
+            if rows := [row for row in others if positions[row] == MISSING]:
+                positions[rows] = index.take([others[row] for row in rows])
         for number, which, answers in index.read(positions):
             offer, answers = self._offer_of_table[number], answers.drop_columns(KEY)
             if answers.schema != schema:
@@ -180,7 +189,7 @@ class Reuse:
             self.rows_from[None if offer.is_stored else offer.owner] += len(which)
             self.rows_in[shard.layout] += len(which)
             saved += [as_saved(answers, which.tolist())] if answers else []
-        return shard, found.keys, saved
+        return shard, found[0].keys, saved
 
     def _adopted(self, answers: pa.Table, schema: pa.Schema) -> tuple[pa.Table, np.ndarray]:
         """In other columns, and which of them fit those."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.step import Step
+from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 from airflow_provider_rayllm.tasks.request_keys import unreadable_key
 
 _NOT_YET_ASKED = bytes(KEY_BYTES)
@@ -45,8 +47,15 @@ def keys_of(rows: ShardRows) -> ShardKeys:
     return found
 
 
-def keys_to_look_up(storage: Store, job: Job, shard: FileShard) -> ShardKeys:
-    found = keys_of(shard.read(storage, job.step))
+def keys_to_look_up(storage: Store, job: Job, shard: FileShard, as_column: str | None = None) -> ShardKeys:
+    """``as_column`` gives those that the rows would have if ``input_column`` had that name."""
+    rows = shard.read(storage, job.step)
+    if as_column:
+        step, name = job.step.model_copy(update={"input_column": as_column}), job.step.input_column
+        columns = [as_column if one == name else one for one in rows.builder.columns]
+        builder = PromptBuilder(step, shard.store(storage).schema.names, columns, shard.input_folder)
+        rows = replace(rows, cells=[one | {as_column: one[name]} for one in rows.cells], builder=builder)
+    found = keys_of(rows)
     if found.images:
         folders = input_folders(job.source.input_paths, storage)
         for index, key in _with_versions(storage, job.step, shard, found, found.images, folders).items():

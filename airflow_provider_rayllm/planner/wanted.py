@@ -9,6 +9,8 @@ from airflow_provider_rayllm.checkpoint.plan import Plan, SetAside
 from airflow_provider_rayllm.planner.fingerprint import changed_adapters, differences, layout_settings
 from airflow_provider_rayllm.planner.model import ResolvedModel
 from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.spec.step import Step
+from airflow_provider_rayllm.spec.template import Template, root_of
 
 # What input_options does to a request is in the row's cells, and so in its key.
 _LAYOUT = {"input_options", "output_column", "output_format", "output_schema", "typed_output"}
@@ -32,6 +34,16 @@ class Wanted:
         """The changes under which no answer holds."""
         changes = differences(_part(stored.settings, is_layout=False), _part(self.settings, is_layout=False))
         return changes + changed_adapters(stored.adapters, self.adapters)
+
+    def former_column(self, stored: SetAside, step: Step) -> str | None:
+        """The ``input_column`` of ``stored``, if only that name differs and no prompt depends on it."""
+        former = stored.settings.get("input_column")
+        named = {root_of(name) for name in Template(step.prompt_template).names} - {"input"}
+        named.update(step.model_copy(update={"input_column": ""}).needed_columns, ["input", "url"])
+        if not former or step.row_function or named & {former, step.input_column}:
+            return None
+        as_before = Wanted(self.settings | {"input_column": former}, self.adapters)
+        return None if as_before.other_requests(stored) else str(former)
 
     def other_layout(self, stored: Plan) -> list[str]:
         """The changes for which the files are written again, with the same answers."""

@@ -319,3 +319,15 @@ def test_each_parquet_file_says_what_made_it(job):
     made_by = json.loads(pq.read_metadata(next(Path(job.output).glob("*.parquet"))).metadata[b"rayllm"])
     assert (made_by["model"], made_by["settings"]["sampling_params.temperature"]) == (job.model.path, 0.5)
     assert (made_by["revision"], len(made_by["settings"]["model"])) == (None, 64)
+
+
+@pytest.mark.parametrize(("template", "paid"), [("Q: {input} {id}", 4), ("Q: {input} {question}", 6)])
+def test_a_renamed_input_column_costs_only_the_requests_that_differ(job, template, paid):
+    job.write(3)
+    job.succeed(template=template)
+    texts = ["question 0", "question 1", "new"]
+    job.write([{"id": number, "text": text, "question": "other"} for number, text in enumerate(texts)])
+    job.succeed(template=template, input_column="text", overwrite=True)
+    expected = [template.format(input=text, id=n, question="other") for n, text in enumerate(texts)]
+    assert [row["response"] for row in job.rows()] == [f"echo: {text}" for text in expected]
+    assert len(job.model.answered()) == paid
