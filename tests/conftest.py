@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.injection import inject
+
 ROOT = Path(__file__).parents[1]
 
 pytest_plugins = [
@@ -16,10 +18,9 @@ pytest_plugins = [
     "tests.support.small_job",
 ]
 
+inject()
 # Every process that the tests start inherits these. Nothing may call a metadata or telemetry address.
 os.environ.update(
-    _RAYLLM_ENGINE_FACTORY="tests.support.fake_engine:create",
-    PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     AWS_EC2_METADATA_DISABLED="true",
     DO_NOT_TRACK="1",
     HF_HUB_OFFLINE="1",

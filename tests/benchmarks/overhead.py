@@ -30,7 +30,8 @@ from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from tests.support import jobs
-from tests.support.fake_engine import FACTORY, FakeModel
+from tests.support.fake_engine import FakeModel
+from tests.support.injection import inject
 
 TOKENIZER = BenchTokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
 WORDS = TOKENIZER.one_token_words()
@@ -173,7 +174,8 @@ def lag(folder):
 
 
 if __name__ == "__main__":
-    os.environ.update(_RAYLLM_ENGINE_FACTORY=FACTORY, PYTHONPATH=os.getcwd(), TOKENIZERS_PARALLELISM="false")
+    inject()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for name in sys.argv[1:]:
         with tempfile.TemporaryDirectory() as scratch:
             {one.__name__: one for one in (rate, function, scale, reuse, files, lag)}[name](Path(scratch))

@@ -3,14 +3,14 @@
 python -m tests.benchmarks.partitions [PARTITIONS [SECONDS_A_CALL]]
 """
 
-import os
 import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
 
-from tests.support.fake_engine import FACTORY, FakeModel
+from tests.support.fake_engine import FakeModel
+from tests.support.injection import inject
 from tests.support.jobs import run_job
 from tests.support.memory_store import Intercepted, MemoryStore, registered, write_partitions
 
@@ -30,7 +30,7 @@ class TimedStore(MemoryStore):
 
 
 def measure(partitions=1000, latency=0.02):
-    os.environ["_RAYLLM_ENGINE_FACTORY"] = FACTORY
+    inject()
     files = TimedStore()
     paths = write_partitions(files, "mem://bucket", partitions, rows=10)
     store = Intercepted(files, lambda _: time.sleep(latency))

@@ -14,6 +14,7 @@ from airflow_provider_rayllm.engines.vllm.install import NEWEST
 from airflow_provider_rayllm.planner.chat_format import OWN_FORMATS
 from tests.support.airflow_services import REPOSITORY
 from tests.support.engines import TEXT_MODEL
+from tests.support.injection import INJECTED
 
 FOLDER = REPOSITORY / ".compat" / "newest-vllm"
 
@@ -26,7 +27,7 @@ pytestmark = [
 
 def run(*arguments, cwd=REPOSITORY, before=()):
     variables = {
-        "PYTHONPATH": os.pathsep.join(map(str, [*before, FOLDER, REPOSITORY])),
+        "PYTHONPATH": os.pathsep.join(map(str, [*before, FOLDER, INJECTED, REPOSITORY])),
         "TRITON_INTERPRET": "1",
     }
     done = subprocess.run(

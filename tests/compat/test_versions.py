@@ -21,6 +21,7 @@ from playwright.sync_api import expect
 from tests.support.airflow_database import postgresql
 from tests.support.airflow_services import REPOSITORY, AirflowServices, connection_to
 from tests.support.browser import log_in
+from tests.support.injection import INJECTED
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -32,8 +33,8 @@ class Environment:
             pytest.skip("make test builds this environment")
         # Nothing of the checkout may be importable, or a file that the install lacks would go unnoticed.
         self.variables = {
-            **{name: value for name, value in os.environ.items() if name != "_RAYLLM_ENGINE_FACTORY"},
-            "PYTHONPATH": "",
+            **os.environ,
+            "PYTHONPATH": INJECTED,
             "VLLM_CACHE_ROOT": str(
                 self.bin.parent / "cache"
             ),  # two versions would evict each other's entries
@@ -110,7 +111,7 @@ def test_the_oldest_airflow_backfills_on_a_cluster_from_the_wheel_and_serves_the
 ):
     settings = {
         "PATH": oldest.variables["PATH"],
-        "PYTHONPATH": "",
+        "PYTHONPATH": INJECTED,
         "AIRFLOW_CONN_RAY": json.dumps(
             connection_to(ray_cluster) | {"extra": {"python": ray_cluster.python}}
         ),

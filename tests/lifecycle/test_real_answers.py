@@ -13,6 +13,7 @@ import pytest
 from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
 from tests.support.airflow_jobs import write_questions
 from tests.support.airflow_services import REPOSITORY, connection_to
+from tests.support.injection import INJECTED
 from tests.support.jobs import read_output
 
 pytestmark = [pytest.mark.slow, pytest.mark.engines]
@@ -64,7 +65,7 @@ def bare_cluster(tmp_path, monkeypatch):
         if "airflow" not in entry.name:
             (packages / entry.name).symlink_to(entry)
     python = str(tmp_path / "venv" / "bin" / "python")
-    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "_RAYLLM_ENGINE_FACTORY")}
+    environment = os.environ | {"PYTHONPATH": INJECTED}
     for module in ("airflow", "airflow_provider_rayllm"):
         tried = subprocess.run(
             [python, "-c", f"import {module}"], env=environment, cwd=tmp_path, capture_output=True

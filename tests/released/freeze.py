@@ -24,7 +24,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 from stored import INPUT, MODEL, OUTPUT, ROOT, write_input
 
-from tests.support.fake_engine import FACTORY, FakeModel
+from tests.support.fake_engine import FakeModel
+from tests.support.injection import inject
 from tests.support.jobs import questions, retry_job, run_job
 
 STATUS_KEYS = ("state", "rows_total", "rows_done", "rows_failed", "rows_truncated", "generated_tokens")
@@ -290,7 +291,8 @@ def pack(folder, path):
 
 
 def main(archive):
-    os.environ.update(_RAYLLM_ENGINE_FACTORY=FACTORY, HF_HUB_OFFLINE="1", RAY_USAGE_STATS_ENABLED="0")
+    inject()
+    os.environ.update(HF_HUB_OFFLINE="1", RAY_USAGE_STATS_ENABLED="0")
     with tempfile.TemporaryDirectory() as scratch:
         for name, (history, owed) in JOBS.items():
             freeze_job(Path(scratch, "jobs", name), history, owed)

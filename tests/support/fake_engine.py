@@ -18,8 +18,7 @@ from airflow_provider_rayllm.engines.protocol import (
 from airflow_provider_rayllm.errors import RowError, StorageError
 from airflow_provider_rayllm.tasks.prompt import preview_text
 
-FACTORY = "tests.support.fake_engine:create"
-BEHAVIOUR = "behaviour.fake"
+BEHAVIOUR = "behaviour.fake"  # injected/sitecustomize.py knows a fake model by this file
 CUDA_ERROR = "RuntimeError: CUDA error: an illegal memory access was encountered"
 ERRORS = {"storage error": StorageError("Cannot read the adapter."), "bug": KeyError("choices")}
 
@@ -72,10 +71,6 @@ class FakeModel:
 
     def release(self):
         (self.folder / "release.fake").touch()
-
-
-def create(setup):
-    return FakeEngine(setup) if Path(setup.settings.model, BEHAVIOUR).exists() else None
 
 
 class FakeEngine:
