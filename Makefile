@@ -21,7 +21,7 @@ endif
 # The tests start hundreds of processes, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo docs lint test test-quick test-faults test-gpu test-peers compat-environments lock
+.PHONY: help install demo docs lint test test-quick test-extended test-faults test-gpu test-peers compat-environments lock
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -45,11 +45,15 @@ lint: $(INSTALLED) $(NEWEST_VLLM) ## Run ruff, mypy against the newest vLLM, and
 
 test: lint compat-environments ## Lint, and run the tests: end to end too, and at both ends of the supported versions
 	$(BIN)/python scripts/provision.py libnuma text-model other-models seaweedfs postgresql azurite chromium docker-compose
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not extended" $(ARGS)
 
 test-quick: $(INSTALLED) ## Run the tests that start no server and no engine
 	$(BIN)/python scripts/provision.py text-model
 	$(PYTEST) -m "not slow" $(ARGS)
+
+test-extended: compat-environments ## Run the slow tests of parts that seldom change, which make test leaves out
+	$(BIN)/python scripts/provision.py libnuma text-model other-models seaweedfs postgresql docker-compose
+	$(BIN)/pytest -m extended $(ARGS)
 
 test-faults: $(INSTALLED) ## Run the full fault campaign
 	$(BIN)/python scripts/provision.py libnuma text-model seaweedfs

@@ -40,9 +40,14 @@ def pytest_collection_modifyitems(items):
         item.add_marker(
             pytest.mark.xdist_group("engines" if item.get_closest_marker("engines") else item.path.stem)
         )
-    # Once started, Airflow takes a good share of two cores, so the files that need it go last.
-    need_airflow = {item.path for item in items if "airflow" in item.fixturenames}
-    items.sort(key=lambda item: item.path in need_airflow)
+    items.sort(key=_turn)
+
+
+def _turn(item):
+    """vLLM wants both cores, so it waits for the other process to end. Airflow never rests once started."""
+    from tests.support.engines import needs_vllm
+
+    return "airflow" in item.fixturenames, needs_vllm.mark in item.getparent(pytest.Module).own_markers
 
 
 @pytest.fixture(scope="session")

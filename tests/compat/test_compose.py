@@ -20,7 +20,7 @@ def needs(*programs):
     return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
 
 
-pytestmark = [pytest.mark.slow, pytest.mark.engines, needs("docker-compose")]
+pytestmark = [pytest.mark.slow, needs("docker-compose")]
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +59,8 @@ def compose():
 
 
 @needs("weed", "initdb", "curl", "wget")
+@pytest.mark.engines
+@pytest.mark.extended
 @pytest.mark.timeout(900)
 def test_the_topology_runs_the_backfill_from_s3_to_s3(compose):
     with httpx.Client(base_url=compose.local("http://127.0.0.1:8080"), timeout=120, trust_env=False) as web:

@@ -13,14 +13,14 @@ import pytest
 from airflow_provider_rayllm.engines.vllm.install import NEWEST
 from airflow_provider_rayllm.planner.chat_format import OWN_FORMATS
 from tests.support.airflow_services import REPOSITORY
-from tests.support.engines import TEXT_MODEL
+from tests.support.engines import TEXT_MODEL, needs_vllm
 from tests.support.injection import INJECTED
 
 FOLDER = REPOSITORY / ".compat" / "newest-vllm"
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.engines,
+    needs_vllm,
     pytest.mark.skipif(not FOLDER.exists(), reason="make lint lays it out"),
 ]
 
@@ -29,6 +29,7 @@ def run(*arguments, cwd=REPOSITORY, before=()):
     variables = {
         "PYTHONPATH": os.pathsep.join(map(str, [*before, FOLDER, INJECTED, REPOSITORY])),
         "TRITON_INTERPRET": "1",
+        "VLLM_CACHE_ROOT": str(FOLDER / "cache"),  # two versions would evict each other's entries
     }
     done = subprocess.run(
         [sys.executable, "-m", *arguments],
@@ -41,18 +42,29 @@ def run(*arguments, cwd=REPOSITORY, before=()):
     return done.stdout
 
 
-def test_it_renders_parses_and_answers_as_the_workloads_expect():
-    files = [
-        "prompts/test_token_ids",
-        *(f"workloads/test_{one}" for one in ("parsers", "text_model", "encoders")),
-    ]
-    chosen = (
-        "test_parsers or tools_and_calls or sample_of or both_engines or start_alike or more_stops "
-        "or at_the_start or logprobs_agree or recipe_with_a_tool or shows_its_progress"
-    )
-    assert " passed" in run("pytest", "-q", *(f"tests/{one}.py" for one in files), "-k", chosen)
+def passes(chosen, *files):
+    return " passed" in run("pytest", "-q", *(f"tests/{one}.py" for one in files), "-k", chosen)
 
 
+def test_it_renders_and_parses_as_the_workloads_expect():
+    chosen = "test_parsers or tools_and_calls or sample_of"
+    assert passes(chosen, "prompts/test_token_ids", "workloads/test_parsers")
+
+
+@pytest.mark.engines
+def test_it_answers_as_the_workloads_expect():
+    assert passes("logprobs_agree or more_stops or at_the_start", "workloads/test_text_model")
+
+
+@pytest.mark.engines
+@pytest.mark.extended
+def test_it_scores_classifies_calls_tools_and_shows_its_progress():
+    chosen = "both_engines or start_alike or recipe_with_a_tool or shows_its_progress"
+    assert passes(chosen, "workloads/test_text_model", "workloads/test_encoders")
+
+
+@pytest.mark.engines
+@pytest.mark.extended
 def test_a_still_newer_one_answers_without_our_hooks_and_the_job_says_so(tmp_path):
     details = shutil.copytree(
         FOLDER / f"vllm-{NEWEST}.dist-info", tmp_path / "newer" / "vllm-9.0.0.dist-info"

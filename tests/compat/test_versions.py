@@ -21,7 +21,10 @@ from playwright.sync_api import expect
 from tests.support.airflow_database import postgresql
 from tests.support.airflow_services import REPOSITORY, AirflowServices, connection_to
 from tests.support.browser import log_in
+from tests.support.engines import SMALL_ENGINE
+from tests.support.fake_engine import FakeModel
 from tests.support.injection import INJECTED
+from tests.support.jobs import read_output
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -35,9 +38,8 @@ class Environment:
         self.variables = {
             **os.environ,
             "PYTHONPATH": INJECTED,
-            "VLLM_CACHE_ROOT": str(
-                self.bin.parent / "cache"
-            ),  # two versions would evict each other's entries
+            # Two versions would evict each other's entries.
+            "VLLM_CACHE_ROOT": str(self.bin.parent / "cache"),
             "PATH": f"{self.bin}{os.pathsep}{os.environ['PATH']}",
         }
 
@@ -74,12 +76,6 @@ def dags(tmp_path):
 def database():
     with postgresql() as url:
         yield url
-
-
-def assert_answered(folder, rows):
-    replies = pq.read_table(sorted(folder.rglob("*.parquet")), partitioning=None)["reply"].to_pylist()
-    assert len(replies) == rows
-    assert all(len(reply.split()) > 3 for reply in replies)
 
 
 def test_the_airflow_side_pulls_no_ray_torch_or_cuda(oldest):
@@ -123,8 +119,10 @@ def test_the_oldest_airflow_backfills_on_a_cluster_from_the_wheel_and_serves_the
     with AirflowServices(tmp_path / "airflow", settings, [dags]) as airflow:
         airflow.start()
         assert airflow.api("GET", "/version")["version"] == "3.1.0"
-        run = airflow.trigger("rayllm_backfill", end="2026-12-01", replies=tmp_path / "replies")
+        model, replies = FakeModel(tmp_path / "model", hold_on="Customer"), tmp_path / "replies"
+        run = airflow.trigger("rayllm_backfill", model=model.path, end="2026-12-01", replies=replies)
         run.task("answer").wait_for_state("deferred")
+        model.release()
         run.wait_for_success(timeout=400)
 
         assert run.task("answer").xcom()["rows_generated"] == 6
@@ -137,19 +135,7 @@ def test_the_oldest_airflow_backfills_on_a_cluster_from_the_wheel_and_serves_the
         page.goto(f"{report}&view=retry")
         page.get_by_role("button", name="Start the retry").click()
         expect(page.locator("h1")).to_have_text("succeeded 6 rows done")
-    assert_answered(tmp_path / "replies", 6)
-
-
-@pytest.mark.engines
-def test_the_oldest_ray_and_vllm_run_the_demo_dag_from_the_git_url(oldest_vllm, dags, tmp_path):
-    settings = {
-        "AIRFLOW_HOME": str(tmp_path),
-        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
-        "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "60",
-    }
-    oldest_vllm.run("airflow", "db", "migrate", cwd=tmp_path, **settings)
-    oldest_vllm.run("airflow", "dags", "test", "rayllm_demo", cwd=tmp_path, **settings)
-    assert_answered(tmp_path / "replies", 18)
+    assert [row["reply"].endswith(row["question"]) for row in read_output(replies)] == [True] * 6
 
 
 def test_the_oldest_vllm_renders_prompts_and_parses_answers(oldest_vllm):
@@ -160,7 +146,7 @@ def test_the_oldest_vllm_renders_prompts_and_parses_answers(oldest_vllm):
 
 
 @pytest.mark.engines
-def test_the_oldest_vllm_takes_dry_logprobs_and_a_json_schema(oldest_vllm, tmp_path):
+def test_the_oldest_ray_and_vllm_take_dry_logprobs_and_a_json_schema(oldest_vllm, tmp_path):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     no_dry = {"dry_multiplier": 0}
     overrides = [no_dry, {}, {**no_dry, "structured_outputs": {"json": schema}}]
@@ -175,6 +161,7 @@ def test_the_oldest_vllm_takes_dry_logprobs_and_a_json_schema(oldest_vllm, tmp_p
         "sampling_params": {"temperature": 0, "max_tokens": 24, "logprobs": 1, "dry_multiplier": 5.0},
         "sampling_column": "sampling",
         "max_failed_rows": 0,
+        "vllm_kwargs": SMALL_ENGINE,
     }
     (tmp_path / "job.yaml").write_text(json.dumps(job))
 

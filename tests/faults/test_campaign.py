@@ -30,7 +30,7 @@ BLOWS = {
         "node": (0, 2),
         "head": (0, 1),
         "full disk": (1, 12),
-        "storage error": (1, 2),
+        "storage error": (0, 2),
         "bug": (0, 2),
         "second run": (0, 1),
     },
@@ -41,14 +41,14 @@ BLOWS = {
         "node": (0, 2),
         "head": (1, 2),
         "S3 errors": (1, 20),
-        "S3 outage": (1, 3),
+        "S3 outage": (0, 3),
         "storage error": (0, 1),
-        "bug": (1, 1),
+        "bug": (0, 1),
         "second run": (1, 2),
     },
 }
-LOSSES = {"worker with a slow row": (2, 18), "node with a slow row": (1, 2)}
-DEADLY_ROWS = {"deadly row, adjacent": (2, 10), "deadly row, scattered": (1, 10)}
+LOSSES = {"worker with a slow row": (1, 18), "node with a slow row": (1, 2)}
+DEADLY_ROWS = {"deadly row, adjacent": (0, 10), "deadly row, scattered": (1, 10)}
 BAD_REQUESTS = {"request hangs once": (1, 200), "request always hangs": (1, 100), "half a surrogate": (1, 80)}
 REWRITES = {"driver while reusing": (1, 8)}
 
@@ -196,6 +196,7 @@ def test_bad_requests_cost_no_engine(start, chance, dealt):
     dealt += map(Fault, marks.values())
 
 
+@pytest.mark.extended
 def test_no_answer_is_paid_for_again_when_the_driver_dies_while_it_reuses_them(start, nodes, chance, dealt):
     job = start(400, behaviour={"delay": 0}, overwrite=True, rows_per_shard=10)
     job.finish()

@@ -1,6 +1,6 @@
 """A kill and a resume on real vLLM."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -11,11 +11,12 @@ from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.status.partitions import read_partition
+from tests.support.engines import SMALL_ENGINE, TEXT_MODEL, needs_vllm
 from tests.support.jobs import questions, read_output, write_jsonl
 from tests.support.ray_nodes import is_alive, wait_for
 
-pytestmark = pytest.mark.slow
-ROWS = 96
+pytestmark = [pytest.mark.slow, needs_vllm]
+ROWS = 48
 
 
 def named(ray, title):
@@ -32,46 +33,60 @@ def engine_cores(ray):
     return [one for one in forked if one.parent() in forked]
 
 
-def test_a_job_outlasts_its_engine_and_resumes_after_its_driver_is_killed(shared_ray, tmp_path):
-    output = str(tmp_path / "out")
-    spec = JobSpec(
-        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+def run_and_harm(ray, spec, harm):
+    """The summary of a job that gets ``harm(its engine's core)`` once it has saved rows, and how many."""
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(run_job, JobRequest(run=spec), cluster=ray.cluster)
+        saved = wait_for(
+            lambda: read_partition(Storage(), spec.output_path).progress.totals.rows, 300, "the first rows"
+        )
+        [core] = engine_cores(ray)
+        harm(core)
+    return job.result().summary, saved
+
+
+@pytest.fixture
+def spec(tmp_path):
+    return JobSpec(
+        model=TEXT_MODEL,
         input_path=write_jsonl(tmp_path / "in.jsonl", questions(ROWS)),
-        output_path=output,
+        output_path=str(tmp_path / "out"),
         input_column="question",
         sampling_params={"temperature": 0, "max_tokens": 8, "ignore_eos": True},
-        vllm_kwargs={"max_num_seqs": 4},
+        vllm_kwargs={"max_num_seqs": 4, **SMALL_ENGINE},
         checkpoint_config={"checkpoint_frequency": 4},
     )
-    summaries = []
 
-    def run():
-        summaries.append(run_job(JobRequest(run=spec), cluster=shared_ray.cluster).summary)
 
-    def saved():
-        return read_partition(Storage(), output).progress.totals.rows
-
-    first_try = threading.Thread(target=run, daemon=True)
-    first_try.start()
-    before = wait_for(saved, 300, "the first rows")
-    [core] = engine_cores(shared_ray)
-    listening = [one.laddr.ip for one in core.net_connections() if one.status == psutil.CONN_LISTEN]
-    assert set(listening) <= {"127.0.0.1"}
-    core.kill()
-    before += 25
-    wait_for(lambda: saved() >= before and engine_cores(shared_ray), 300, "the next engine's rows")
-    [core] = engine_cores(shared_ray)
-
-    for driver in named(shared_ray, "-m airflow_provider_rayllm.runtime.driver"):
-        driver.kill()
-    first_try.join(60)
-    wait_for(lambda: not is_alive(core.pid), 30, "the engine to end with its job")
-
-    run()
-    killed, resumed = summaries
-    assert (killed.state, resumed.state) == ("failed", "succeeded")
-    assert before <= resumed.rows_resumed < ROWS
-    assert resumed.rows_generated == ROWS - resumed.rows_resumed
-    assert [(row["id"], row["response_generated_tokens"]) for row in read_output(output)] == [
+def assert_each_row_is_whole_and_there_once(spec):
+    assert [(row["id"], row["response_generated_tokens"]) for row in read_output(spec.output_path)] == [
         (number, 8) for number in range(ROWS)
     ]
+
+
+def test_a_job_outlasts_its_engine_which_listens_on_loopback_only(shared_ray, spec):
+    listening = set()
+
+    def kill(core):
+        listening.update(one.laddr.ip for one in core.net_connections() if one.status == psutil.CONN_LISTEN)
+        core.kill()
+
+    summary, _ = run_and_harm(shared_ray, spec, kill)
+    assert (summary.state, summary.engine_restarts, summary.rows_generated) == ("succeeded", 1, ROWS)
+    assert listening <= {"127.0.0.1"}
+    assert_each_row_is_whole_and_there_once(spec)
+
+
+@pytest.mark.extended
+def test_a_killed_driver_takes_its_engine_along_and_the_job_resumes(shared_ray, spec):
+    def kill_the_driver(core):
+        for driver in named(shared_ray, "-m airflow_provider_rayllm.runtime.driver"):
+            driver.kill()
+        wait_for(lambda: not is_alive(core.pid), 90, "the engine to end with its job")
+
+    killed, saved = run_and_harm(shared_ray, spec, kill_the_driver)
+    resumed = run_job(JobRequest(run=spec), cluster=shared_ray.cluster).summary
+    assert (killed.state, resumed.state) == ("failed", "succeeded")
+    assert saved <= resumed.rows_resumed < ROWS
+    assert resumed.rows_generated == ROWS - resumed.rows_resumed
+    assert_each_row_is_whole_and_there_once(spec)

@@ -6,20 +6,21 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.airflow_jobs import listening_addresses
 from tests.support.airflow_services import REPOSITORY
-from tests.support.engines import needs_vllm
+from tests.support.engines import TEXT_MODEL, needs_vllm
 from tests.support.fake_engine import FakeModel
 from tests.support.jobs import questions, read_output, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.engines]
 
 
-def test_a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_failed_row(airflow, tmp_path):
+def a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_failed_row(airflow, tmp_path):
     model, replies = FakeModel(tmp_path / "model"), tmp_path / "replies"
     daily = airflow.trigger("rayllm_daily", model=model.path, replies=replies, day="2026-12-02")
     daily.wait_for_success()
@@ -45,7 +46,7 @@ def test_a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_faile
     assert set(Counter(model.answered()).values()) == {1}
 
 
-def test_the_snapshot_dag_pays_only_for_the_tickets_that_changed(airflow, tmp_path):
+def the_snapshot_dag_pays_only_for_the_tickets_that_changed(airflow, tmp_path):
     model, places = FakeModel(tmp_path / "model"), {"tickets": tmp_path / "in", "replies": tmp_path / "out"}
     counts = []
     for day, first in (("2026-12-01", 0), ("2026-12-02", 2)):
@@ -56,11 +57,11 @@ def test_the_snapshot_dag_pays_only_for_the_tickets_that_changed(airflow, tmp_pa
     assert counts == [[10, 0], [2, 8]]
 
 
-@needs_vllm
-def test_the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them(airflow, tmp_path):
+def the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them(airflow, tmp_path, model=None):
+    model = model or FakeModel(tmp_path / "model", answer="yes").path
     asked = ["URGENT: our whole shop is down and nobody can pay!", "Do you ship to Canada?"]
     write_jsonl(tmp_path / "in" / "a.jsonl", [{"question": question} for question in asked])
-    run = airflow.trigger("rayllm_triage", tickets=tmp_path / "in", replies=tmp_path / "out")
+    run = airflow.trigger("rayllm_triage", model=model, tickets=tmp_path / "in", replies=tmp_path / "out")
     run.wait_for_success()
     summary, sorted_rows = run.task("reply").xcom(), read_output(tmp_path / "out" / "sorted")
     assert (summary["engines_reused"], summary["rows_failed"]) == (1, 0)
@@ -69,6 +70,31 @@ def test_the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_the
     assert [row["question"] for row in replies] == urgent
     assert urgent[0] == asked[0]
     assert all(row["reply"]["text"] and 1 <= row["reply"]["drafts"] <= 3 for row in replies)
+
+
+CASES = [
+    a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_failed_row,
+    the_snapshot_dag_pays_only_for_the_tickets_that_changed,
+    the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them,
+]
+
+
+@pytest.fixture(scope="module")
+def outcomes(airflow, tmp_path_factory):
+    """The cases mostly wait for Airflow, so they run at once."""
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        yield {case: pool.submit(case, airflow, tmp_path_factory.mktemp("case")) for case in CASES}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_on_the_fake_engine(case, outcomes):
+    outcomes[case].result()
+
+
+@needs_vllm
+@pytest.mark.extended
+def test_the_triage_dag_on_real_vllm(airflow, tmp_path):
+    the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them(airflow, tmp_path, TEXT_MODEL)
 
 
 @pytest.fixture(scope="module")

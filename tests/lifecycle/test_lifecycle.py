@@ -27,6 +27,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.engines]
 
 CASES = {}
 CASES_AT_ONCE = 6  # with more on two cores, a Ray that is starting can give up
+# It starts Ray twice. The short fault campaign restarts a head too.
+EXTENDED = {"after_a_head_restart_the_job_is_submitted_again_and_resumes"}
 BUSY_STATE = {"waiting": "running", "deferred": "deferred"}
 
 
@@ -243,7 +245,9 @@ def outcomes(request, airflow, shared_ray, seaweed_endpoint, tmp_path_factory):
         }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.extended) if name in EXTENDED else name for name in CASES]
+)
 def test_task(name, outcomes):
     outcomes[name].result()
 

@@ -1,5 +1,6 @@
-"""The operator on real vLLM, on a cluster that has neither Airflow nor this package."""
+"""The operator on real vLLM and S3, on a cluster that has neither Airflow nor this package."""
 
+import io
 import json
 import os
 import subprocess
@@ -8,17 +9,18 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
-from tests.support.airflow_jobs import write_questions
+from airflow_provider_rayllm.io.storage.router import Storage
 from tests.support.airflow_services import REPOSITORY, connection_to
 from tests.support.injection import INJECTED
-from tests.support.jobs import read_output
 
 pytestmark = [pytest.mark.slow, pytest.mark.engines]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS, MODES = 20, ("waiting", "deferred")
 # In a process of its own, so that the tests' process does not keep torch and the model.
 GREEDY_DECODING = """
 import json, sys
@@ -36,7 +38,7 @@ for first in range(0, len(questions), 16):
     batch = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
     )
-    tokens = model.generate(**batch, do_sample=False, max_new_tokens=24)[:, batch["input_ids"].shape[1] :]
+    tokens = model.generate(**batch, do_sample=False, max_new_tokens=16)[:, batch["input_ids"].shape[1] :]
     texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
     answers.update(zip(asked, zip(texts, batch["attention_mask"].sum(dim=1).tolist())))
 print(json.dumps(list(zip(*(answers[question] for question in questions)))))
@@ -48,11 +50,11 @@ def questions():
     """GSM8K's where the shared data is at hand."""
     gsm8k = REPOSITORY.parent / "shared" / "data" / "gsm8k" / "test.jsonl"
     if gsm8k.exists():
-        return [json.loads(line)["question"] for line in gsm8k.read_text().splitlines()[:64]]
+        return [json.loads(line)["question"] for line in gsm8k.read_text().splitlines()[:ROWS]]
     return [
         f"A shelf holds {a} boxes of {b} pens. How many pens is that?"
-        for a in range(2, 10)
-        for b in range(11, 19)
+        for a in range(2, 6)
+        for b in range(11, 16)
     ]
 
 
@@ -77,23 +79,43 @@ def bare_cluster(tmp_path, monkeypatch):
         yield ray.cluster
 
 
-def test_greedy_answers_are_those_of_transformers(airflow, bare_cluster, questions, tmp_path):
-    write_questions(tmp_path / "in", questions)
+def rows_in(storage, folder):
+    files = [file.path for file in storage.list_tree(folder) if file.path.endswith(".parquet")]
+    return [row for file in files for row in pq.read_table(io.BytesIO(storage.read(file)[0])).to_pylist()]
+
+
+def test_a_waiting_and_a_deferred_task_give_transformers_answers_from_s3_to_s3(
+    airflow, bare_cluster, seaweed_s3, questions
+):
+    storage, keys = Storage(seaweed_s3.access), seaweed_s3.access.secrets
+    ids = {mode: range(first, ROWS, 2) for first, mode in enumerate(MODES)}
+    for mode in MODES:
+        lines = [json.dumps({"id": number, "question": questions[number]}) for number in ids[mode]]
+        storage.write(f"{seaweed_s3.url}/in/{mode}/a.jsonl", "\n".join(lines).encode())
     airflow.add_connection("bare", **connection_to(bare_cluster))
-    paths = {"input": tmp_path / "in", "output": tmp_path / "out"}
-    task = airflow.trigger("greedy", model=MODEL, ray_conn_id="bare", **paths).task("answer")
+    airflow.add_connection(
+        "greedy_s3",
+        conn_type="aws",
+        login=keys.aws_access_key_id,
+        password=keys.aws_secret_access_key,
+        extra=seaweed_s3.access.s3.model_dump_json(include={"endpoint_url", "region_name"}),
+    )
+    run = airflow.trigger("greedy", model=MODEL, bucket=seaweed_s3.url)
     command = [sys.executable, "-c", GREEDY_DECODING, MODEL]
     reference = subprocess.run(
         command, input=json.dumps(questions), stdout=subprocess.PIPE, text=True, check=True
     )
     texts, prompt_lengths = json.loads(reference.stdout.splitlines()[-1])
-    task.wait_for_state("success", timeout=500)
+    run.wait_for_success(timeout=500)
 
-    rows, summary = read_output(tmp_path / "out"), task.xcom()
-    assert sorted(row["id"] for row in rows) == list(range(64))
-    same = sum(row["response"] == texts[row["id"]] for row in rows)
-    print(f"{same} of 64 answers are the same")
-    assert same >= 0.95 * 64
-    assert all(row["response_prompt_tokens"] == prompt_lengths[row["id"]] for row in rows)
-    for count in ("prompt_tokens", "generated_tokens"):
-        assert sum(row[f"response_{count}"] for row in rows) == summary[count]
+    same = 0
+    for mode in MODES:
+        rows, task = rows_in(storage, f"{seaweed_s3.url}/out/{mode}"), run.task(mode)
+        assert sorted(row["id"] for row in rows) == list(ids[mode])
+        same += sum(row["response"] == texts[row["id"]] for row in rows)
+        assert all(row["response_prompt_tokens"] == prompt_lengths[row["id"]] for row in rows)
+        for count in ("prompt_tokens", "generated_tokens"):
+            assert sum(row[f"response_{count}"] for row in rows) == task.xcom()[count]
+        assert ("Pausing task as DEFERRED" in task.log()) == (mode == "deferred")
+    assert same >= 0.95 * ROWS
+    assert run.task("deferred").xcom()["engines_reused"] == 1

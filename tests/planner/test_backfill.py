@@ -170,6 +170,7 @@ def test_the_summary_stays_small_at_5000_failed_shards():
     assert len(json.dumps(summary.model_dump(), allow_nan=False)) < 4000
 
 
+@pytest.mark.slow
 def test_partitions_that_wait_their_turn_in_a_retry_keep_their_heartbeat(days, mocker):
     for day in DAYS[:2]:  # their settings differ, so the retry answers one after the other
         days.fail(

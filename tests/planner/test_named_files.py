@@ -47,6 +47,7 @@ def file(request, job, monkeypatch):
     return file
 
 
+@pytest.mark.slow
 def test_other_content_is_another_setting(job, file):
     job.succeed(**file.settings)
     file.write("Dry. ", harmless="new")
@@ -58,6 +59,7 @@ def test_other_content_is_another_setting(job, file):
     assert job.succeed(**file.settings, overwrite=True).rows_generated == 3
 
 
+@pytest.mark.slow
 def test_an_output_without_the_marks_is_resumed_and_reused(job, file, monkeypatch):
     with monkeypatch.context() as as_released:
         as_released.setattr(model, "helper_marks", lambda *_: {})
@@ -68,6 +70,7 @@ def test_an_output_without_the_marks_is_resumed_and_reused(job, file, monkeypatc
     assert job.succeed(**file.settings, output_path=job.folder / "b", reuse_from=job.output).rows_reused == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["site-packages", "target"])
 def test_an_installed_package_is_no_setting(job, monkeypatch, folder):
     job.write(2)

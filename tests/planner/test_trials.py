@@ -218,6 +218,7 @@ def test_the_ceiling_names_earlier_tries_and_counts_no_wait_of_warm_engines():
     assert "That includes 1 earlier try of this task run." in text
 
 
+@pytest.mark.slow
 def test_max_gpu_hours_counts_over_the_tries_of_a_task_run_and_resumes_when_raised(job, mocker):
     def run(seconds, task_run="monday"):
         spec = JobSpec.parse(job.settings(gpus_per_worker=1, max_gpu_hours=seconds / 3600))

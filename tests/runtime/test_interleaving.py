@@ -28,6 +28,7 @@ def documents_in_turn(prompts):
     return [name for name, _ in itertools.groupby(prompt.split("<")[1].split(">")[0] for prompt in prompts)]
 
 
+@pytest.mark.slow
 def test_each_document_is_sent_once_by_partition_and_the_output_keeps_its_order(job, mocker):
     texts = spread(job, folder="dt=1/") + spread(job, folder="dt=2/")
     job.model.configure(answer="yes", delay=0.06)
@@ -39,6 +40,7 @@ def test_each_document_is_sent_once_by_partition_and_the_output_keeps_its_order(
     assert loads.call_count == 2 * 16, "once for the driver, and once for the worker"
 
 
+@pytest.mark.slow
 def test_a_stopped_job_resumes_with_each_row_answered_once(job):
     texts = spread(job)
     job.model.configure(hold_on="<7>")

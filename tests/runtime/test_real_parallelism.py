@@ -1,13 +1,14 @@
-"""Real vLLM with two ranks, on the CPU."""
+"""Real vLLM with several ranks, on the CPU."""
 
 import pytest
 
 from airflow_provider_rayllm.client.cluster.run import run_job
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
+from tests.support.engines import SMALL_ENGINE, needs_vllm
 from tests.support.jobs import read_output, write_jsonl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_vllm]
 PROMPTS = ["The capital of France is", "One, two, three,"]
 
 
@@ -29,10 +30,7 @@ def model(tmp_path_factory):
     return str(folder), [tokenizer.decode(ids) for ids in outputs]
 
 
-@pytest.mark.parametrize(
-    ("kind", "pool"), [("tensor_parallel_size", "threads"), ("pipeline_parallel_size", "actors")]
-)
-def test_two_ranks_give_the_answers_of_transformers(model, ray_cluster, tmp_path, kind, pool):
+def test_two_stages_of_two_ranks_give_the_answers_of_transformers(model, ray_cluster, tmp_path):
     spec = JobSpec(
         model=model[0],
         input_path=write_jsonl(tmp_path / "in.jsonl", [{"text": prompt} for prompt in PROMPTS]),
@@ -40,8 +38,8 @@ def test_two_ranks_give_the_answers_of_transformers(model, ray_cluster, tmp_path
         input_column="text",
         prompt_config={"type": "raw"},
         sampling_params={"temperature": 0, "max_tokens": 8},
-        vllm_kwargs={kind: 2},
-        tokenizer_config={"pool": pool},
+        vllm_kwargs={"tensor_parallel_size": 2, "pipeline_parallel_size": 2, **SMALL_ENGINE},
+        tokenizer_config={"pool": "actors"},
     )
     summary = run_job(JobRequest(run=spec), cluster=ray_cluster, on_line=print).summary
     assert summary.state == "succeeded", summary.error

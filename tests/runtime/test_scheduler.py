@@ -141,6 +141,7 @@ def simulate(rows, failure_at, slots=1, window=20):
     raise AssertionError("it never ends")
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.sets(st.integers(0, 299), min_size=1, max_size=20), st.sampled_from([8, 20, 160]))
 def test_exactly_the_rows_that_kill_engines_are_found_at_two_starts_each(bad, window):

@@ -35,6 +35,8 @@ POOLING_OF_VERSION_6 = {
     ],
     "1_Pooling/config.json": {"embedding_dimension": 384, "pooling_mode": "mean", "include_prompt": True},
 }
+# A start fills the cache with zeros, and tries a step of the largest size.
+SMALL_ENGINE = {"max_model_len": 256, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**27}
 WORKLOAD_DOCS = Path(__file__).parents[2] / "docs" / "workloads"
 
 ON_A_GPU = not is_cpu_build() and gpu_bytes() is not None

@@ -177,6 +177,7 @@ def endpoint_job(job, running, questions, settings=None, **endpoint):
     )
 
 
+@pytest.mark.slow
 def test_the_last_request_never_returns_and_is_an_error_row_without_a_stall(job):
     with server(lambda prompt: time.sleep(0.6) if prompt == "b" else None) as running:
         summary = endpoint_job(job, running, "ab", {"timeouts": {"stall": 0.1}}, request_timeout=0.4)

@@ -127,6 +127,7 @@ def test_too_many_columns_are_refused(tmp_path):
         read(path)
 
 
+@pytest.mark.slow
 def test_an_array_of_empty_records_is_refused_at_its_start(tmp_path):
     path, storage = write(tmp_path / "a.json", "[" + "{}," * 2_000_000 + "{}]"), CountingStorage()
     with pytest.raises(InputError, match="no field in its first 100,000 records"):

@@ -45,6 +45,7 @@ def saved_and_read(path, text, encoding, codec):
     return read(path, "prompt")
 
 
+@pytest.mark.slow
 @seeded
 @given(
     TEXTS, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), ENCODINGS, CODECS

@@ -154,6 +154,7 @@ def test_a_job_without_keep_warm_takes_an_engine_and_ends_it(cluster, run):
     assert (last.engines_reused, last.idle_gpu_seconds, cluster.holder) == (1, 0, None)
 
 
+@pytest.mark.slow
 def test_no_secret_or_answer_stays_with_the_engine(run, job):
     greedy = {"sampling_params": {"temperature": 0}}
     run(Access(secrets=Secrets(aws_secret_access_key="first job's")), **greedy)

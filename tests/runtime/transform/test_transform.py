@@ -107,6 +107,7 @@ def test_a_rerun_after_a_crash_generates_only_the_missing_rows(ray, model, tmp_p
     assert (model.starts(), len(model.answered()), chunks(tmp_path / "saved")) == (2, 40, [])
 
 
+@pytest.mark.extended
 def test_a_slow_row_does_not_drain_the_engine_and_leaving_early_keeps_the_checkpoint(ray, model, tmp_path):
     # Any faster, and two cores cannot move the blocks as fast as the engine answers them.
     model.configure(delay=0.5, slow_on="slow", slow_delay=60, max_sequences=32)
@@ -133,6 +134,7 @@ def test_a_row_that_kills_the_process_becomes_an_error_row(ray, model):
     assert model.starts() <= 8
 
 
+@pytest.mark.extended
 def test_each_worker_reserves_its_ranks_once_and_those_that_fit_share_the_work(ray, model):
     engine = vLLMEngineConfig(
         model.path, vllm_kwargs={"num_workers": 3, "tensor_parallel_size": 2, "max_num_seqs": 32}
