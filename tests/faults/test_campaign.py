@@ -44,11 +44,11 @@ BLOWS = {
         "S3 outage": (0, 3),
         "storage error": (0, 1),
         "bug": (0, 1),
-        "second run": (1, 2),
+        "second run": (0, 2),
     },
 }
 LOSSES = {"worker with a slow row": (1, 18), "node with a slow row": (1, 2)}
-DEADLY_ROWS = {"deadly row, adjacent": (0, 10), "deadly row, scattered": (1, 10)}
+DEADLY_ROWS = {"deadly row, adjacent": (2, 10), "deadly row, scattered": (1, 10)}
 BAD_REQUESTS = {"request hangs once": (1, 200), "request always hangs": (1, 100), "half a surrogate": (1, 80)}
 REWRITES = {"driver while reusing": (1, 8)}
 
@@ -158,6 +158,7 @@ def test_losses_do_not_end_a_job_that_saves_rows_nor_blame_a_slow_row(start, cha
     dealt += job.faults
 
 
+@pytest.mark.extended
 def test_exactly_the_rows_that_kill_engines_become_error_rows(start, chance, dealt):
     kinds = sorted(deck(DEADLY_ROWS, chance))
     adjacent, rows = kinds.count("deadly row, adjacent"), 200 + 30 * len(kinds)
@@ -175,6 +176,7 @@ def test_exactly_the_rows_that_kill_engines_become_error_rows(start, chance, dea
     dealt += job.faults
 
 
+@pytest.mark.extended
 def test_bad_requests_cost_no_engine(start, chance, dealt):
     # Far enough apart that they never fill an engine, and followed by rows that flow while they are noticed.
     marks = {20 * index: kind for index, kind in enumerate(deck(BAD_REQUESTS, chance))}

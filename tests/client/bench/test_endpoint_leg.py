@@ -21,6 +21,7 @@ def reply(request):
 
 @pytest.mark.slow
 @pytest.mark.engines
+@pytest.mark.extended
 def test_the_product_is_measured_on_its_private_ray_with_its_whole_summary(word_tokenizer, tmp_path, capsys):
     with serve(reply) as server:
         work = ["long-tail", "--prompts=40", f"--tokenizer={word_tokenizer}", f"--results={tmp_path}"]

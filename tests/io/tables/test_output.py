@@ -246,7 +246,10 @@ def test_a_delta_table_needs_a_folder_of_its_own(job):
         assert cause in job.fail(output_table={"format": "delta", "path": folder}).error
 
 
-def test_from_table_to_table_on_real_ray_and_s3(job, ray_cluster, seaweed_s3):
+@pytest.mark.parametrize(
+    "on_ray", [False, pytest.param(True, marks=[pytest.mark.engines, pytest.mark.extended])]
+)
+def test_from_table_to_table_on_real_s3(job, seaweed_s3, on_ray, request):
     storage, access = Storage(seaweed_s3.access), seaweed_s3.access
     keys = {"s3.access-key-id": KEY_ID, "s3.secret-access-key": SECRET}
     own = {
@@ -259,11 +262,13 @@ def test_from_table_to_table_on_real_ray_and_s3(job, ray_cluster, seaweed_s3):
     )
     first.append(tickets([0, 1, 2], dt="a"), ["dt"])
     first.delete("id = 1")
-    spec = JobSpec.parse(
-        job.settings(**first.as_input, output_path=f"{seaweed_s3.url}/out", output_table=second.as_output)
-    )
-    request = JobRequest(run=spec, s3=access.s3, use_instance_metadata=False)
-    summary = run_job(request, cluster=ray_cluster, secrets=access.secrets, on_line=print).summary
+    settings = {**first.as_input, "output_path": f"{seaweed_s3.url}/out", "output_table": second.as_output}
+    if on_ray:
+        spec, cluster = JobSpec.parse(job.settings(**settings)), request.getfixturevalue("ray_cluster")
+        asked = JobRequest(run=spec, s3=access.s3, use_instance_metadata=False)
+        summary = run_job(asked, cluster=cluster, secrets=access.secrets, on_line=print).summary
+    else:
+        summary = job.run(access=access, **settings)
     assert (summary.error, answers(second)) == (None, echoes("a", [0, 2]))
 
     settings = {"output_path": f"{seaweed_s3.url}/more", "output_column": "more", "access": access}

@@ -60,7 +60,9 @@ def test_tp_within_a_node_reserves_exactly_its_gpus_on_the_asked_accelerator(run
     ]
 
 
-@pytest.mark.parametrize(("tp", "pp", "warned"), [(2, 2, False), (4, 1, True)])
+@pytest.mark.parametrize(
+    ("tp", "pp", "warned"), [pytest.param(2, 2, False, marks=pytest.mark.extended), (4, 1, True)]
+)
 def test_a_worker_across_nodes_has_one_gpu_in_each_bundle_and_tp_across_them_is_warned_of(
     run, tp, pp, warned
 ):
@@ -79,6 +81,7 @@ def test_a_warm_engine_across_nodes_is_taken_whole(run, tmp_path):
     assert "constructor arguments" not in log
 
 
+@pytest.mark.extended
 def test_strict_spread_puts_each_bundle_on_its_own_node(run):
     _, [start], _ = run(
         pp=2, placement_group_config={"bundles": [{"GPU": 1}] * 2, "strategy": "STRICT_SPREAD"}
@@ -86,6 +89,7 @@ def test_strict_spread_puts_each_bundle_on_its_own_node(run):
     assert len(set(start["group"]["bundles_to_node_id"].values())) == 2
 
 
+@pytest.mark.extended
 def test_two_halves_share_one_gpu(run, job):
     job.model.configure(delay=0.1, max_sequences=4)
     _, starts, _ = run(rows=200, gpus_per_worker="0.5", num_workers=2, accelerator_type="A10G")

@@ -103,13 +103,17 @@ def test_the_engine_of_a_killed_job_drops_its_requests_and_stays_until_it_is_sto
     wait_for(lambda: not is_alive(newest_engine(model)), 20, "the engine's end")
 
 
-def test_a_stalled_engine_is_replaced_and_an_idle_one_gives_way_and_ends_by_itself(ray, run, model, tmp_path):
+@pytest.mark.extended
+def test_a_stalled_engine_is_replaced(run, model):
     run()
     os.kill(stalled := newest_engine(model), signal.SIGSTOP)
     summary, _ = run()
     assert (summary.state, summary.engines_reused, summary.engine_restarts) == ("succeeded", 0, 0)
     assert not is_alive(stalled)
 
+
+def test_an_idle_engine_gives_way_and_ends_by_itself(ray, run, model, tmp_path):
+    run()
     other = FakeModel(tmp_path / "other")
     assert run(model=other.path, keep_warm=2)[0].state == "succeeded"
     assert not is_alive(newest_engine(model))

@@ -69,14 +69,18 @@ def eventually(condition):
 
 def test_chained_transforms_are_lazy_run_on_two_cpus_and_clean_up_after_the_write(ray, model, tmp_path):
     processor = VLLMBatchInferencer(model.path, checkpoint_config=CheckpointConfig(str(tmp_path / "saved")))
-    source = table(ray, [*questions(30), {"id": 30, "question": None}])
-    first = processor.transform(source, "question", "draft", sampling_params={"logprobs": 1})
+    asked = [*questions(30), {"id": 30, "question": None}]
+    source = table(ray, [{**row, "input": "to", "order": {"product": "lamp"}} for row in asked])
+    template = "{question} {input} {order.product}"  # a column named input, and a field
+    first = processor.transform(
+        source, "question", "draft", template=template, sampling_params={"logprobs": 1}
+    )
     second = processor.transform(first, "draft", "vector", task="embed")
     assert (model.starts(), source.context.custom_execution_callback_classes) == (0, [])
     second.write_parquet(str(tmp_path / "out"))
     *rows, bad = sorted(read_output(tmp_path / "out"), key=lambda row: row["id"])
-    assert [row["draft"] for row in rows] == [f"echo: question {number}" for number in range(30)]
-    assert rows[0]["vector"] == [16, 0.5, -1]
+    assert [row["draft"] for row in rows] == [f"echo: question {number} to lamp" for number in range(30)]
+    assert rows[0]["vector"] == [24, 0.5, -1]
     assert rows[0]["draft_logprobs"][0][0]["token"] == "echo:"
     assert (bad["draft_error"], bad["vector"]) == ("The column 'question' is null.", None)
     assert pa.parquet.read_table(tmp_path / "out").schema.field("vector").type.list_size == 3
@@ -183,6 +187,7 @@ def test_documents_come_together_across_blocks_on_an_engine_that_stays_for_the_n
     eventually(lambda: nothing_is_held(ray))
 
 
+@pytest.mark.extended
 def test_a_worker_that_cannot_fit_fails_with_what_was_asked(ray, model):
     answers = VLLMBatchInferencer(model.path, timeouts={"resources": 1}).transform(
         table(ray, questions(2)), "question", accelerator_type="L40S"
@@ -227,16 +232,6 @@ def is_our_engine(process, cluster):
         return process.info["name"].startswith("VLLM::") and process.cwd() == str(cluster.folder)
     except psutil.Error:
         return False
-
-
-def test_a_template_reads_fields_and_a_column_named_input(ray, model):
-    rows = [{"instruction": "Say", "input": word, "order": {"product": "lamp"}} for word in ("hi", "bye")]
-    template = "{instruction} {input} to the {order.product}"
-    answered = VLLMBatchInferencer(model.path).transform(table(ray, rows), "instruction", template=template)
-    assert sorted(row["response"] for row in answered.take_all()) == [
-        "echo: Say bye to the lamp",
-        "echo: Say hi to the lamp",
-    ]
 
 
 def test_a_row_function_runs_with_its_runtime_env(ray, model, tmp_path):
