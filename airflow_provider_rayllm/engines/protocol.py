@@ -225,7 +225,7 @@ class EncoderModel:
 
 @dataclass(frozen=True)
 class EngineSetup:
-    """All that an engine is made from. `pool.matching` says which jobs can share one."""
+    """All that an engine is made from. `runtime.pool.matching` says which jobs can share one."""
 
     settings: EngineSettings
     access: Access
