@@ -24,6 +24,8 @@ Selection.model_rebuild()
 
 PROMPT_RULES = 2
 """Stored with the answers. Those under lower rules were made for other prompts, and are never reused."""
+VALUE_RULES = 2
+"""Under lower rules, some filters took other rows, and some placeholders gave other text."""
 
 
 class Split(BaseModel, extra="allow"):
@@ -71,6 +73,7 @@ class PlannedFile(BaseModel):
     """An earlier run has found it missing, and kept its answers."""
     prompt_rules: int = 1
     """The rules by which its first rows became prompts."""
+    value_rules: int = 1
 
     @property
     def is_reusable(self) -> bool:
