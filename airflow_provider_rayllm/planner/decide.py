@@ -12,13 +12,23 @@ from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import (
     OutputState,
 )
-from airflow_provider_rayllm.checkpoint.plan import PROMPT_RULES, Plan, PlannedFile, SetAside, Shard, Split
+from airflow_provider_rayllm.checkpoint.plan import (
+    PROMPT_RULES,
+    VALUE_RULES,
+    Plan,
+    PlannedFile,
+    SetAside,
+    Shard,
+    Split,
+)
 from airflow_provider_rayllm.errors import ErrorCode, StaleOutputError
 from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartition, Scan, Source
 from airflow_provider_rayllm.planner.fingerprint import differences
 from airflow_provider_rayllm.planner.survey import Survey
+from airflow_provider_rayllm.planner.value_rules import mended_rule, why_outdated
 from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.spec.step import Step
 
 _MAX_SHOWN = 12
 
@@ -27,6 +37,7 @@ _MAX_SHOWN = 12
 class Decision:
     survey: Survey
     found: OutputState
+    step: Step
     kept: list[PlannedFile] = field(default_factory=list)
     new: list[InputFile] = field(default_factory=list)
     replaces: bool = False
@@ -116,6 +127,8 @@ class Decision:
         common = digest(plan.settings, plan.input_schema, plan.answer_schema, plan.partition_values, salt)
         if selection := plan.selection.selection:
             common = digest(common, selection)
+        if mended_rule(plan, self.step):
+            common = digest(common, VALUE_RULES)
         plan.files = list(self.kept)
         for file in self.new:
             scan, fingerprint = scans[file.info.path]
@@ -137,6 +150,7 @@ class Decision:
                     dialect=source.signed(scan.dialect),
                     shards=shards,
                     prompt_rules=PROMPT_RULES,
+                    value_rules=VALUE_RULES,
                 )
             )
         return plan
@@ -149,8 +163,9 @@ class Decision:
 def decide(survey: Survey, job: Job, wanted: Wanted, follows_the_input: bool = True) -> Decision:
     """Raises `StaleOutputError` where other requests would replace stored answers."""
     if survey.found.plan and not follows_the_input:
-        return Decision(survey, survey.found, kept=survey.found.plan.files)
-    decision = Decision(survey, survey.found, new=survey.partition.files)
+        _refuse_outdated_files(job, survey.found.plan, survey.found.layout.folder)
+        return Decision(survey, survey.found, job.step, kept=survey.found.plan.files)
+    decision = Decision(survey, survey.found, job.step, new=survey.partition.files)
     _go_back_if_needed(job, wanted, decision)
     found, plan = decision.found, decision.found.plan
     known = {file.name for file in plan.files} if plan else set()
@@ -177,6 +192,12 @@ def decide(survey: Survey, job: Job, wanted: Wanted, follows_the_input: bool = T
     else:
         _follow(job, wanted, decision, plan)
     return decision
+
+
+def _refuse_outdated_files(job: Job, plan: Plan, folder: str) -> None:
+    for why in filter(None, (why_outdated(file, plan, job.step) for file in plan.files if not file.is_gone)):
+        text = f"{why}. Run the job itself again, which pays only for new requests."
+        raise StaleOutputError(text, code="input_changed", folder=folder)
 
 
 def _go_back_if_needed(job: Job, wanted: Wanted, decision: Decision) -> None:
@@ -229,6 +250,8 @@ def _keep_unchanged_files(job: Job, decision: Decision, plan: Plan) -> None:
             decision.reasons.append(
                 f"{info.path} is back, and had left the input before all of it was answered"
             )
+        elif why := why_outdated(file, plan, job.step):
+            decision.reasons.append(why)
         elif info.version == file.version or decision.survey.contents[file.name] == file.fingerprint:
             decision.kept.append(
                 file.model_copy(update={"path": info.path, "version": info.version, "is_gone": False})

@@ -18,6 +18,7 @@ from airflow_provider_rayllm.io.sources.locations import folder_above, without_g
 from airflow_provider_rayllm.io.storage.router import in_batches
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.inputs import require_unchanged
+from airflow_provider_rayllm.planner.value_rules import why_outdated
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 
@@ -62,6 +63,8 @@ class FileShard:
     def read(self, storage: Store, step: Step, also: Sequence[str] = ()) -> ShardRows:
         """The cells are those that requests are made from, and those of ``also``."""
         plan, file, split, chosen = self.plan, self.file, self.planned.slice, self.plan.selection
+        if why := why_outdated(file, plan, step):  # its stored answers are to other rows or prompts
+            raise InputError(f"{why}.", code="input_changed")
         known = with_partition_columns(decode_schema(plan.input_schema), plan.partition_values, "")
         available = step.columns_for_requests(known.names, plan.partition_values)
         builder = PromptBuilder(step, decode_schema(plan.answer_schema).names, available, self.input_folder)

@@ -1,11 +1,15 @@
-"""Prompt templates: ``{name}`` is a column, ``{name.field}`` a part of one, and all else is text."""
+"""Prompt templates: ``{name}`` is a column, ``{name.field}`` or ``{name[0]}`` a part, and the rest text."""
 
 import re
 from collections.abc import Callable, Collection
 
 # A name starts with a letter, so a JSON example such as {"a": 1} needs no escaping.
 NAME = r"[^\W\d](?:[\w \-]*\w)?"
-_PLACEHOLDER = re.compile(rf"(?P<escape>\\)?(?<!\{{)\{{(?P<name>{NAME}(?:\.(?!__){NAME})*)\}}")
+_ITEM = re.compile(rf"""\.\d+|\[(?:-?\d+|{NAME}|"{NAME}"|'{NAME}')\]""")
+_STEP = re.compile(r"[.\[]?[^.\[]+")
+_PLACEHOLDER = re.compile(
+    rf"(?P<escape>\\)?(?<!\{{)\{{(?P<name>{NAME}(?:\.(?!__){NAME}|{_ITEM.pattern})*)\}}"
+)
 
 
 class Template:
@@ -29,6 +33,27 @@ class Template:
 
         return _PLACEHOLDER.sub(fill, self.text)
 
+    def fills_items(self, variables: Collection[str], takes_columns: bool) -> bool:
+        """Whether an item, which was text to release 7d99990, changes the prompt whatever the row."""
+        return any(
+            names_an_item(match["name"])
+            and (root_of(match["name"]) in variables or (takes_columns and match["escape"]))
+            for match in _PLACEHOLDER.finditer(self.text)
+        )
+
 
 def root_of(name: str) -> str:
-    return name.partition(".")[0]
+    return name.partition(".")[0].partition("[")[0]
+
+
+def names_an_item(name: str) -> bool:
+    return bool(_ITEM.search(name))
+
+
+def paths_of(name: str) -> list[tuple[str, ...]]:
+    """Each way to read it as a column and the steps within that, with the longest column first."""
+    steps = _STEP.findall(name)
+    return [
+        ("".join(steps[:length]), *(step.strip(".[]\"'") for step in steps[length:]))
+        for length in range(len(steps), 0, -1)
+    ]

@@ -4,15 +4,18 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
 from airflow_provider_rayllm.errors import ConfigError, RowError, did_you_mean
 from airflow_provider_rayllm.io.columns import find_column
+from airflow_provider_rayllm.io.storage.values import is_list, plain_numbers
 from airflow_provider_rayllm.spec.step import Step
-from airflow_provider_rayllm.spec.template import Template, root_of
+from airflow_provider_rayllm.spec.template import Template, names_an_item, paths_of, root_of
 
+_INDEX = re.compile(r"-?\d+")
 _DOUBLE_BRACES = re.compile(r"\{\{-?\s*(?P<name>[^\W\d][\w. \-]*\w|[^\W\d])[^{}]*\}\}")
 _AIRFLOWS_NAMES = re.compile(
     r"(params|var|conn|ti|task|task_instance|dag|dag_run|run_id|macros|logical_date|execution_date|map_index"
@@ -57,18 +60,11 @@ class Placeholders:
 
     def _path_of(self, name: str) -> tuple[str, ...] | None:
         """The longest start that is a column counts, since a flattened table has dots in its names."""
-        steps = name.split(".")
-        if steps[0] == "input":
-            return (
-                (self.reads_column_named_input and self._other_input) or self._spec.input_column,
-                *steps[1:],
-            )
-        if len(steps) == 1:
-            return (name,)
-        for length in range(len(steps), 0, -1):
-            if find_column(column := ".".join(steps[:length]), self._available):
-                return (column, *steps[length:])
-        return None
+        paths = paths_of(name)
+        root, *fields = paths[-1]
+        if root == "input":
+            return ((self.reads_column_named_input and self._other_input) or self._spec.input_column, *fields)
+        return next((path for path in paths if not fields or find_column(path[0], self._available)), None)
 
     @property
     def columns(self) -> list[str]:
@@ -76,7 +72,7 @@ class Placeholders:
         needed = self._spec.needed_columns
         if self._spec.row_function:
             return list(dict.fromkeys([*self._available, *needed]))
-        others = (path[0] for name, path in self.paths.items() if "." in name or name == "input")
+        others = (path[0] for name, path in self.paths.items() if name != root_of(name) or name == "input")
         return list(dict.fromkeys([*needed, *others]))
 
     @property
@@ -87,6 +83,9 @@ class Placeholders:
         for name, (column, *fields) in self.paths.items():
             kind = schema.field(real).type if (real := find_column(column, schema.names)) else pa.null()
             for field in fields:
+                if is_list(kind) and _INDEX.fullmatch(field):
+                    kind = kind.value_type
+                    continue
                 if not pa.types.is_struct(kind):
                     break  # a map and JSON text show their fields only row by row
                 if field not in (known := [one.name for one in kind]):
@@ -95,6 +94,24 @@ class Placeholders:
                         + did_you_mean(field, known)
                     )
                 kind = kind.field(field).type
+
+    def written_anew(self, schema: pa.Schema) -> str | None:
+        """A placeholder for which release 7d99990 may have written other text."""
+        for name, (column, *_) in self.paths.items() if self._spec.prompt_template != "{input}" else ():
+            real = find_column(column, schema.names)
+            if real and (names_an_item(name) or _may_be_respelled(schema.field(real).type)):
+                return name
+        return None
+
+    def respelled(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """The values for which it did. With them, a row's key cannot find the answer to the old prompt."""
+        found = {}
+        for name, (column, *fields) in self.paths.items() if self._spec.prompt_template != "{input}" else ():
+            with suppress(RowError):
+                plain = plain_numbers(cell := _field_of(row.get(column), fields, name))
+                if (plain is not cell and plain != cell) or (fields and names_an_item(name)):
+                    found[name if fields else column] = plain
+        return found
 
     def text_of(self, name: str, row: Mapping[str, Any], the_input: Any) -> str:
         """``the_input`` stands for the input column's cell, such as a conversation's last user message."""
@@ -119,9 +136,9 @@ class Placeholders:
         return Template(text).render(self._variable, self._spec.template_vars)
 
     def _variable(self, name: str) -> str:
-        value: Any = self._spec.template_vars
-        for step in name.split("."):
-            value = _mapping(value).get(step)
+        value = None
+        with suppress(RowError):
+            value = _field_of(self._spec.template_vars, paths_of(name)[-1], name)
         if value is None:
             raise ConfigError(f"The prompt has {{{name}}}, but template_vars has no such field.")
         return _as_text(value)
@@ -171,24 +188,33 @@ class Placeholders:
         return None
 
 
-def _field_of(cell: Any, fields: list[str], name: str) -> Any:
+def _field_of(cell: Any, fields: Sequence[str], name: str) -> Any:
     for field in fields:
-        if cell is not None and not (cell := _mapping(cell)):
-            raise RowError(f"The template has {{{name}}}, but the row has no struct there.")
-        cell = cell and cell.get(field)
+        if cell is None:
+            break
+        with suppress(ValueError):  # CSV files and untyped answers hold their structs as JSON text
+            cell = json.loads(cell) if isinstance(cell, str) else cell
+        if isinstance(cell, list) and _INDEX.fullmatch(field):
+            if not -len(cell) <= int(field) < len(cell):
+                raise RowError(f"The template has {{{name}}}, but the list has {len(cell)} item(s).")
+            cell = cell[int(field)]
+        elif isinstance(cell, Mapping) and cell:
+            cell = cell.get(field)
+        else:
+            kind = "list" if _INDEX.fullmatch(field) else "struct"
+            raise RowError(f"The template has {{{name}}}, but the row has no {kind} there.")
     return cell
 
 
-def _mapping(value: Any) -> Mapping[str, Any]:
-    """CSV files and untyped answers hold their structs as JSON text."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return {}
-    return value if isinstance(value, Mapping) else {}
+def _may_be_respelled(kind: pa.DataType) -> bool:
+    if pa.types.is_decimal(kind):
+        return not 0 <= kind.scale <= 6  # only then does Python write an exponent
+    inner = (kind.field(index).type for index in range(kind.num_fields))
+    return pa.types.is_float32(kind) or any(map(_may_be_respelled, inner))
 
 
 def _as_text(cell: Any) -> str:
     if isinstance(cell, bytes):
         return cell.decode()
+    cell = plain_numbers(cell)
     return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else str(cell)

@@ -76,6 +76,9 @@ class RequestKeys:
         asked = self._asked(cells)
         if self._is_plain and _TEXT.issuperset(map(type, asked.values())):
             return content_key(asked), None
+        asked |= {
+            name: one for name, one in self._placeholders.respelled(cells).items() if name in self._whole
+        }
         key = former = self._key(asked, cells, is_from_arrow)
         if texts := self._as_texts(asked):
             key = self._key(asked | texts, cells, is_from_arrow)

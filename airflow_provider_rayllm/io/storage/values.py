@@ -4,11 +4,38 @@ import base64
 import datetime
 import json
 import math
+from array import array
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
+
+
+class Float32(float):
+    """A cell that knows its precision. It has its exact value, on which stored keys depend."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)  # a row function's process is spared the import of pyarrow
+
+
+def as_float32(number: float) -> float:
+    return array("f", [number])[0]
+
+
+def plain_numbers(value: Any) -> Any:
+    """As people write them: 19.99 for a float32's 19.989999771118164, and no decimal such as 0E-9."""
+    if isinstance(value, Float32):
+        shorter = (float(f"{value:.{digits}g}") for digits in range(6, 10))
+        return next((one for one in shorter if as_float32(one) == value), value)
+    if isinstance(value, Decimal) and "E" in str(value):
+        return f"{value:f}"
+    if isinstance(value, dict):
+        return {name: plain_numbers(item) for name, item in value.items()}
+    return list(map(plain_numbers, value)) if isinstance(value, list) else value
 
 
 def is_text(data_type: pa.DataType) -> bool:
@@ -51,6 +78,8 @@ def python_values(column: pa.Array | pa.ChunkedArray, *, times_as_text: bool = F
         types.is_timestamp(data_type) or types.is_date(data_type) or types.is_time(data_type)
     ):
         return list(pc.replace_substring(column.cast(pa.string()), " ", "T").to_pylist())
+    if types.is_float32(data_type):
+        return [None if value is None else Float32(value) for value in column.to_pylist()]
     return list(column.to_pylist())
 
 
