@@ -155,7 +155,7 @@ class Step(ReplySettings, EngineSettings, Environment):
     @property
     def needed_columns(self) -> list[str]:
         """What every input must have. `tasks.placeholders` adds the columns that depend on the input."""
-        names = [name for name in self._names_of_columns if "." not in name]
+        names = [name for name in self._names_of_columns if name == root_of(name)]
         columns = [self.input_column, *(name for name in names if name != "input")]
         if isinstance(self.prompt_config, MultimodalConfig):
             columns = [self.input_column, *(name for name in columns[1:] if name != "image")]

@@ -260,7 +260,7 @@ def check_prompt(spec: Step) -> None:
 
 
 def _named_columns(spec: Step) -> list[str]:
-    roots = (root_of(name) for name in Template(spec.prompt_template).names if "." in name)
+    roots = (root_of(name) for name in Template(spec.prompt_template).names if name != root_of(name))
     return [*spec.needed_columns, *(root for root in roots if root not in ("input", *spec.template_vars))]
 
 

@@ -75,7 +75,7 @@ def test_a_spec_survives_its_journey_as_json(prompt):
         ('{input} as {"a": {"b": 1}}', '<input> as {"a": {"b": 1}}'),
         ('{"n": {count}}', '{"n": <count>}'),
         ("{{ input }} {{input}} \\{input} {}", "{{ input }} {{input}} {input} {}"),
-        ("{input.__class__} {input[0]} {input!r} %s", "{input.__class__} {input[0]} {input!r} %s"),
+        ("{input.__class__} {input[0]} {input!r} %s", "{input.__class__} <input[0]> {input!r} %s"),
         ("{first name} {größe}", "<first name> <größe>"),
     ],
 )
