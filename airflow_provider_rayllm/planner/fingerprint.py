@@ -66,6 +66,7 @@ NEWER_CHAT_FORMAT = "a chat format that vLLM changed after 0.26"
 CONTENT_OF = "the content of "
 """Starts the marks of `named_files`, which older outputs lack."""
 NO_GENERATION_PROMPT = "add_generation_prompt=False (the default for embeddings and heads)"
+_ITEMS = "an item such as {name[0]} in the prompt is no longer text"
 _TEMPLATE_ARGUMENTS = "prompt_config.chat_template_kwargs"
 _RENAMED_BY_VLLM = {("vllm_kwargs.quantization", '"fp8_per_tensor"'): '"fp8"'}
 _TEXTS = ("template", "prompt_config.template", "prompt_config.system_prompt", "prompt_config.prefix")
@@ -88,6 +89,9 @@ def answer_settings(spec: Step, model: str, adapters: Mapping[str, str]) -> dict
         settings[f"row_function (the code of {file})"] = code
     for name, value in runtime_env.digests(settings.pop("runtime_env", {})).items():
         settings[f"runtime_env.{name} (as a hash)"] = value
+    texts = spec.prompt_texts.items()
+    if any(Template(text).fills_items(spec.template_vars, name == "template") for name, text in texts):
+        settings[_ITEMS] = True
     # Stored fingerprints hold the following even at their defaults.
     if spec.prompt_config:
         settings["prompt_config.type"] = spec.prompt_config.type
@@ -146,6 +150,7 @@ def _in_effect(settings: Mapping[str, Any]) -> Mapping[str, Any]:
         return settings
     used = {root_of(name) for text in _TEXTS for name in Template(settings.get(text) or "").names}
     variables = {name: value for name, value in settings.get("template_vars", {}).items() if name in used}
+    variables |= {name: str(one) for name, one in variables.items() if isinstance(one, int | float)}
     others = {
         name: one for name, one in settings.items() if not name.startswith(("runtime_env", "template_vars"))
     }

@@ -46,7 +46,7 @@ class VLLMIntake:
         refuse_clashes(block.column_names, self._answers)
         rows = rows_of(block, [*placeholders.columns, *filter(None, [spec.id_column])])
         needs_keys = self._saved is not None or spec.sampling_params.seed is not None
-        keys = [self._keys.next(row) if needs_keys else b"" for row in rows]
+        keys = [self._keys.next(row | placeholders.respelled(row)) if needs_keys else b"" for row in rows]
         saved = self._saved_answers(keys, self._answers)
         table = pa.table(
             [*block.columns, pa.array(keys, pa.binary()), *saved.columns],
