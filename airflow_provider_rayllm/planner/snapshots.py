@@ -52,11 +52,11 @@ def table_partitions(source: TableSource, job: Job, task_run: str | None) -> lis
 def _identity(job: Job) -> str:
     """Plans store it, so its values must stay as they are."""
     stored, sampling = job.stored().model_dump(mode="json"), job.step.sampling_params
-    stored["sampling_params"] |= {
-        name: getattr(sampling, name) for name in (*sampling.left_to_the_model, "max_tokens")
-    }
-    if stored["output_schema"] is None:  # a later setting
-        del stored["output_schema"]
+    left_out = (*sampling.left_to_the_model, "max_tokens")
+    stored["sampling_params"] |= {name: getattr(sampling, name) for name in left_out}
+    for place, later_setting in ((stored, "output_schema"), (stored["input_options"], "null_values")):
+        if place[later_setting] is None:
+            del place[later_setting]
     return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB})
 
 

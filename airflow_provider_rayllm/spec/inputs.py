@@ -26,6 +26,8 @@ class InputOptions(Settings):
     """The column names for a CSV file that has no header, or the one name for a text file's lines."""
     escape: Answers[str | None] = Field(None, min_length=1, max_length=1)
     """The character that takes away the meaning of a quote, a delimiter or a line end after it."""
+    null_values: Answers[list[str] | None] = None
+    r"""The cells of a CSV file that stand for null, such as ``\N`` or ``NULL``. By default, all are text."""
     version: Steers[NonNegativeInt | None] = None
     """The version of a Delta table, or the snapshot id of an Iceberg table. By default, the newest."""
     catalog: Steers[Catalog | None] = None
@@ -37,7 +39,7 @@ class InputOptions(Settings):
         if self.columns and len(set(self.columns)) < len(self.columns):
             raise ValueError("columns has a name twice")
         if self.format == "text" and (
-            self.delimiter or self.header_line or self.escape or (self.columns or [])[1:]
+            self.delimiter or self.header_line or self.escape or self.null_values or (self.columns or [])[1:]
         ):
             raise ValueError("format 'text' takes each line as it is, and at most one name in columns")
         if self.escape and self.escape in f'"\r\n{self.delimiter or ",;|"}':

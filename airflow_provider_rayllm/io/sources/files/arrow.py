@@ -51,7 +51,7 @@ def scan_arrow(path: str, storage: Store, rows_per_shard: int, peek: bool) -> Sc
     return Scan(
         Dialect(format="arrow", columns=schema.names).model_dump(),
         [{"first_row": first, "rows": min(step, rows - first)} for first in range(0, rows, step)],
-        Columns(pa.schema(fields)),
+        Columns(pa.schema(fields, schema.metadata)),
     )
 
 

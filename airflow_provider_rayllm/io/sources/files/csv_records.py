@@ -91,14 +91,15 @@ def csv_records(path: str, lines: Iterator[Span], dialect: Dialect) -> Iterator[
             if held and (size() > limits.MAX_RECORD_BYTES or len(held) > limits.MAX_RECORD_LINES):
                 return  # in a quoted cell, so the parser fails
 
-    names = dialect.columns
+    names, nulls = dialect.columns, set(dialect.null_values or ())
     while True:
         try:
             for cells in parse_rows(texts(), dialect):
                 # In a file of one column, "" is how writers tell an empty cell from an empty line.
                 if not is_blank(cells) or (len(names) == 1 and '"' in held[0].text):
                     error = _problem(held, cells, dialect)
-                    fields = None if error else dict(zip(names, cells, strict=False))
+                    values = [None if cell in nulls else cell for cell in cells] if nulls else cells
+                    fields = None if error else dict(zip(names, values, strict=False))
                     yield TextRecord(held[0].offset, size(), held[0].line, fields, error)
                 held.clear()
             return

@@ -102,7 +102,7 @@ def scan_parquet(path: str, storage: Store, rows_per_shard: int, peek: bool) -> 
     return Scan(
         Dialect(format="parquet", columns=schema.names, int96_unit=unit).model_dump(),
         [{"first_row": first, "rows": min(step, rows - first)} for first in range(0, rows, step)],
-        Columns(pa.schema(fields)),
+        Columns(pa.schema(fields, schema.metadata)),
     )
 
 

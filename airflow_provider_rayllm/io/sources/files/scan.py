@@ -16,6 +16,8 @@ class Dialect(BaseModel):
     openai_batch: bool = False
     int96_unit: str = "ns"
     """The unit for the timestamps of Spark and Impala."""
+    index: tuple[str, int, int] | None = None
+    """The name, start and step of an index that pandas has stored as a range. ``columns`` lacks it."""
 
     delimiter: str | None = None
     """None in a CSV file of one column, where each line is one cell."""
@@ -24,6 +26,7 @@ class Dialect(BaseModel):
     header_line: int = 1
     """0 if there is none."""
     escape: str | None = None
+    null_values: list[str] | None = None
 
 
 class Columns(NamedTuple):

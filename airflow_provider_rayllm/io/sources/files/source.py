@@ -12,6 +12,7 @@ from airflow_provider_rayllm.io.sources.files.arrow import read_arrow, scan_arro
 from airflow_provider_rayllm.io.sources.files.detect import is_parquet
 from airflow_provider_rayllm.io.sources.files.discovery import discover
 from airflow_provider_rayllm.io.sources.files.names import MAY_BE_PROMPTS, format_by_name, is_text
+from airflow_provider_rayllm.io.sources.files.pandas_index import index_values, with_the_index
 from airflow_provider_rayllm.io.sources.files.parquet import read_parquet, scan_parquet
 from airflow_provider_rayllm.io.sources.files.records import ArrowCells, TextCells, records_of
 from airflow_provider_rayllm.io.sources.files.scan import Columns, Dialect
@@ -50,7 +51,7 @@ class FileSource(Source[Columns]):
         self, file: FileInfo, options: InputOptions, rows: int, wanted: Sequence[str], peek: bool
     ) -> Scan[Columns]:
         if (options.format or format_by_name(file.path)) == "arrow":
-            return scan_arrow(file.path, self.storage, rows, peek)
+            return with_the_index(scan_arrow(file.path, self.storage, rows, peek), peek)
         scan = None
         if not is_parquet(file.path, b"", options):
             try:
@@ -59,7 +60,7 @@ class FileSource(Source[Columns]):
                 if options.format or not is_text(file.path):
                     raise
                 raise InputError(f"{error}\n{MAY_BE_PROMPTS}") from None
-        return scan or scan_parquet(file.path, self.storage, rows, peek)
+        return scan or with_the_index(scan_parquet(file.path, self.storage, rows, peek), peek)
 
     def schema(self, scans: Mapping[str, Scan[Columns]], base: pa.Schema | None = None) -> pa.Schema:
         return unify_schemas(scans, base)
@@ -81,6 +82,10 @@ class FileSource(Source[Columns]):
             only = names if 0 < len(names) < len(how.columns) else None
             read = read_parquet if how.format == "parquet" else read_arrow
             table = read(path, how, split["first_row"], split["rows"], self.storage, only)
+            if how.index:
+                name, start, step = how.index
+                table = table.append_column(name, index_values(start, step, split["first_row"], len(table)))
+                how.columns = [name, *how.columns]
             cells = ArrowCells(path, table, split["first_row"])
         else:
             cells = TextCells(path, read_text(path, how, split, self.storage))

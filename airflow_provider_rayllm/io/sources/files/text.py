@@ -63,7 +63,7 @@ def scan_text(
 
         head, chunks = first_megabyte(recoded(path, chunks, encoding))
         dialect = detect_text(path, head, encoding, options, wanted)
-        dialect.compression = compression
+        dialect.compression, dialect.null_values = compression, options.null_values
         if dialect.delimiter == "\t" and b'"' in head and not dialect.escape:
             ahead = iter([head]) if head_will_do else read_chunks(path, storage, compression, encoding)
             dialect.quoted = not is_unquoted_tsv(read_lines(path, ahead, encoding), dialect)
@@ -77,7 +77,23 @@ def scan_text(
         records = _records(path, spans, dialect)
         if peek:
             records = takewhile(lambda record: record.offset < limits.HEAD_BYTES, records)
+        elif dialect.format == "csv" and options.null_values is None:
+            records = _warning_of_nulls(path, records)
         return _scan(path, records, dialect, rows_per_shard)
+
+
+def _warning_of_nulls(path: str, records: Iterator[TextRecord]) -> Iterator[TextRecord]:
+    for record in records:
+        yield record
+        if record.fields and "\\N" in record.fields.values():
+            logger.warning(
+                r"%s, line %d: a cell is \N, as databases write a null, and is read as that text. For nulls, "
+                r'set input_options={"null_values": ["\\N"]}. To keep the text, set null_values to [].',
+                path,
+                record.line,
+            )
+            break
+    yield from records
 
 
 def _refusing_utf8(path: str, spans: Iterable[Span]) -> Iterator[Span]:
