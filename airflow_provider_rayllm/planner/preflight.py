@@ -1,24 +1,30 @@
 """Checks a run before any work. What shows only in a full scan or in the stored output is the planner's."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
 from airflow_provider_rayllm.checkpoint.documents import State
 from airflow_provider_rayllm.checkpoint.layout import Layout, is_part
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.io.columns import match_columns
+from airflow_provider_rayllm.io.partitions import is_partition_folder
 from airflow_provider_rayllm.io.sources.contract import InputPartition, source_at
 from airflow_provider_rayllm.io.sources.files.names import MAY_BE_PROMPTS, may_lack_a_header
 from airflow_provider_rayllm.io.sources.filters import column_of
-from airflow_provider_rayllm.io.storage.paths import parent_of
+from airflow_provider_rayllm.io.storage.paths import join, normalize, parent_of
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.inputs import find_input
 from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.status.partitions import read_partitions
 from airflow_provider_rayllm.tasks.columns import answer_schema, refuse_clashes
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
+
+log = logging.getLogger(__name__)
 
 # Below this size the peek sees every record, so a column that it lacks is not a late one.
 _SEEN_WHOLE_BYTES = 2**18
@@ -37,8 +43,26 @@ def check_run(storage: Store, job: Job, access: Access, task_run: str | None = N
     partitions = find_input(storage, job, task_run)
     if not job.source.is_a_trial:
         _refuse_unfinished_input(storage, partitions)
+    if not job.sink.output_table:
+        _refuse_hidden_folders(storage, normalize(job.sink.output_path), partitions)
     look_right = columns_look_right(storage, job, partitions)
     return CheckedRun(partitions, resolve_model(job.step, access), look_right)
+
+
+def _refuse_hidden_folders(storage: Store, output: str, partitions: list[InputPartition]) -> None:
+    """An output that already has such folders goes on, as its readers must be of the kind that sees them."""
+    for steps in (join(output, one.name).rstrip("/").split("/") for one in partitions):
+        folders = list(takewhile(is_partition_folder, reversed(steps)))
+        if key := next((name.partition("=")[0] for name in folders if name[0] in "_."), None):
+            text = f"pandas and pyarrow skip folders named {key}=..., and would find no rows in the output."
+            with suppress(RayLLMError):  # the job may have rights to its own folder only
+                stored = read_partitions(storage, "/".join(steps[: -len(folders)]))
+                if any(f"/{key}=" in one.layout.folder for one in stored):
+                    return log.warning("%s Give them ignore_prefixes=['_rayllm', '_SUCCESS', '.'].", text)
+            raise ConfigError(
+                f"{text} Rename the key to {key.lstrip('_.')}. Or give one partition's folder as input_path, "
+                "with an output_path that lacks the key. Or set output_table, and read that."
+            )
 
 
 def _refuse_unfinished_input(storage: Store, partitions: list[InputPartition]) -> None:
