@@ -71,27 +71,15 @@ def is_missing(name: str, settings: dict[str, Any]) -> bool:
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     import yaml
 
+    from airflow_provider_rayllm.client.yaml_text import load_yaml
+
     try:
-        text = Path(path).read_bytes()
-        settings = yaml.safe_load(text)
-        _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader), path)
+        settings = load_yaml(Path(path).read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise ConfigError(f"Cannot read the settings in {path}: {error}") from None
     if not isinstance(settings, dict | None):
         raise ConfigError(f"{path} must hold settings by name, such as `model: ...`.")
     return settings or {}
-
-
-def _refuse_repeated_keys(node: Any, path: str | os.PathLike[str]) -> None:
-    """YAML would keep the last one without a word."""
-    seen = set()
-    for key, value in node.value if node is not None and node.id == "mapping" else ():
-        if key.value in seen:
-            raise ConfigError(
-                f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one."
-            )
-        seen.add(key.value)
-        _refuse_repeated_keys(value, path)
 
 
 def access_from_environment() -> Access:
