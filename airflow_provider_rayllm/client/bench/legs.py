@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
+from airflow_provider_rayllm.client.yaml_text import load_yaml
 from airflow_provider_rayllm.errors import ConfigError, did_you_mean
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.status.summary import Summary
@@ -55,7 +56,7 @@ def parse_leg(text: str) -> tuple[str, str, dict[str, Any]]:
     """The name, system and own settings in ``SYSTEM`` or ``NAME={system: SYSTEM, SETTING: VALUE}``."""
     name, has_settings, mapping = text.partition("=")
     try:
-        settings = yaml.safe_load(mapping) if has_settings else {"system": name}
+        settings = load_yaml(mapping) if has_settings else {"system": name}
     except yaml.YAMLError:
         settings = None
     if not isinstance(settings, dict) or not re.fullmatch(r"\w[\w.-]*", name):

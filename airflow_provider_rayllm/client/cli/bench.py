@@ -89,8 +89,10 @@ def _bench(args: argparse.Namespace) -> int:
 def _shared_settings(args: argparse.Namespace) -> dict[str, Any]:
     import yaml
 
+    from airflow_provider_rayllm.client.yaml_text import load_yaml
+
     try:
-        arguments = yaml.safe_load(args.vllm_kwargs or "{}")
+        arguments = load_yaml(args.vllm_kwargs or "{}")
     except yaml.YAMLError:
         arguments = None
     if not isinstance(arguments, dict):
