@@ -2,7 +2,7 @@
 
 import ast
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -90,6 +90,8 @@ def structured(value: Any) -> Any:
             return ast.literal_eval(value.strip())
         except (ValueError, SyntaxError):
             pass  # a glob such as [ab]*.csv; if it is a mistake, the spec names it
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple):
+        return list(value)  # the XComs of a mapped task come as a lazy sequence
     return optional(value)
 
 

@@ -37,6 +37,7 @@ from airflow_provider_rayllm.operators._links import (
     announce_run,
     report_url,
 )
+from airflow_provider_rayllm.operators._rendering import KeepsText
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.places import hint_for
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
@@ -49,7 +50,7 @@ _EMBEDDED_POLL_SECONDS = 1.0
 _METRICS_IN_ASSET_EVENTS = {"rows_total", "rows_generated", "rows_failed", "rows_truncated"}
 
 
-class JobOperator(BaseOperator):
+class JobOperator(KeepsText, BaseOperator):
     """A subclass says what the work is."""
 
     operator_extra_links = (ReportLink(), RayJobLink())
@@ -190,6 +191,8 @@ class JobOperator(BaseOperator):
                 self.outlets = []  # Airflow gives an event to each asset that a succeeded task still names
             metrics = summary.model_dump(include=_METRICS_IN_ASSET_EVENTS)
             emit_partition_events(context, summary.output_path, status.finished_partitions, metrics)
+            if self.do_xcom_push and not self.multiple_outputs:  # task.output["output_path"] reads this key
+                context["ti"].xcom_push(key="output_path", value=summary.output_path)
             return summary.model_dump(mode="json")
         error = f"{summary.error}\nThe report has more, and the retry form: {report_url(context['ti'])}"
         if not status.retryable:

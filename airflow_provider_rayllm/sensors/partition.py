@@ -27,6 +27,7 @@ from airflow_provider_rayllm.hooks._task_states import task_states
 from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.operators._arguments import optional, templatable
+from airflow_provider_rayllm.operators._rendering import KeepsText
 from airflow_provider_rayllm.status.metrics import partition_name
 from airflow_provider_rayllm.status.readiness import PartitionWait, Verdict
 from airflow_provider_rayllm.triggers.partition import PartitionTrigger
@@ -36,7 +37,7 @@ _DEFERRAL_GRACE_SECONDS = 120
 _METRICS_IN_ASSET_EVENTS = ("state", "share", "rows_total", "rows_failed", "rows_truncated")
 
 
-class PartitionCheckpointSensor(BaseSensorOperator):
+class PartitionCheckpointSensor(KeepsText, BaseSensorOperator):
     """Succeed once a partition of an output is complete, and return its metrics.
 
     It fails on a failed partition, and keeps waiting on one that was stopped or is being redone.
