@@ -15,7 +15,7 @@ from typing import Any, TypeGuard
 from airflow_provider_rayllm.errors import ConfigError
 
 _OURS = __name__.partition(".")[0]
-_INSTALLED = ("site-packages", "dist-packages")
+INSTALLED = ("site-packages", "dist-packages")
 _AIRFLOW_SIDE = re.compile(rf"(airflow|{_OURS}\.(operators|sensors|hooks|triggers|plugin))(\.|$)")
 _MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
@@ -48,7 +48,7 @@ def gather(module: str, root: Path) -> dict[str, str]:
     while wanted:
         name = wanted.pop()
         top, parent = name.partition(".")[0], name.rpartition(".")[0]
-        if top == _OURS or (root.name in _INSTALLED and top != package):
+        if top == _OURS or (root.name in INSTALLED and top != package):
             continue
         wanted += filter(None, [parent])
         path = file_of(name, root)
@@ -79,7 +79,7 @@ def found_elsewhere(files: dict[str, str], search_path: Iterable[str]) -> dict[s
         for name in set(_modules_named(*unread.pop())) - seen:
             seen.add(name)
             root, path = next(((one, file) for one in roots if (file := file_of(name, one))), (None, None))
-            if root is None or path is None or set(root.parts) & set(_INSTALLED):
+            if root is None or path is None or set(root.parts) & set(INSTALLED):
                 continue
             relative = path.relative_to(root).as_posix()
             if relative in files or relative in installed(root):

@@ -15,6 +15,7 @@ from pydantic import BeforeValidator, Field
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.spec import code
 from airflow_provider_rayllm.spec.base import Answers, Settings, Steers
+from airflow_provider_rayllm.spec.module_variables import refuse_changed_variables
 
 SIGNATURE = "async def name(row: dict, llm: LLM) -> str"
 _MODULE = re.compile(r"\w+(\.\w+)*")
@@ -66,6 +67,7 @@ class RowFunction(Settings):
         files, own = code.gather(module, root), path.relative_to(root).as_posix()
         trees = code.essentials(files, function)
         _check_the_definition(trees[own], own, function)
+        refuse_changed_variables(root, trees, function)
         digests = {name: code.digest(tree) for name, tree in trees.items()}
         return cls(name=f"{module}:{function}", digests=digests, files=files)
 

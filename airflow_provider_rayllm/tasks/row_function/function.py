@@ -51,6 +51,12 @@ class Function:
                 f"{self._definition}: the return annotation gives the answer's column its type, so it must "
                 f"be a pydantic model, or a plain type such as str or list[int]. {describe(error)[:200]}"
             ) from None
+        for model in (self.returns, *self.returns.get("$defs", {}).values()):
+            if model.get("properties") and model.get("additionalProperties", False) is not False:
+                raise ConfigError(
+                    f'{self._definition}: {model.get("title")} has extra="allow", but the output has '
+                    "room only for declared fields. Declare them, or put the others in a field of type dict."
+                )
 
     def checked(self, value: Any, frame: FrameType | None) -> Any:
         """As JSON values. ``frame`` has returned it."""
