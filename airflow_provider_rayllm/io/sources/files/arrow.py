@@ -49,7 +49,7 @@ def scan_arrow(path: str, storage: Store, rows_per_shard: int, peek: bool) -> Sc
     step = min(rows_per_shard, limits.SLICE_BYTES // row_bytes or 1)
     fields = [pa.field(one.name, one.type, metadata=LONG if one.name in long else None) for one in schema]
     return Scan(
-        Dialect(format="arrow", columns=schema.names).model_dump(),
+        Dialect(format="arrow", columns=schema.names).stored(),
         [{"first_row": first, "rows": min(step, rows - first)} for first in range(0, rows, step)],
         Columns(pa.schema(fields, schema.metadata)),
     )

@@ -100,7 +100,7 @@ def scan_parquet(path: str, storage: Store, rows_per_shard: int, peek: bool) -> 
         pa.field(field.name, field.type, metadata=LONG if field.name in long else None) for field in schema
     ]
     return Scan(
-        Dialect(format="parquet", columns=schema.names, int96_unit=unit).model_dump(),
+        Dialect(format="parquet", columns=schema.names, int96_unit=unit).stored(),
         [{"first_row": first, "rows": min(step, rows - first)} for first in range(0, rows, step)],
         Columns(pa.schema(fields, schema.metadata)),
     )

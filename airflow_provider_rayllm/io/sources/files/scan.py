@@ -28,6 +28,10 @@ class Dialect(BaseModel):
     escape: str | None = None
     null_values: list[str] | None = None
 
+    def stored(self) -> dict[str, Any]:
+        """Without the later fields, for a file that has no use for them."""
+        return self.model_dump(exclude={name for name in ("index", "null_values") if not getattr(self, name)})
+
 
 class Columns(NamedTuple):
     schema: pa.Schema

@@ -141,9 +141,7 @@ def _scan(path: str, records: Iterable[TextRecord], dialect: Dialect, rows_per_s
     dialect.columns = dialect.columns or list(shapes)
     schema = pa.schema(field_of(name, shapes.get(name, "text")) for name in dialect.columns)
     unreadable = f"{path}, line {first.line}: {first.error}" if first and first.error else None
-    return Scan(
-        dialect.model_dump(), splits, Columns(schema, bool(shapes), unreadable), frozenset(body_fields)
-    )
+    return Scan(dialect.stored(), splits, Columns(schema, bool(shapes), unreadable), frozenset(body_fields))
 
 
 def _learn(fields: dict[str, Any], shapes: dict[str, Shape], dialect: Dialect) -> None:
