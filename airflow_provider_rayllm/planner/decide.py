@@ -25,7 +25,7 @@ from airflow_provider_rayllm.errors import ErrorCode, StaleOutputError
 from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartition, Scan, Source
 from airflow_provider_rayllm.planner.fingerprint import differences
 from airflow_provider_rayllm.planner.survey import Survey
-from airflow_provider_rayllm.planner.value_rules import mended_rule, why_outdated
+from airflow_provider_rayllm.planner.value_rules import mended_placeholder, mended_rule, why_outdated
 from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.step import Step
@@ -233,6 +233,9 @@ def _follow(job: Job, wanted: Wanted, decision: Decision, plan: Plan) -> None:
         return
     if before.get("filters") != now.get("filters"):
         refuse_to_replace(job, decision, changes, "settings_changed")
+    outdated = [why for file in decision.replaced_files() if (why := why_outdated(file, plan, job.step))]
+    if outdated and mended_placeholder(plan, job.step):  # most of its rows may have to be paid for again
+        refuse_to_replace(job, decision, outdated, "settings_changed")
     # A table's log says that rows were deleted on purpose.
     is_another_table = snapshot and of_the_input and not snapshot.follows(plan.snapshot)
     if is_another_table or not all(file.is_reusable for file in decision.replaced_files()):

@@ -18,8 +18,13 @@ def mended_rule(plan: Plan, step: Step) -> str | None:
     with suppress(ConfigError):  # an input without rows may lack the columns
         if name := Filters(plan.selection.filters or [], known).compared_anew(folders):
             return f"the filter on {name}"
-        if name := Placeholders(step, known.names).written_anew(known):
-            return f"the text of {{{name}}}"
+    return (name := mended_placeholder(plan, step)) and f"the text of {{{name}}}"
+
+
+def mended_placeholder(plan: Plan, step: Step) -> str | None:
+    known = with_partition_columns(decode_schema(plan.input_schema), plan.partition_values, "")
+    with suppress(ConfigError):
+        return Placeholders(step, known.names).written_anew(known)
     return None
 
 

@@ -153,7 +153,8 @@ def test_numbers_are_plain_and_only_the_rows_whose_prompt_changes_are_paid_again
     right = ["echo: 0.000000000 19.99", "echo: 2.000000000 0.5", "echo: 2.000000000 0.1"]
     assert job.succeed(**settings, output_path=job.folder / "b", reuse_from=job.output).rows_generated == 2
     assert pq.read_table(job.folder / "b")["response"].to_pylist() == right
-    assert (job.succeed(**settings).rows_generated, column(job, "response")) == (2, right)
+    assert "could get the text of {balance} wrong" in job.fail(**settings).error
+    assert (job.succeed(**settings, overwrite=True).rows_generated, column(job, "response")) == (2, right)
 
 
 def test_numbers_are_plain_within_a_cell_and_a_row_function_gets_them_as_they_are(as_released):
