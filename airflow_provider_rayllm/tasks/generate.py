@@ -73,7 +73,16 @@ class Generate(Task):
             for name in self._sampling.left_to_the_model
             if defaults.get(name) is not None
         }
-        return {"sampling_params": SamplingParams.parse(self._sampling.model_dump() | own)} if own else {}
+        found = {"sampling_params": SamplingParams.parse(self._sampling.model_dump() | own)} if own else {}
+        return {**found, "reasoning": True} if self._must_part_the_channels(model) else found
+
+    def _must_part_the_channels(self, model: ModelConfig) -> bool:
+        """gpt-oss always thinks, and the marks between its thinking and its answer do not show in text."""
+        if model.values.get("model_type") != "gpt_oss" or self.settings.reasoning:
+            return False
+        if self._sampling.structured_outputs:
+            return "reasoning" not in self._reply_parts(())
+        return not isinstance(self.settings.prompt_config, RawPromptConfig)
 
     def needs(self, row_fields: Collection[str]) -> EngineNeeds:
         sampling, structured = self._sampling, self._sampling.structured_outputs
@@ -165,7 +174,10 @@ class Generate(Task):
         settings, parts = self.settings, {}
         calls = settings.tools or settings.tool_choice or settings.tool_parser or "tools" in row_fields
         # A parser in vllm_kwargs alone leaves a plain answer whole. A structure or a call needs them apart.
-        has_a_parser = settings.vllm_kwargs.get("reasoning_parser")
+        arguments = settings.vllm_kwargs
+        has_a_parser = (arguments | (arguments.get("structured_outputs_config") or {})).get(
+            "reasoning_parser"
+        )
         must_split = has_a_parser and (calls or self._sampling.structured_outputs)
         if settings.reasoning or must_split or settings.writes_whole_replies:
             parts["reasoning"] = pa.string()
