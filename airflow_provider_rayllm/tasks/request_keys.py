@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
@@ -12,6 +13,7 @@ from airflow_provider_rayllm.io.keys import content_key, short_hash
 from airflow_provider_rayllm.io.openai.response_results import asks_for_a_response
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.step import Step
+from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.conversations import is_conversation, parts_in_text, without_padding
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
@@ -147,9 +149,15 @@ class RequestKeys:
             # A call that had to stay in the text is no answer for an output that has a column for it.
             "(calls in the text)": not self._has_room_for_calls and bool(body.get("tools")),
             "(a response)": bool(body) and asks_for_a_response(cells.get("url")),
+            "(no generation prompt)": is_conversation(body.get("messages", the_input)) and self._pools_bare,
             "(nulls)": [json.dumps(cell, default=str) for cell in seen if _has_null_fields(cell)],
             "(images in)": not all(map(_ABSOLUTE.match, images)) and self._image_folders,
         }
+
+    @cached_property
+    def _pools_bare(self) -> bool:
+        """Release 7d99990 gave such a conversation a generation prompt, and no setting tells of that."""
+        return self._spec.prompt_config is None and bool(task_of(self._spec).pooling)
 
     def _as_it_is_seen(self, name: str, cell: Any, is_from_arrow: bool) -> Any:
         """A template and a row function get a struct's null fields. A conversation is rid of most."""

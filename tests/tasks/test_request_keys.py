@@ -105,6 +105,12 @@ def test_the_keys_and_the_sample_of_numbers_are_still_those_that_were_released(j
     assert pq.read_table(job.folder / "b").select(ORDERS.column_names).to_pylist() == sampled != []
 
 
+@pytest.mark.parametrize(("task", "is_as_released"), [("generate", True), ("embed", False)])
+def test_a_pooled_conversation_finds_no_answer_that_had_a_generation_prompt(task, is_as_released):
+    keys = RequestKeys(Step.parse({"model": "m", "input_column": "q", "task": task}), ["q"])
+    assert (content_key({"q": HELLO}) in keys.with_former({"q": HELLO}, False)) == is_as_released
+
+
 def test_a_batch_line_for_a_response_is_none_for_an_embedding():
     keys = RequestKeys(Step.parse({"model": "m", "input_column": "body"}), ["body", "url"])
     lines = [{"body": {"input": "a"}, "url": url} for url in ("/v1/responses", "/v1/embeddings")]
