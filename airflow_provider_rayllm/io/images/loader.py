@@ -3,13 +3,14 @@
 import asyncio
 import base64
 import io
+import itertools
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from airflow_provider_rayllm.errors import RowError, describe
 from airflow_provider_rayllm.io.images.files import FolderReader
@@ -24,6 +25,7 @@ _DECODERS = 4
 _WAITING_PIXELS = 500_000_000
 # Pillow knows many more. Some of those start other programs, and few are well tested against bad input.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101
 
 
 class _Loaded(list[Image.Image]):
@@ -107,6 +109,11 @@ class ImageLoader:
             image: Image.Image = Image.open(io.BytesIO(data), formats=self._formats)
             if image.width * image.height > limit:
                 raise RowError(f"{image.width} x {image.height} is above max_image_pixels ({limit})")
+            if _has_several_pictures(image):
+                raise RowError(
+                    "it has several pages or frames, and the model would see only the first. Save each as an "
+                    "image of its own, and list them in the cell"
+                )
             if size:
                 image.draft("RGB", (2 * max(size),) * 2)  # a JPEG decodes far faster at a smaller scale
             ImageOps.exif_transpose(image, in_place=True)
@@ -120,6 +127,18 @@ class ImageLoader:
             raise RowError(f"it is none of {', '.join(self._formats)}") from None
         except Exception as error:  # Pillow's decoders raise many kinds
             raise RowError(f"it is damaged ({describe(error)})") from None
+
+
+def _has_several_pictures(image: Image.Image) -> bool:
+    """A camera's JPEG, which Pillow calls MPO, and a TIFF may also hold previews and masks of one picture."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    later = itertools.islice(ImageSequence.Iterator(image), 1, None)
+    has_more = any(not frame.getexif().get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK for frame in later)
+    image.seek(0)
+    return has_more
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

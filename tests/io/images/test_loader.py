@@ -248,3 +248,18 @@ def test_loading_pauses_while_too_many_pixels_wait_for_the_engine(monkeypatch):
         await loader.close()
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "GIF", "PNG", "WEBP"])
+def test_a_file_of_several_pictures_is_not_taken_for_its_first(kind):
+    first, *others = (Image.new("RGB", (8, 8), color) for color in ("red", "green", "blue"))
+    with pytest.raises(RowError, match="several pages or frames"):
+        load(encode(first, kind, save_all=True, append_images=others))
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "MPO"])
+def test_a_preview_in_the_file_is_no_second_picture(kind):
+    preview = Image.new("RGB", (4, 4), "blue")
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    (image,) = load(encode(Image.new("RGB", (8, 8), "red"), kind, save_all=True, append_images=[preview]))
+    assert (image.size, image.getpixel((0, 0))[0] > 250) == ((8, 8), True)
