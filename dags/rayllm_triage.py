@@ -30,8 +30,8 @@ with DAG(
         input_column="question",
         output_column="priority",
         task="classify",
-        labels=["urgent", "routine"],
-        template="Ticket: {input}\n\nIs this ticket urgent or routine? Answer with one word.",
+        labels=["Urgent", "Routine"],
+        template="Ticket: {input}\n\nIs this ticket Urgent or Routine? Answer with one word.",
         keep_warm=300,
     )
     reply = VLLMBatchInferenceOperator(
@@ -39,7 +39,7 @@ with DAG(
         input_path="{{ params.replies }}/sorted",
         output_path="{{ params.replies }}/urgent",
         # A missed emergency costs more than a needless draft.
-        filters=[("priority_probabilities.urgent", ">=", 0.3)],
+        filters=[("priority_probabilities.Urgent", ">=", 0.3)],
         row_function=draft_and_check,
         output_column="reply",
         prompt_config=ChatConfig(system_prompt="You work in customer support. Answer in one sentence."),

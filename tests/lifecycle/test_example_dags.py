@@ -64,7 +64,7 @@ def test_the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_the
     run.wait_for_success()
     summary, sorted_rows = run.task("reply").xcom(), read_output(tmp_path / "out" / "sorted")
     assert (summary["engines_reused"], summary["rows_failed"]) == (1, 0)
-    urgent = [row["question"] for row in sorted_rows if row["priority_probabilities"]["urgent"] >= 0.3]
+    urgent = [row["question"] for row in sorted_rows if row["priority_probabilities"]["Urgent"] >= 0.3]
     replies = read_output(tmp_path / "out" / "urgent")
     assert [row["question"] for row in replies] == urgent
     assert urgent[0] == asked[0]
