@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     Vector = list[float] | np.ndarray
 
 Message = dict[str, Any]
+Tokens = tuple[int, ...]
 VECTOR = "embed"
 """The `EngineNeeds.pooling` that gives an embedding. Any other gives scores."""
 ON = "on"
@@ -71,7 +72,15 @@ class Options:
 NO_OPTIONS = Options()
 
 
-class PairIds(list[int]):
+class TokenIds(list[int]):
+    """A prompt's tokens, where the tokenize stage has more to tell of them. It may run in another process."""
+
+    is_cut = False
+    labels: tuple[Tokens, ...] = ()
+    """Those of `Options.labels`, as they would follow this prompt."""
+
+
+class PairIds(TokenIds):
     """The tokens of two texts, for a model that gives those of the second another token type."""
 
     second_at: int
@@ -100,11 +109,16 @@ class Request:
     """What the row holds for each image part, in order."""
     key: bytes | None = None
     """Equal for equal requests of one step, whatever their ``max_tokens``."""
+    pieces: Sequence[str] = ()
+    """``text`` or the last message, as the template's words and the row's texts in turn. Only a job that
+    truncates has them, and without them all of it is the row's."""
 
     adapter: Adapter | None = None
     images: list[Any] = field(default_factory=list)
     """PIL images."""
     token_ids: list[int] | None = None
+    is_cut: bool = False
+    """``token_ids`` lack some of the row's text."""
 
 
 @dataclass(slots=True)
@@ -155,6 +169,8 @@ class Completion:
     warnings: Sequence[str] = ()
     scores: Sequence[float] = ()
     """One for each of `Options.labels`, or for each output of the model's head."""
+    label_share: float = 1.0
+    """At most this likely is an answer that starts with any of `Options.labels`."""
 
     @property
     def dimensions(self) -> int:
@@ -221,6 +237,8 @@ class EncoderModel:
     """``normalize``, ``softmax`` or ``sigmoid``."""
     max_model_len: int
     lowers_case: bool
+    unpooled_prompt: str = ""
+    """Every text starts with it, and its tokens are left out of the pooling."""
 
 
 @dataclass(frozen=True)
@@ -245,6 +263,8 @@ class EngineSetup:
     """Set for a job that the encoder engine takes from vLLM."""
     fingerprint: str | None = None
     """Of the model's files."""
+    default_prompt: str = ""
+    """The model's own, which the tokenize stage puts before each plain text."""
 
     @property
     def hub_token(self) -> str | None:

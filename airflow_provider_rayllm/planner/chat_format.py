@@ -5,6 +5,7 @@ A Jinja template needs no sample: it is among the model's files, and so in the m
 
 import logging
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,18 +17,25 @@ from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
 from airflow_provider_rayllm.engines.vllm.install import version
 from airflow_provider_rayllm.errors import RayLLMError, describe
 from airflow_provider_rayllm.io.storage.router import Storage
-from airflow_provider_rayllm.planner.fingerprint import CHAT_FORMAT, NEWER_CHAT_FORMAT, NO_GENERATION_PROMPT
+from airflow_provider_rayllm.planner.fingerprint import (
+    AT_THE_ANSWER,
+    CHAT_FORMAT,
+    NEWER_CHAT_FORMAT,
+    NO_GENERATION_PROMPT,
+)
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.prompts import RawPromptConfig
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
-from airflow_provider_rayllm.tasks.renderer import Renderer
+from airflow_provider_rayllm.tasks.renderer import Renderer, TransformersRenderer
+from airflow_provider_rayllm.tasks.tokenize import PromptTokenizer
 
 log = logging.getLogger(__name__)
 
 OWN_FORMATS = re.compile("Deepseek(V32|V4)|Ergo|HYV4VL|Inkling|KimiK3|Qwen4Moe|UnlimitedOCR")
 """By architecture. Mistral's goes by the model's files."""
+_OF_A_TOKENIZER = re.compile("tokenizer|tekken|vocab")
 _ASKS_FOR_THINKING = {"thinking", "enable_thinking", "reasoning_effort"}
 # Stored fingerprints depend on these.
 _CHAT = (("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "Q"))
@@ -63,6 +71,30 @@ def chat_format(spec: Step, identity: ModelIdentity, access: Access) -> dict[str
     return {CHAT_FORMAT: text} | ({NEWER_CHAT_FORMAT: True} if _is_newer(text, warm_up) else {})
 
 
+def label_marks(spec: Step, identity: ModelIdentity, access: Access) -> dict[str, Any]:
+    """Release 7d99990 read each label, encoded alone, right after the prompt. Mostly that is still so."""
+    has_a_tokenizer = "tokenizer" in spec.vllm_kwargs or any(map(_OF_A_TOKENIZER.match, identity.files))
+    if not (spec.labels and has_a_tokenizer) or task_of(spec).pooling:
+        return {}
+    # Only a space at its start matters of a label, so other labels find the same sample.
+    labels = sorted({f"{' ' * label[0].isspace()}{word}" for label in spec.labels for word in ("Yes", "No")})
+    spec, builder = spec.model_copy(update={"labels": labels}), PromptBuilder(spec)
+    setup, warm_up = EngineSetup(spec, access, revision=identity.revision), builder.warm_up()
+
+    def sample(model: str) -> str:
+        has_own_template = bool(warm_up.chat_template)
+        needs_vllm = not has_own_template and _has_own_format(spec, identity, access)
+        renderer = (Renderer if needs_vllm else TransformersRenderer)(setup, model, has_own_template)
+        return str(PromptTokenizer(renderer, spec, spec.model).reads_labels_plainly())
+
+    asked = [labels, spec.prompt_config and spec.prompt_config.model_dump(), builder.words[-1]]
+    try:
+        is_as_before = _kept_sample(setup, identity, asked, sample) == str(True)
+    except Exception:  # a head node need not have transformers, and a worker tells what else is wrong
+        is_as_before = False
+    return {} if is_as_before else {AT_THE_ANSWER: True}
+
+
 def _is_newer(text: str, warm_up: Request) -> bool:
     """Since 0.26, DeepSeek V4 has come to think unasked, and to be told another effort."""
     is_asked = _ASKS_FOR_THINKING & {*(warm_up.chat_template_kwargs or ())}
@@ -83,16 +115,25 @@ def _has_own_format(spec: Step, identity: ModelIdentity, access: Access) -> bool
 
 
 def _sample_chat(setup: EngineSetup, identity: ModelIdentity, warm_up: Request) -> str:
+    def sample(model: str) -> str:
+        renderer = Renderer(setup, model, has_own_template=False)
+        chat = renderer.chat([{"role": role, "content": text} for role, text in _CHAT], warm_up)
+        return chat if isinstance(chat, str) else renderer.tokenizer.decode(chat, skip_special_tokens=False)
+
+    return _kept_sample(setup, identity, warm_up.chat_template_kwargs, sample)
+
+
+def _kept_sample(
+    setup: EngineSetup, identity: ModelIdentity, asked: Any, sample: Callable[[str], str]
+) -> str:
     """Kept on this node's disk, since importing vLLM takes longer than a warm engine's whole start."""
-    key = digest([version(), identity.fingerprint, setup.settings.vllm_kwargs, warm_up.chat_template_kwargs])
+    key = digest([version(), identity.fingerprint, setup.settings.vllm_kwargs, asked])
     file, storage = str(cache_folder().with_name("chats") / key), Storage()
     with suppress(RayLLMError):
         if found := storage.read(file):
             return found[0].decode()
     with without_weights(setup.settings.model, setup.access) as model:
-        renderer = Renderer(setup, model, has_own_template=False)
-        chat = renderer.chat([{"role": role, "content": text} for role, text in _CHAT], warm_up)
-    text = chat if isinstance(chat, str) else renderer.tokenizer.decode(chat, skip_special_tokens=False)
+        text = sample(model)
     with suppress(RayLLMError):
         storage.write(file, text.encode())
     return text

@@ -66,6 +66,11 @@ NEWER_CHAT_FORMAT = "a chat format that vLLM changed after 0.26"
 CONTENT_OF = "the content of "
 """Starts the marks of `named_files`, which older outputs lack."""
 NO_GENERATION_PROMPT = "add_generation_prompt=False (the default for embeddings and heads)"
+# For the jobs whose prompts release 7d99990 wrote otherwise.
+CUTS_THE_ROW = "truncate_prompts (it now cuts only the row's text, and not the template)"
+AT_THE_ANSWER = "labels (they are now read where the model's answer starts)"
+DEFAULT_PROMPT = "the model's default prompt"
+UNPOOLED_PROMPT = "include_prompt=False (the model's own pooling)"
 _TEMPLATE_ARGUMENTS = "prompt_config.chat_template_kwargs"
 _RENAMED_BY_VLLM = {("vllm_kwargs.quantization", '"fp8_per_tensor"'): '"fp8"'}
 _TEXTS = ("template", "prompt_config.template", "prompt_config.system_prompt", "prompt_config.prefix")
@@ -122,6 +127,8 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
         names.discard(CHAT_FORMAT)
     if CHAT_FORMAT in stored or CHAT_FORMAT not in wanted:
         names.discard(NEWER_CHAT_FORMAT)
+    if AT_THE_ANSWER in stored:  # a driver that cannot tell sets it to be safe
+        names.discard(AT_THE_ANSWER)
     if _canonical(stored, _STRUCTURE) != _canonical(wanted, _STRUCTURE):
         names.remove(_FIELD_ORDER)  # it would say the same again
     return [

@@ -13,8 +13,15 @@ from airflow_provider_rayllm.engines.models.identity import ModelIdentity, ident
 from airflow_provider_rayllm.engines.models.sources import check_local_folders
 from airflow_provider_rayllm.engines.protocol import EncoderModel, EngineNeeds, EngineSetup
 from airflow_provider_rayllm.engines.vllm.install import check_arguments
-from airflow_provider_rayllm.planner.chat_format import chat_format
-from airflow_provider_rayllm.planner.fingerprint import CONTENT_OF, answer_settings
+from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.planner.chat_format import chat_format, label_marks
+from airflow_provider_rayllm.planner.fingerprint import (
+    CONTENT_OF,
+    CUTS_THE_ROW,
+    DEFAULT_PROMPT,
+    UNPOOLED_PROMPT,
+    answer_settings,
+)
 from airflow_provider_rayllm.planner.named_files import engine_marks, helper_marks
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.engine import EngineSettings
@@ -22,7 +29,9 @@ from airflow_provider_rayllm.spec.pool import PoolSettings
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
-from airflow_provider_rayllm.tasks.prompt import check_prompt
+from airflow_provider_rayllm.tasks.model_prompt import default_prompt, unpooled_prompt
+from airflow_provider_rayllm.tasks.prompt import PromptBuilder, check_prompt
+from airflow_provider_rayllm.tasks.truncation import ends_in_the_row
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +81,7 @@ class ResolvedModel:
             workers=1 if gpus else pool.max_workers,
             encoder=self.encoder,
             fingerprint=" ".join([self.identity.fingerprint, *named]),
+            default_prompt=self.settings.get(DEFAULT_PROMPT, ""),
         )
 
 
@@ -83,9 +93,36 @@ def _needs(spec: Step, row_fields: Collection[str] = ()) -> EngineNeeds:
 
 def fit_to_the_model(spec: Spec, identity: ModelIdentity, access: Access) -> tuple[Spec, EncoderModel | None]:
     """The spec with the settings that the model's files decide, and whether the encoder engine takes it."""
-    spec = spec.model_copy(update=task_of(spec).settings_from(ModelConfig(spec, identity, access)))
     config = ModelConfig(spec, identity, access)
-    return spec, None if spec.lora_config else encoder_for(config, _needs(spec))
+    if config.reads_only_audio:
+        raise ConfigError(
+            f"{spec.model} is a model for speech, and a job sends only text and images: it would get a "
+            "file's name in place of its sound. Transcribe the audio first, and give the text to a language "
+            "model."
+        )
+    spec = spec.model_copy(update=task_of(spec).settings_from(config))
+    config = ModelConfig(spec, identity, access)
+    encoder = None if spec.lora_config else encoder_for(config, _needs(spec))
+    if prompt := unpooled_prompt(spec, config):
+        if encoder is None:
+            raise ConfigError(
+                f"{spec.model} leaves its prompt, {prompt!r:.80}, out of the vector (include_prompt is "
+                "false). Only the engine for small encoders can do that, and this job needs vLLM: see "
+                "docs/workloads/embeddings.md. To pool the prompt too, set pooling_type in "
+                "vllm_kwargs.pooler_config."
+            )
+        encoder = replace(encoder, unpooled_prompt=prompt)
+    return spec, encoder
+
+
+def _prompt_marks(spec: Step, model: ModelConfig, encoder: EncoderModel | None) -> dict[str, Any]:
+    side = None if isinstance(spec.prompt_config, MultimodalConfig) else spec.truncate_prompts
+    marks = {
+        CUTS_THE_ROW: side and not ends_in_the_row(PromptBuilder(task_of(spec).step_of_calls).words, side),
+        DEFAULT_PROMPT: default_prompt(spec, model),
+        UNPOOLED_PROMPT: encoder and bool(encoder.unpooled_prompt),
+    }
+    return {name: mark for name, mark in marks.items() if mark}
 
 
 def resolve_model(spec: Step, access: Access) -> ResolvedModel:
@@ -107,6 +144,8 @@ def resolve_model(spec: Step, access: Access) -> ResolvedModel:
     settings |= helper_marks(spec)
     if not spec.endpoint:
         settings |= chat_format(spec, identity, access) | engine_marks(spec, access)
+        settings |= label_marks(spec, identity, access)
+        settings |= _prompt_marks(spec, ModelConfig(spec, identity, access), encoder)
     has_grammars = spec.sampling_params.structured_outputs and not spec.endpoint
     if has_grammars and (spec.vllm_kwargs.get("speculative_config") or {}).get("method") == "ngram_gpu":
         log.warning(

@@ -18,6 +18,7 @@ class Outcome:
     result: Completion | RowError
     sampling: SamplingParams | None = None
     deduplicated: bool = False
+    is_cut: bool = False
 
 
 def answer_table(task: Task, schema: pa.Schema, outcomes: Sequence[tuple[int, Outcome]]) -> pa.Table:

@@ -15,6 +15,12 @@ from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Row, Task
 
+_LEAST_SHARE = 0.001
+_UNLIKELY = (
+    "The model would hardly ever start its answer with one of the labels, so their probabilities say "
+    "little. Name the labels in the prompt, ask for the label alone, and spell them as the model would."
+)
+
 
 class Classify(Task):
     def __init__(self, settings: Step) -> None:
@@ -73,4 +79,5 @@ class Classify(Task):
             return self.not_a_number()
         probabilities = dict(zip(self._labels, result.scores, strict=True))
         label = max(probabilities, key=probabilities.__getitem__)
-        return {self.name: label, f"{self.name}_probabilities": probabilities}
+        error = {f"{self.name}_error": _UNLIKELY} if result.label_share < _LEAST_SHARE else {}
+        return {self.name: label, f"{self.name}_probabilities": probabilities, **error}

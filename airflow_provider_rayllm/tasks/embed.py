@@ -10,7 +10,7 @@ import pyarrow as pa
 from airflow_provider_rayllm.engines.models.config import ModelConfig
 from airflow_provider_rayllm.engines.models.pooling import check_dense_layers, pooling_of
 from airflow_provider_rayllm.engines.protocol import Completion, Options, Request
-from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Ask, Row, Task
@@ -27,11 +27,21 @@ class Embed(Task):
 
     def settings_from(self, model: ModelConfig) -> dict[str, Any]:
         check_dense_layers(model)
-        given = model.arguments.get("pooler_config") or {}
+        if model.reads_messages and self.settings.prompt_config is None:
+            raise ConfigError(
+                f"{model.name} reads its texts through its chat template. Set "
+                "prompt_config={'type': 'chat'}, with the prompt from the model's card as its system_prompt."
+            )
+        arguments, given = model.arguments, model.arguments.get("pooler_config") or {}
         if given.keys() & {"pooling_type", "seq_pooling_type"}:
             return {}
-        told = (pooling := pooling_of(model)) and pooling.pooler_config
-        return {"vllm_kwargs": model.arguments | {"pooler_config": told | given}} if told else {}
+        told = ((pooling := pooling_of(model)) and pooling.pooler_config) or {}
+        if size := model.file("config_sentence_transformers.json").get("truncate_dim"):
+            told = told | {"dimensions": size}
+            arguments = arguments | {
+                "hf_overrides": {"is_matryoshka": True, **arguments.get("hf_overrides", {})}
+            }
+        return {"vllm_kwargs": arguments | {"pooler_config": told | given}} if told else {}
 
     def request(self, row: Row) -> Request:
         if unused := [name for name in row.overrides if name not in ("seed", "dimensions")]:

@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from airflow_provider_rayllm.engines.protocol import Message, Request
@@ -28,6 +29,7 @@ from airflow_provider_rayllm.tasks.request_keys import RequestKeys
 
 # Stands for the images while the template is filled in. No cell can hold it.
 _IMAGE_MARK = uuid.uuid4().hex
+_COLUMN_MARK = uuid.uuid4().hex
 _MESSAGES_AS_TEXT = re.compile(
     r"""\s*(\[\s*\{.{0,200}?["'](role|from)|\{.{0,400}?["']messages)["']\s*:""", re.S
 )
@@ -65,6 +67,15 @@ class PromptBuilder:
             texts["system_prompt"]
         )
 
+    @cached_property
+    def words(self) -> list[str]:
+        """The prefix and the template's own words: those before each column, and those after the last."""
+        found = self._placeholders
+        text = found.template.render(
+            lambda name: _COLUMN_MARK if name in found.paths else found.text_of(name, {}, None)
+        )
+        return (self._prefix + text).split(_COLUMN_MARK)
+
     def build(
         self,
         row: Mapping[str, Any],
@@ -98,18 +109,18 @@ class PromptBuilder:
 
         if kind == "input" and isinstance(value, list):
             if len(value) > 1:
-                texts = [self._prefix + self._render(one, row) for one in value]
-                return Row(
-                    row, name, overrides, requests=[replace(request, text=one, key=None) for one in texts]
-                )
+                requests = [replace(request, key=None) for _ in value]
+                for one, text in zip(requests, value, strict=True):
+                    one.text = self._prefix + self._render(one, text, row)
+                return Row(row, name, overrides, requests=requests)
             (value,) = value
         if kind == "messages" or self._is_conversation(value):
             self._set_conversation(request, value if kind else without_padding(value, is_padded), row)
         elif self._images:
-            content = self._with_images(request, self._images, self._render(value, row), row)
+            content = self._with_images(request, self._images, self._render(request, value, row), row)
             request.messages = self._with_system_prompt([{"role": "user", "content": content}])
         else:
-            text = self._prefix + self._render(value, row)
+            text = self._prefix + self._render(request, value, row)
             if kind is not None or self._config is None or isinstance(self._config, RawPromptConfig):
                 request.text = text
                 request.chat_if_possible = kind is None and self._chats_by_default
@@ -170,15 +181,22 @@ class PromptBuilder:
         cell = row.get(lora.column) if lora.column else None
         return str(cell) if cell not in (None, "") else "" if lora.path else None
 
-    def _render(self, value: Any, row: Mapping[str, Any]) -> str:
+    def _render(self, request: Request, value: Any, row: Mapping[str, Any]) -> str:
+        """The template, filled in. It also sets the request's ``pieces``, which start with the prefix."""
         if self._is_bare and isinstance(value, str) and value.strip():
+            if self._prefix:
+                self._set_pieces(request, [value])
             return value
 
         def text_of(name: str) -> str:
-            return _IMAGE_MARK if name == "image" and self._images else placeholders.text_of(name, row, value)
+            text = _IMAGE_MARK if name == "image" and self._images else placeholders.text_of(name, row, value)
+            if name in placeholders.paths:
+                of_the_row.append(text)
+            return text
 
-        placeholders = self._placeholders
+        placeholders, of_the_row = self._placeholders, list[str]()
         text = placeholders.template.render(text_of)
+        self._set_pieces(request, of_the_row)
         if self._is_bare and not isinstance(value, str | bytes):
             raise RowError(
                 f"The column {self._spec.input_column!r} holds {type(value).__name__}, not text or a list of "
@@ -187,6 +205,11 @@ class PromptBuilder:
         if not text.strip():
             raise RowError("The prompt is empty.")
         return text
+
+    def _set_pieces(self, request: Request, of_the_row: list[str]) -> None:
+        if self._spec.truncate_prompts:
+            pairs = zip(of_the_row, self.words[1:], strict=True)
+            request.pieces = [self.words[0], *(piece for pair in pairs for piece in pair)]
 
     def _with_images(
         self, request: Request, config: MultimodalConfig, text: str, row: Mapping[str, Any]
@@ -222,12 +245,18 @@ class PromptBuilder:
         if self._images:
             self._check_the_image_column(self._images, row)
         if self._takes_template:
-            text = self._render(users[-1]["content"], row)
+            text = self._render(request, users[-1]["content"], row)
             users[-1]["content"] = (
                 self._with_images(request, self._images, text, row) if self._images else text
             )
+        elif self._prefix:
+            self._set_pieces(request, [users[-1]["content"]])
         if self._prefix:
             users[0]["content"] = self._prefix + users[0]["content"]
+        if request.pieces and users[-1] is not messages[-1]:
+            request.pieces = ()
+        elif request.pieces and len(users) > 1:
+            request.pieces = [request.pieces[0].removeprefix(self._prefix), *request.pieces[1:]]
         request.messages = self._with_system_prompt(messages)
 
     def _check_the_image_column(self, config: MultimodalConfig, row: Mapping[str, Any]) -> None:

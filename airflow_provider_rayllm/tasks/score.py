@@ -1,6 +1,7 @@
 """A reranker's score for each row's query and input."""
 
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +15,9 @@ from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Row, Task
 
+# By the model's type. These were trained on two texts with a separator, and language models on a prompt.
+_READS_PAIRS = re.compile(r".*bert.*|mpnet|electra|ernie|new|gte|xlm|xlnet|longformer|big_bird|bart")
+
 
 class Score(Task):
     pooling = "classify"
@@ -25,7 +29,7 @@ class Score(Task):
         if not (settings.query_column or settings.template or settings.prompt_config):
             raise ConfigError(
                 "task='score' needs query_column, the column with each row's query. For a model that scores "
-                "one text, give template instead."
+                "one text, give template instead, or for conversations prompt_config={'type': 'chat'}."
             )
         if settings.query_column and not isinstance(settings.prompt_config, RawPromptConfig | None):
             raise ConfigError(
@@ -34,6 +38,11 @@ class Score(Task):
             )
 
     def settings_from(self, model: ModelConfig) -> dict[str, Any]:
+        if "JinaVLForRanking" in (model.values.get("architectures") or ()):
+            raise ConfigError(
+                f"{model.name} needs a last token that only vLLM's own scorer adds. Use another reranker, or "
+                "call the /score route of vllm serve from a task of your own."
+            )
         if (head := model.head) is None:
             raise ConfigError(
                 f"{model.name} is no reranker: it has no head that gives a score. Use one such as "
@@ -41,7 +50,7 @@ class Score(Task):
             )
         if len(head) > 1:
             raise ConfigError(f"The head of {model.name} has {len(head)} outputs. Use task='classify'.")
-        if self.settings.query_column and _has_a_score_template(model):
+        if self.settings.query_column and not _reads_pairs(model):
             raise ConfigError(
                 f"{model.name} reads a query and a document in a prompt of its own, and not as a plain pair. "
                 "Remove query_column, and write the prompt from the model's card as template."
@@ -75,7 +84,12 @@ class Score(Task):
         return {self.name: score} if math.isfinite(score) else self.not_a_number()
 
 
-def _has_a_score_template(model: ModelConfig) -> bool:
-    """The two cases in which vLLM's own scorer applies one."""
-    reads_messages = "message" in (model.file("sentence_bert_config.json").get("modality_config") or ())
-    return reads_messages or "JinaVLForRanking" in (model.values.get("architectures") or ())
+def _reads_pairs(model: ModelConfig) -> bool:
+    """vLLM's scorer gives any other model its template, or else joins the two texts with nothing between."""
+    if model.reads_messages:
+        return False
+    family = model.values.get("model_type")
+    is_an_encoder = not (family or model.values.get("classifier_from_token")) or _READS_PAIRS.fullmatch(
+        str(family)
+    )
+    return bool(is_an_encoder or model.values.get("use_sep_token"))

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from airflow_provider_rayllm.engines.protocol import PairIds, Request
+from airflow_provider_rayllm.engines.protocol import Message, PairIds, Request, TokenIds
 from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig, RawPromptConfig, SharedPrefixConfig
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
+from airflow_provider_rayllm.tasks.answer_start import NO_THINKING, AnswerStart
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
-from airflow_provider_rayllm.tasks.renderer import NoChatTemplateError, Renderer
+from airflow_provider_rayllm.tasks.renderer import NoChatTemplateError, Renderer, template_arguments
+from airflow_provider_rayllm.tasks.truncation import RowTexts, may_cut_the_end, span_beside
 
 TOOLS_ARE_HIDDEN = (
     "The model's chat template has no place for tools, so the model does not see them. Use a model that "
     "calls tools, or give a chat_template that writes them."
 )
-_PROBE = "rayllm probe"
+INPUT_IS_CUT = (
+    "truncate_prompts has cut the text of some rows to fit a context of {} tokens, so the model did not read "
+    "all of it. The summary counts them in rows_input_cut. To have it all read, split long texts into "
+    "several rows, or use a longer context."
+)
+_PROBE, _PROBE_ANSWER = "rayllm probe", "rayllm answer"
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -40,8 +48,9 @@ Prompt = tuple[Text | list[int], bool]
 class PromptTokenizer:
     """Threads may share it."""
 
-    def __init__(self, renderer: Renderer, spec: Step, model_name: str) -> None:
-        """Raises `ConfigError` for a chat template that cannot serve the job."""
+    def __init__(self, renderer: Renderer, spec: Step, model_name: str, default_prompt: str = "") -> None:
+        """Raises `ConfigError` for a chat template or labels that cannot serve the job."""
+        self._default_prompt = default_prompt
         self._renderer, self._spec, self._model = renderer, spec, model_name
         self._generates, self._warm_up = not task_of(spec).pooling, PromptBuilder(spec).warm_up()
         self.needs_image_sizes = renderer.writes_ids
@@ -51,12 +60,17 @@ class PromptTokenizer:
         except RowError as error:
             self._can_chat = not isinstance(error, NoChatTemplateError)
         self._check_the_template()
+        self._labels = self._warm_up.options.labels if self._generates else ()
+        if self._labels:
+            ending = PromptBuilder(spec).words[-1] or "\n"
+            self._after_text = AnswerStart.after(ending, "", self._labels, self._plain_ids)
+            self._after_chat = self._start_in_a_chat() if self._can_chat else self._after_text
 
     def prepare(self) -> None:
         """Does now what the first rows would have to wait for."""
         self._ids([_PROBE], is_chat=False)
 
-    def _probe(self, content: Any, **arguments: Any) -> str | list[int]:
+    def _probe(self, content: Any, *later: Message, **arguments: Any) -> str | list[int]:
         system = self._spec.prompt_texts.get("system_prompt")
         messages = [{"role": "system", "content": system}] if system else []
         arguments = {
@@ -65,7 +79,34 @@ class PromptTokenizer:
             **arguments,
         }
         request = replace(self._warm_up, chat_template_kwargs=arguments)
-        return self._renderer.chat([*messages, {"role": "user", "content": content}], request)
+        return self._renderer.chat([*messages, {"role": "user", "content": content}, *later], request)
+
+    def _start_in_a_chat(self) -> AnswerStart:
+        def ending(*later: Message) -> str:
+            chat = self._probe(_PROBE, *later, **NO_THINKING, add_generation_prompt=not later)
+            text = chat if isinstance(chat, str) else self._decode(chat)
+            return text.rpartition(_PROBE)[2]
+
+        prompt = answered = ""
+        if not self._renderer.writes_ids:  # Mistral's format encodes an answer alone
+            with suppress(RowError):  # not every template takes a chat that ends in an answer
+                prompt = ending()
+                answered = ending({"role": "assistant", "content": _PROBE_ANSWER})
+        return AnswerStart.after(prompt, answered.rpartition(_PROBE_ANSWER)[0], self._labels, self._plain_ids)
+
+    def _start_after(self, request: Request, is_chat: bool) -> AnswerStart:
+        opens_a_turn = is_chat and template_arguments(request)["add_generation_prompt"]
+        return self._after_chat if opens_a_turn else self._after_text
+
+    def reads_labels_plainly(self) -> bool:
+        """Whether each label, encoded alone, follows the prompt as any other job would send it."""
+        _, is_chat = self._prompt_of(self._warm_up)
+        start = self._start_after(self._warm_up, is_chat)
+        if start.opening or start.labels != tuple(tuple(self._plain_ids(one)) for one in self._labels):
+            return False
+        return not is_chat or self._probe(_PROBE) == self._probe(_PROBE, **NO_THINKING) != self._probe(
+            "other"
+        )
 
     def _check_the_template(self) -> None:
         config = self._spec.prompt_config
@@ -112,9 +153,12 @@ class PromptTokenizer:
         """Each request's ids, or why it has none. Lengths are checked only given ``max_model_len``."""
         results: dict[int, list[int] | RowError] = {}
         texts: dict[bool, dict[int, Text]] = {True: {}, False: {}}
+        starts: dict[int, AnswerStart] = {}
         for index, request in enumerate(requests):
             try:
                 prompt, is_chat = self._prompt_of(request)
+                if self._labels:
+                    starts[index] = self._start_after(request, is_chat)
                 if isinstance(prompt, list):
                     results[index] = prompt
                 else:
@@ -127,9 +171,16 @@ class PromptTokenizer:
         for is_chat, batch in texts.items():
             results.update(zip(batch, self._ids(list(batch.values()), is_chat), strict=True))
         for index, ids in results.items():
+            if isinstance(ids, RowError):
+                continue
+            start = starts.get(index)
             try:
-                if max_model_len and not isinstance(ids, RowError):
-                    results[index] = self._fit(requests[index], ids, max_model_len)
+                if max_model_len:
+                    ids = self._fit(requests[index], ids, max_model_len, len(start.space) if start else 0)
+                if start:
+                    ids = _with_notes(ids)
+                    ids.labels = start.labels
+                results[index] = ids
             except RowError as error:
                 results[index] = error
         return [results[index] for index in range(len(requests))]
@@ -139,28 +190,41 @@ class PromptTokenizer:
         prompt, is_chat = self._prompt_of(request)
         if is_chat and isinstance(prompt, str) and self._spec.truncate_prompts is None:
             return prompt
+        return self._decode(ids)
+
+    def _decode(self, ids: list[int]) -> str:
         return str(self._renderer.tokenizer.decode(ids, skip_special_tokens=False))
 
-    def _prompt_of(self, request: Request, without_input: bool = False) -> Prompt:
+    def _plain_ids(self, text: str) -> list[int]:
+        return list(self._renderer.tokenizer.encode(text, add_special_tokens=False))
+
+    def _prompt_of(self, request: Request, last_text: str | None = None) -> Prompt:
+        """``last_text`` takes the place of the request's text, or of its last message."""
         if request.query is not None:
             if request.text is None:
                 raise RowError("The input is a conversation, but a query is scored against plain text.")
-            return (request.query, " " if without_input else request.text), False
+            return (
+                self._default_prompt + request.query,
+                request.text if last_text is None else last_text or " ",
+            ), False
         messages = request.messages or [{"role": "user", "content": request.text}]
         has_only_a_prefix = isinstance(self._spec.prompt_config, SharedPrefixConfig) and len(messages) == 1
-        if without_input:  # Mistral's format refuses an empty message
-            messages = [
-                *messages[:-1],
-                {**messages[-1], "content": "\0" if self._renderer.writes_ids else ""},
-            ]
+        if last_text is not None:  # Mistral's format refuses an empty message
+            content = last_text or ("\0" if self._renderer.writes_ids else "")
+            messages = [*messages[:-1], {**messages[-1], "content": content}]
         is_optional = request.chat_if_possible or (
             has_only_a_prefix and isinstance(messages[0]["content"], str)
         )
         if not (self._can_chat if is_optional else request.messages is not None):
-            return messages[-1]["content"], False
+            opening = self._after_text.opening if self._labels else ""
+            return self._default_prompt + messages[-1]["content"] + opening, False
         if not self._can_chat:
             raise self._no_template()
-        return self._renderer.chat(messages, request), True
+        if not self._labels:
+            return self._renderer.chat(messages, request), True
+        request = replace(request, chat_template_kwargs=(request.chat_template_kwargs or {}) | NO_THINKING)
+        chat, opening = self._renderer.chat(messages, request), self._start_after(request, True).opening
+        return (chat + opening if isinstance(chat, str) else chat + self._plain_ids(opening)), True
 
     def _ids(self, texts: Sequence[Text], is_chat: bool) -> list[list[int]]:
         if not texts:
@@ -201,12 +265,12 @@ class PromptTokenizer:
             self._backend.save(file, pretty=False)
         return bool(self._backend)
 
-    def _fit(self, request: Request, ids: list[int], max_model_len: int) -> list[int]:
+    def _fit(self, request: Request, ids: list[int], max_model_len: int, before_the_answer: int) -> list[int]:
         generates, side = self._generates, self._spec.truncate_prompts
         if not ids:
             raise RowError("The prompt has no tokens.")
         if side is None:
-            if len(ids) + generates > max_model_len:
+            if len(ids) + before_the_answer + generates > max_model_len:
                 raise RowError(
                     f"The prompt is too long: {len(ids)} tokens, and max_model_len is {max_model_len}. "
                     "Shorten it, raise max_model_len in vllm_kwargs, or set truncate_prompts."
@@ -215,22 +279,48 @@ class PromptTokenizer:
         for_the_answer = (
             min(request.sampling.max_tokens or max_model_len, max_model_len // 2) if generates else 0
         )
-        excess = len(ids) + for_the_answer - max_model_len
-        if excess <= 0:
+        room = max_model_len - before_the_answer - for_the_answer
+        if len(ids) <= room:
             return ids
-        # Only the last message is cut: without the template around it, the model would not answer.
-        empty, is_chat = self._prompt_of(request, without_input=True)
-        frame = empty if isinstance(empty, list) else self._ids([empty], is_chat)[0]
-        start = _equal_length(ids, frame)
-        stop = len(ids) - _equal_length(ids[::-1], frame[start:][::-1])
-        if request.image_sources or excess >= stop - start:
+        if request.image_sources or not (shorter := self._cut(request, ids, room, side)):
             raise RowError(
-                f"The prompt is too long: {len(ids)} tokens, and cutting its last text does not make it fit "
+                f"The prompt is too long: {len(ids)} tokens, and cutting the row's text does not make it fit "
                 f"max_model_len, {max_model_len}. Raise that, or lower max_tokens."
             )
-        cut = start if side == "left" else stop - excess
-        del ids[cut : cut + excess]
-        return ids
+        shorter = _with_notes(shorter)
+        shorter.is_cut = True
+        return shorter
+
+    def _cut(self, request: Request, ids: list[int], room: int, side: str) -> list[int] | None:
+        def ids_with(last_text: str) -> list[int]:
+            prompt, is_chat = self._prompt_of(request, last_text)
+            return prompt if isinstance(prompt, list) else self._ids([prompt], is_chat)[0]
+
+        # Only the last message is cut: without the template around it, the model would not answer.
+        (start, stop), excess = span_beside(ids, ids_with("")), len(ids) - room
+        if excess >= stop - start:
+            return None
+        if may_cut_the_end(request.pieces, side, stop - start - excess):
+            cut = start if side == "left" else stop - excess
+            del ids[cut : cut + excess]
+            return ids
+        # As text, since one token can hold the row's last character and the template's first.
+        texts = RowTexts(request.pieces, side, self._token_starts)
+        while text := texts.without(excess):
+            if len(ids := ids_with(text)) <= room:
+                return ids
+            excess += len(ids) - room
+        return None
+
+    def _token_starts(self, text: str) -> list[int]:
+        if self._backend:
+            return [start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets]
+        count = len(self._plain_ids(text))
+        return [number * len(text) // count for number in range(count)]
+
+
+def _with_notes(ids: list[int]) -> TokenIds:
+    return ids if isinstance(ids, TokenIds) else TokenIds(ids)
 
 
 def _pair(ids: list[int], token_types: list[int]) -> PairIds:
@@ -258,8 +348,3 @@ def _rust_part_of(tokenizer: Any) -> Any:
     if resize := getattr(backend.model, "_resize_cache", None):
         resize(_CACHED_WORDS)
     return backend
-
-
-def _equal_length(one: list[int], other: list[int]) -> int:
-    unequal = (index for index, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
-    return next(unequal, min(len(one), len(other)))

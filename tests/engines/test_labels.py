@@ -15,7 +15,6 @@ from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.engines.vllm import classifier
 from airflow_provider_rayllm.engines.vllm.internals.attention.packed_tree import PackedTree
 from airflow_provider_rayllm.engines.vllm.labels import LabelTree
-from airflow_provider_rayllm.errors import ConfigError
 
 INTENTS = [*WORKLOADS["classify-77"].settings["labels"], "order", "order_price"]
 
@@ -28,7 +27,11 @@ class Model:
     """``next_letters`` gives the probabilities after a text. The prompt is one token."""
 
     def __init__(self, labels, next_letters, packs=False, encode=letters):
-        self.tree, self.next_letters, self.requests = LabelTree(labels, encode), next_letters, []
+        self.tree, self.next_letters, self.requests = (
+            LabelTree([tuple(encode(one)) for one in labels]),
+            next_letters,
+            [],
+        )
         self._classifier = classifier.Classifier(self.tree, self._generate, 1000 if packs else 0)
 
     def classify(self):
@@ -127,12 +130,15 @@ def test_an_unsure_model_comes_to_get_the_whole_tree_at_once(sharpness, is_whole
 def test_more_labels_than_vllm_takes_at_once_and_all_of_them_unlikely():
     after = {"": {chr(number): 1e-300 for number in range(200)}}
     model = Model([str(number) for number in range(200)], after.get, encode=lambda label: [int(label)])
-    rows = [model.classify() for _ in range(8)]
-    assert rows[0].scores == pytest.approx([1 / 200] * 200)
-    assert [len(row.warnings) for row in rows] == [0] * 7 + [1]
-    assert "hardly ever start" in rows[-1].warnings[0]
+    row = model.classify()
+    assert (row.scores, row.label_share) == (
+        pytest.approx([1 / 200] * 200),
+        pytest.approx(2e-298, abs=0, rel=1e-6),
+    )
 
 
-def test_labels_with_equal_tokens_are_refused():
-    with pytest.raises(ConfigError, match="cannot tell 'yes' from 'Yes'"):
-        LabelTree(["Yes", "yes"], letters)
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize(("space", "digit"), [(0.9, 0.4), (1e-6, 0.4), (0.9, 1e-6)])
+def test_labels_with_one_first_token_are_as_likely_as_that_and_their_fork(packs, space, digit):
+    row = Model([" 1", " 2"], {"": {" ": space}, " ": {"1": digit, "2": digit}}.get, packs).classify()
+    assert (row.scores, row.label_share) == (pytest.approx([0.5, 0.5]), pytest.approx(space * 2 * digit))

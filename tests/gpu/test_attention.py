@@ -101,7 +101,7 @@ def test_many_labels_get_the_probabilities_of_the_whole_tree(
 ):
     texts, labels = intents
     system_prompt = f"Answer with one of these intents, and nothing else: {', '.join(labels)}"
-    tree = LabelTree(labels, tokenizer.encode)
+    tree = LabelTree([tuple(tokenizer.encode(label)) for label in labels])
     asker = classifier.Classifier(tree, llm._engine._generate, 0 if way == "fork by fork" else 2047)
     asker._follow_up_tokens = 1e9 if way == "whole tree" else -1e9
     requests = mocker.spy(asker, "_generate")

@@ -14,6 +14,7 @@ from airflow_provider_rayllm.spec.job import JobSpec
 CLASSIFY = {"task": "classify", "labels": ["lamp", "sofa"]}
 SCORE = {"task": "score", "query_column": "query"}
 SENTIMENT = ["NEGATIVE", "POSITIVE"]
+ONE_OUTPUT = {"architectures": ["XForSequenceClassification"], "num_labels": 1}
 
 
 def give_a_head(job, labels):
@@ -81,7 +82,12 @@ def test_score_reads_the_query_and_tells_rows_apart_by_it(job):
 @pytest.mark.parametrize(
     ("file", "content"),
     [
-        ("config.json", {"architectures": ["JinaVLForRanking"], "num_labels": 1}),
+        ("config.json", {**ONE_OUTPUT, "model_type": "qwen3"}),
+        ("config.json", {**ONE_OUTPUT, "model_type": "llama_bidirec"}),
+        (
+            "config.json",
+            {**ONE_OUTPUT, "classifier_from_token": ["no", "yes"], "is_original_qwen3_reranker": True},
+        ),
         ("sentence_bert_config.json", {"modality_config": {"text": {}, "message": {}}}),
     ],
 )

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,7 @@ import pytest
 
 from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.engines.encoder.engine import EncoderEngine
+from airflow_provider_rayllm.engines.models.hub import cached_snapshot
 from airflow_provider_rayllm.engines.protocol import EncoderModel
 from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
@@ -117,6 +119,29 @@ def test_vectors_are_the_models_own_whatever_else_is_in_the_batch(job):
     assert np.array([row["response"] for row in rows]) == pytest.approx(expected, abs=1e-4)
     assert [row["response_prompt_tokens"] for row in rows] == mask.sum(1).tolist()
     assert (null["response"], summary.rows_deduplicated, summary.rows_failed) == (None, 1, 1)
+    assert any("rows_input_cut" in warning for warning in summary.warnings)
+
+
+@pytest.mark.slow
+@needs_vllm
+@pytest.mark.parametrize(
+    ("template", "includes_prompt"), [(None, True), (None, False), ("passage: {input}", False)]
+)
+def test_a_models_prompt_is_read_and_pooled_as_sentence_transformers_does(job, template, includes_prompt):
+    model = shutil.copytree(cached_snapshot(EMBEDDING_MODEL, None), job.folder / "saved")
+    saved = {"prompts": {"query": "A query: "}, "default_prompt_name": "query"}
+    (model / "config_sentence_transformers.json").write_text(json.dumps(saved))
+    pooling = {"pooling_mode_mean_tokens": True, "include_prompt": includes_prompt}
+    (model / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    job.write([{"question": "A cat."}, {"question": "Alpha " + "word " * 600}])
+    job.succeed(model=str(model), task="embed", template=template, truncate_prompts="left")
+    prompt, tokens = ("passage: ", 2) if template else ("A query: ", 3)
+    texts = [f"{prompt}A cat.", prompt + "word " * (254 - tokens)]
+    states, mask = from_transformers(EMBEDDING_MODEL, "AutoModel", texts)
+    mask[:, : 0 if includes_prompt else 1 + tokens] = 0
+    sums = (states * mask[..., None]).sum(1)
+    expected = (sums / sums.norm(dim=1, keepdim=True)).numpy()
+    assert np.array([row["response"] for row in job.rows()]) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow

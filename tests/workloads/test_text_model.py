@@ -525,6 +525,14 @@ def test_classify_gives_transformers_probabilities_from_one_pass(
         assert row["response_prompt_tokens"] == len(prompt)
 
 
+@pytest.mark.parametrize("labels", [["Zebra", "Quartz"], ["Zebra 1", "Zebra 2"]])
+def test_a_job_whose_labels_the_model_would_never_write_fails(llm, labels):
+    job = llm.files([f"Is {number} even? Answer Yes or No." for number in range(3)])
+    summary = llm.run(**job, task="classify", labels=labels, max_failed_rows=0)
+    assert (summary.state, summary.rows_failed) == ("failed", 3)
+    assert "hardly ever start its answer" in summary.model_dump_json()
+
+
 def test_classify_tells_apart_labels_that_start_alike(llm, reference, tokenizer):
     labels = [" New York", " New Delhi", " New York City", " Paris"]
     prompts = ["The capital of India is", "The Statue of Liberty stands in"]

@@ -81,6 +81,14 @@ def test_a_call_that_the_model_chooses_is_read_unless_tool_choice_is_none(llm):
     assert (none["response"], none["response_tool_calls"]) == (text, None)
 
 
+def test_classify_reads_the_label_after_the_thinking(llm):
+    (row,) = llm.answer(["Is ice cold? Answer Yes or No."], task="classify", labels=["Yes", "No"])
+    closed = llm.chat_token_ids(
+        [{"role": "user", "content": row["q"]}], chat_template_kwargs={"enable_thinking": False}
+    )
+    assert llm.token_ids == [closed]
+
+
 def test_the_example(llm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = example_settings("reasoning-and-tools")

@@ -16,6 +16,7 @@ from airflow_provider_rayllm.planner.model import fit_to_the_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.tasks import task_of
+from airflow_provider_rayllm.tasks.model_prompt import default_prompt
 from airflow_provider_rayllm.tasks.renderer import Renderer, TransformersRenderer
 from airflow_provider_rayllm.tasks.tokenize import PromptTokenizer
 
@@ -72,8 +73,9 @@ def load_counter(spec: JobSpec, access: Access, *, required: bool) -> TokenCount
     with without_weights(spec.model, access) as source:
         try:
             renderer = TransformersRenderer if encoder else _renderer_class()
-            tokenizer = PromptTokenizer(renderer(setup, source, has_own_template), spec, spec.model)
-            length = (encoder or ModelConfig(spec, identity, access)).max_model_len
+            config = ModelConfig(spec, identity, access)
+            prompt, length = default_prompt(spec, config), (encoder or config).max_model_len
+            tokenizer = PromptTokenizer(renderer(setup, source, has_own_template), spec, spec.model, prompt)
         except RayLLMError:
             raise
         except Exception as error:  # transformers raises whatever its loaders do

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils import logging
 
 from airflow_provider_rayllm.engines.models.fetch import local_model
@@ -29,6 +29,7 @@ class Network:
             usual = min(_GPU_PASS_TOKENS, int(memory / _GPU_BYTES_PER_TOKEN))
         self._pass_tokens = max(encoder.max_model_len, int(arguments.get("max_num_batched_tokens") or usual))
         self._model = _load(setup, encoder, arguments).to(self._device)
+        self._unpooled = _unpooled_tokens(setup, encoder) if encoder.unpooled_prompt else 0
         self._padding = self._model.config.pad_token_id or 0
         torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a plan for each new shape, and most are new
         # On a GPU the largest pass, so that a lack of memory shows at the start.
@@ -70,10 +71,14 @@ class Network:
         return self._activate(self._pool(self._model(**inputs)[0], inputs["attention_mask"]))
 
     def _pool(self, output: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:
+        if self._encoder.pooling == "head":
+            return output.float()
+        if self._unpooled < output.shape[1]:  # the warm-up is shorter
+            output, is_token = output[:, self._unpooled :], is_token[:, self._unpooled :]
         if self._encoder.pooling == "mean":
             total = torch.where(is_token[..., None], output, 0).sum(1, dtype=torch.float32)
             return total / is_token.sum(1, keepdim=True)
-        return (output[:, 0] if self._encoder.pooling == "first" else output).float()
+        return output[:, 0].float()
 
     def _activate(self, pooled: torch.Tensor) -> torch.Tensor:
         match self._encoder.activation:
@@ -84,6 +89,16 @@ class Network:
             case "sigmoid":
                 return pooled.sigmoid()
         return pooled
+
+
+def _unpooled_tokens(setup: EngineSetup, encoder: EncoderModel) -> int:
+    """As sentence-transformers counts them: with a special token before the prompt, but none after it."""
+    source, prompt = local_model(setup.settings.model, setup.access), encoder.unpooled_prompt
+    tokenizer = AutoTokenizer.from_pretrained(
+        source, revision=setup.revision, token=setup.access.secrets.hf_token
+    )
+    ids = tokenizer.encode(prompt.lower() if encoder.lowers_case else prompt)
+    return len(ids) - (ids[-1] in tokenizer.all_special_ids)
 
 
 def _load(setup: EngineSetup, encoder: EncoderModel, arguments: Mapping[str, Any]) -> Any:

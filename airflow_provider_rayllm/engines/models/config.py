@@ -1,6 +1,7 @@
 """A model's JSON files, read without its weights or any library that could load them."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from airflow_provider_rayllm.spec.engine import EngineSettings
 WITH_HEAD: dict[str, Any] = {"convert": "classify"}
 """The engine argument for a model whose classification head is to answer."""
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_FOR_SPEECH = re.compile("Whisper|Canary|Asr|ASR|Transcribe|Wav2Vec2|ForCTC|ForAudio|ForSpeech")
 
 
 class ModelConfig:
@@ -78,6 +80,16 @@ class ModelConfig:
         return {**found, **self.arguments.get("override_generation_config", {})}
 
     @property
+    def reads_only_audio(self) -> bool:
+        is_named_so = any(map(_FOR_SPEECH.search, self.values.get("architectures") or ()))
+        return is_named_so or bool(self.values.get("is_encoder_decoder") and self.values.get("num_mel_bins"))
+
+    @property
+    def reads_messages(self) -> bool:
+        """sentence-transformers gives it every text through its chat template."""
+        return "message" in (self.file("sentence_bert_config.json").get("modality_config") or ())
+
+    @property
     def head(self) -> list[str] | None:
         """The name of each output of the model's classification head, if it has one."""
         names = self.values.get("architectures") or ()
@@ -85,7 +97,8 @@ class ModelConfig:
         if not (has_one or WITH_HEAD.items() <= self.arguments.items()):
             return None
         if tokens := self.values.get("classifier_from_token"):  # vLLM makes the head from these tokens
-            return list(tokens[1:] if self.values.get("method") == "from_2_way_softmax" else tokens)
+            is_one = self.values.get("method") == "from_2_way_softmax"
+            return list(tokens[1:] if is_one or self.values.get("is_original_qwen3_reranker") else tokens)
         labels = self.values.get("id2label") or {}
         unnamed = [f"LABEL_{number}" for number in range(self.values.get("num_labels", 2))]
         return [str(labels[number]) for number in sorted(labels, key=int)] or unnamed

@@ -27,6 +27,7 @@ class Pooling:
     """The model has no other part, such as a dense layer."""
     pooler_config: dict[str, Any] | None
     """What vLLM must be told."""
+    includes_prompt: bool
 
 
 def check_dense_layers(model: ModelConfig) -> None:
@@ -36,6 +37,16 @@ def check_dense_layers(model: ModelConfig) -> None:
                 f"vLLM would skip the dense layer of {model.name}. In its modules.json, replace {name} "
                 f"with {_VLLM_READS}Dense."
             )
+
+
+def leaves_out_the_prompt(model: ModelConfig) -> bool:
+    try:
+        pooling = pooling_of(model)
+    except ConfigError:  # the task has let it pass, so the user chose another
+        return False
+    if pooling is None or pooling.includes_prompt or pooling.type == "LAST":
+        return False
+    return "pooling_type" not in (model.arguments.get("pooler_config") or {})
 
 
 def pooling_of(model: ModelConfig) -> Pooling | None:
@@ -65,4 +76,4 @@ def pooling_of(model: ModelConfig) -> Pooling | None:
     told = None if is_read or is_default else {"seq_pooling_type": pooling_type, "use_activation": normalizes}
     is_plain = kinds == ["Transformer", "Pooling", "Normalize"][: len(kinds)] and not modules[0].get("path")
     is_plain &= all(module["type"].startswith("sentence_transformers.") for module in modules)
-    return Pooling(pooling_type, normalizes, is_plain, told)
+    return Pooling(pooling_type, normalizes, is_plain, told, config.get("include_prompt", True))

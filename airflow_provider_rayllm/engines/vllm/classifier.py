@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from airflow_provider_rayllm.engines.protocol import Completion, Request
+from airflow_provider_rayllm.engines.protocol import Completion, Request, Tokens
 from airflow_provider_rayllm.engines.vllm.internals.attention.packed_tree import PackedTree
-from airflow_provider_rayllm.engines.vllm.labels import LabelTree, Tokens, nodes_of
+from airflow_provider_rayllm.engines.vllm.labels import LabelTree, nodes_of
 from airflow_provider_rayllm.engines.vllm.requests import next_token_params
 from airflow_provider_rayllm.waiting import all_or_none
 
@@ -24,12 +23,6 @@ _MOST_IDS = 128  # in vLLM's logprob_token_ids
 # What a further request costs beside its own tokens: the prompt's last block is not in the cache.
 _REQUEST_TOKENS = 12
 _ROWS_REMEMBERED = 100
-_UNLIKELY, _ROWS_TO_WARN = 0.001, 8
-_LABELS_ARE_UNLIKELY = (
-    "For several rows the model would hardly ever start its answer with one of the labels, so their "
-    "probabilities say little. Name the labels in the prompt, spell them as the model would, and turn off "
-    "its thinking."
-)
 
 
 class Classifier:
@@ -38,7 +31,6 @@ class Classifier:
         self._tree, self._generate, self._packed_tokens = tree, generate, packed_tokens
         self._packed = functools.lru_cache(maxsize=1024)(self._pack)
         self._all_nodes, self._follow_up_tokens = len(nodes_of(tree.forks)), float(_REQUEST_TOKENS)
-        self._unlikely_in_a_row = 0
 
     async def classify(self, request: Request) -> Completion:
         tree, prompt = self._tree, len(request.token_ids or ())
@@ -46,18 +38,19 @@ class Classifier:
         # A sure model leaves few forks that matter. For an unsure one, the whole tree at once costs less.
         is_whole = packs and self._all_nodes <= self._follow_up_tokens
         answers: dict[Tokens, list[float]] = {}
-        forks: Sequence[Tokens] = tuple(tree.forks) if is_whole else (tree.first_fork,)
+        forks: Sequence[Tokens] = tuple(tree.forks) if is_whole else tree.first_forks
         cached = await self._ask(request, forks, packs, answers)
         scores, forks = tree.weigh(answers)
-        if packs and len(tree.forks) > 1:
-            self._learn(tree.weigh({tree.first_fork: answers[tree.first_fork]})[1] if is_whole else forks)
+        if packs and len(tree.forks) > len(tree.first_forks):
+            self._learn(
+                tree.weigh({fork: answers[fork] for fork in tree.first_forks})[1] if is_whole else forks
+            )
         while forks:
             await self._ask(request, tree.with_those_behind(forks) if packs else forks, packs, answers)
             scores, forks = tree.weigh(answers)
-        is_unlikely = () in answers and sum(map(math.exp, answers[()])) < _UNLIKELY
-        self._unlikely_in_a_row = self._unlikely_in_a_row + 1 if is_unlikely else 0
-        warnings = [_LABELS_ARE_UNLIKELY] if self._unlikely_in_a_row >= _ROWS_TO_WARN else []
-        return Completion(prompt, cached_tokens=min(cached, prompt), warnings=warnings, scores=scores)
+        return Completion(
+            prompt, cached_tokens=min(cached, prompt), scores=scores, label_share=tree.share(answers)
+        )
 
     def _learn(self, follow_up: Sequence[Tokens]) -> None:
         tokens = _REQUEST_TOKENS + len(nodes_of(self._tree.with_those_behind(follow_up))) if follow_up else 0

@@ -22,6 +22,8 @@ from airflow_provider_rayllm.engines.protocol import (
     EngineLoad,
     EngineSetup,
     Request,
+    TokenIds,
+    Tokens,
 )
 from airflow_provider_rayllm.engines.vllm.accelerations import LABEL_TREES, Accelerations
 from airflow_provider_rayllm.engines.vllm.arguments import could_use_fp8, engine_environment
@@ -82,7 +84,9 @@ class VLLMEngine:
                 self._accelerations = await accelerations.states(self._llm)
             # What vLLM refuses or dies of here, it would for every row.
             sampling = warm_up.sampling.model_copy(update=_ONE_TOKEN)
-            first = await self.answer(replace(warm_up, sampling=sampling, token_ids=[0]))
+            ids = TokenIds([0])
+            ids.labels = ((0,), (1,)) if warm_up.options.labels else ()
+            first = await self.answer(replace(warm_up, sampling=sampling, token_ids=ids))
         except RowError as error:
             raise ConfigError(f"No row can be answered with these settings. {error}") from None
         config = self._llm.vllm_config
@@ -109,8 +113,8 @@ class VLLMEngine:
     async def answer(self, request: Request) -> Completion:
         if pooling := self._setup.needs.pooling:
             return await self._pool(request, pooling)
-        if labels := request.options.labels:
-            return await self._classifier(labels).classify(request)
+        if isinstance(ids := request.token_ids, TokenIds) and ids.labels:
+            return await self._classifier(ids.labels).classify(request)
         tokenizer = self._llm.renderer.get_tokenizer()
         generation = Generation(request, self._llm.vllm_config, tokenizer, self._model_defaults)
         output = await self._generate(request, generation.params, reasoning=generation.reasoning)
@@ -124,9 +128,8 @@ class VLLMEngine:
                 parser.split(completion.choices[one.index], list(one.token_ids))
         return completion
 
-    def _classifier_for(self, labels: Sequence[str]) -> Classifier:
-        tokenizer, longest = self._llm.renderer.get_tokenizer(), self._llm.model_config.max_model_len - 1
-        tree = LabelTree(labels, lambda label: tokenizer.encode(label, add_special_tokens=False))
+    def _classifier_for(self, labels: Sequence[Tokens]) -> Classifier:
+        tree, longest = LabelTree(labels), self._llm.model_config.max_model_len - 1
         return Classifier(tree, self._generate, longest if self._accelerations[LABEL_TREES] == ON else 0)
 
     async def _pool(self, request: Request, pooling: str) -> Completion:

@@ -2,11 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.engines.protocol import Tokens as Tokens
 
-Tokens = tuple[int, ...]
 Answers = Mapping[Tokens, Sequence[float]]
 """For each fork that was asked, the logprobs of its ways on."""
 
@@ -21,20 +20,17 @@ class LabelTree:
     The labels behind a fork that was not asked get equal parts of what reaches it.
     """
 
-    def __init__(self, labels: Sequence[str], encode: Callable[[str], Sequence[int]]) -> None:
-        self._labels: dict[Tokens, str] = {}
+    def __init__(self, labels: Sequence[Tokens]) -> None:
+        self._labels = dict.fromkeys(labels)
         ways: dict[Tokens, set[int]] = defaultdict(set)
-        for label in labels:
-            tokens = tuple(encode(label))
-            if not tokens or tokens in self._labels:
-                other = self._labels.get(tokens, "")
-                raise ConfigError(f"The model's tokenizer cannot tell {label!r} from {other!r}. Reword it.")
-            self._labels[tokens] = label
+        for tokens in labels:
             for at, token in enumerate(tokens):
                 ways[tokens[:at]].add(token)
-        self.forks = {path: sorted(on) for path, on in ways.items() if len(on) > 1 or path in self._labels}
-        """The tokens that can follow each."""
-        self.first_fork = min(self.forks)
+        parting = [path for path, on in ways.items() if len(on) > 1 or path in self._labels]
+        self.forks = {path: sorted(ways[path]) for path in [(), *parting]}
+        """The tokens that can follow each. The start is one even if all labels share their first token."""
+        self.first_forks = tuple(dict.fromkeys([(), min(parting)]))
+        """Those on the way to every label."""
         self._routes = [
             [
                 (tokens[:at], self._way(tokens, at))
@@ -72,6 +68,11 @@ class LabelTree:
             fork for fork, all_ in unasked.items() if all_ - all_ / self._labels_behind[fork] > TOLERANCE
         ]
         return probabilities, inexact or [fork for fork, all_ in unasked.items() if all_ > best]
+
+    def share(self, answers: Answers) -> float:
+        """How likely the model is at most to write any of the labels."""
+        open_forks = (fork for fork in self.first_forks if fork not in self._labels)
+        return math.prod(sum(map(math.exp, answers[fork])) for fork in open_forks)
 
     def with_those_behind(self, forks: Sequence[Tokens]) -> tuple[Tokens, ...]:
         asked = set(forks)

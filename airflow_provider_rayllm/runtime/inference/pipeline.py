@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from airflow_provider_rayllm.engines.factory import create_engine
 from airflow_provider_rayllm.engines.models.adapters import AdapterLoader
-from airflow_provider_rayllm.engines.protocol import Completion, Engine, EngineSetup, Request
+from airflow_provider_rayllm.engines.protocol import Completion, Engine, EngineSetup, Request, TokenIds
 from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.runtime.inference.deduplicate import Key, RecentAnswers
@@ -28,7 +28,7 @@ from airflow_provider_rayllm.tasks.answers import Outcome
 from airflow_provider_rayllm.tasks.contract import Asked, Host, Row
 from airflow_provider_rayllm.tasks.conversations import transcript
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
-from airflow_provider_rayllm.tasks.tokenize import TOOLS_ARE_HIDDEN
+from airflow_provider_rayllm.tasks.tokenize import INPUT_IS_CUT, TOOLS_ARE_HIDDEN
 from airflow_provider_rayllm.waiting import bounded_storage_wait
 
 if TYPE_CHECKING:
@@ -128,6 +128,9 @@ class Pipeline:
                         results[index] = ids
                     else:
                         one.token_ids = ids
+                        if isinstance(ids, TokenIds) and ids.is_cut:
+                            one.is_cut = True
+                            self.warnings.add(INPUT_IS_CUT.format(self.engine.limits.max_model_len))
         if self._hides_tools and any("tools" in (one.chat_template_kwargs or ()) for one in valid):
             self.warnings.add(TOOLS_ARE_HIDDEN)
         return results
@@ -205,7 +208,7 @@ class Pipeline:
         if request.key is None or not self._task.is_repeatable(request):  # a sample deserves its own answer
             return request, None, deliver
         if known := self._recent.get(key := (request.key, request.sampling.max_tokens)):
-            deliver(Outcome(known, request.sampling, deduplicated=True))
+            deliver(Outcome(known, request.sampling, deduplicated=True, is_cut=request.is_cut))
         elif key in self._waiting_for:
             self._waiting_for[key].append(deliver)
         else:
@@ -261,12 +264,12 @@ class Pipeline:
     def _finish(
         self, request: Request, key: Key | None, deliver: Deliver, result: Completion | RowError
     ) -> None:
-        deliver(Outcome(result, request.sampling))
+        deliver(Outcome(result, request.sampling, is_cut=request.is_cut))
         if key is not None:
             if isinstance(result, Completion):
                 self._recent.add(key, result)
             for other in self._waiting_for.pop(key):
-                other(Outcome(result, request.sampling, deduplicated=True))
+                other(Outcome(result, request.sampling, deduplicated=True, is_cut=request.is_cut))
 
     async def _fetch_what_it_names(self, request: Request) -> None:
         async with bounded_storage_wait(self._timeouts.stall + self._timeouts.storage):

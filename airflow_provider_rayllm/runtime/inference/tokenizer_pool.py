@@ -41,7 +41,7 @@ def _load(setup: EngineSetup, spec: Step) -> PromptTokenizer:
     model = local_model(setup.settings.model, setup.access)
     kind = TransformersRenderer if setup.encoder else Renderer
     renderer = kind(setup, model, bool(getattr(spec.prompt_config, "chat_template", None)))
-    return PromptTokenizer(renderer, spec, setup.settings.model)
+    return PromptTokenizer(renderer, spec, setup.settings.model, setup.default_prompt)
 
 
 class _ThreadPool:

@@ -274,6 +274,25 @@ def test_a_long_prompt_is_cut_inside_its_template(model):
     assert model.text(ids).replace(" ", "").replace("word", "") == whole.replace(" ", "").replace("word", "")
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_long_text_is_cut_and_the_words_of_its_template_stay(model, side):
+    settings = {"template": "Review: {input}\nPositive or Negative?", "sampling_params": {"max_tokens": 9}}
+    ids = model.ours("Alpha " + "word. " * 300 + "Omega", length=100, truncate_prompts=side, **settings)
+    text = model.text(ids)
+    assert ids.is_cut
+    assert 88 <= len(ids) <= 91
+    assert ("Alpha" in text, "Omega" in text) == (side == "right", side == "left")
+    assert ids == model.ours(
+        text.partition("Review: ")[2].partition("\nPositive or Negative?")[0], **settings
+    )
+
+
+def test_classify_turns_the_thinking_off_in_every_format(model):
+    ids = model.ours([QUESTION], task="classify", labels=["Yes", "No"])
+    assert ids == model.chat([QUESTION], chat_template_kwargs={"enable_thinking": False})
+    assert [model.text(list(label)) for label in ids.labels] == ["Yes", "No"]
+
+
 def test_a_row_cannot_bring_a_template(jinja):
     body = {"messages": [QUESTION], "chat_template_kwargs": {"chat_template": "{{ 1 }}", "tokenize": True}}
     assert jinja.ours(body) == jinja.chat([QUESTION])
