@@ -57,11 +57,16 @@ class RowRuns:
 
     async def _run(self, row: Row, deliver: Deliver) -> None:
         self._unstarted -= 1
-        answers = set[asyncio.Future[Completion]]()
+        answers, is_cut = set[asyncio.Future[Completion]](), False
+
+        def note(request: Request, answer: asyncio.Future[Completion]) -> None:
+            nonlocal is_cut
+            is_cut |= request.is_cut
+            answers.discard(answer)
 
         def llm(request: Request) -> asyncio.Future[Completion]:
             answers.add(answer := asyncio.Future[Completion]())
-            answer.add_done_callback(answers.discard)
+            answer.add_done_callback(partial(note, request))
             self._waiting.append((row, request, answer))
             self._called.set()
             return answer
@@ -72,7 +77,7 @@ class RowRuns:
             outcome = Outcome(error)
         for answer in answers:
             answer.cancel()
-        self._rows -= 1
+        self._rows, outcome.is_cut = self._rows - 1, is_cut
         deliver(outcome)
 
     async def _tokenize_calls(self) -> None:
