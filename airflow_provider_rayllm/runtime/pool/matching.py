@@ -15,7 +15,15 @@ from airflow_provider_rayllm.spec.pool import PoolSettings
 _PACKAGE = Path(__file__).parents[2]
 # An engine that has more of these than a job needs gives the same answers. Every other need must be equal.
 _MORE_WILL_DO = ("dry", "max_logprobs", "prompt_logprobs", "max_loras", "max_lora_rank")
-_NOT_IN_THE_KEY = ("settings", "access", "needs", "workers", "weight_bytes", "grammar_context_bytes")
+_NOT_IN_THE_KEY = (
+    "settings",
+    "access",
+    "needs",
+    "workers",
+    "weight_bytes",
+    "grammar_context_bytes",
+    "default_prompt",
+)
 
 
 class Listed(TypedDict):
