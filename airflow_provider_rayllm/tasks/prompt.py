@@ -208,8 +208,8 @@ class PromptBuilder:
 
     def _set_pieces(self, request: Request, of_the_row: list[str]) -> None:
         if self._spec.truncate_prompts:
-            pairs = zip(of_the_row, self.words[1:], strict=True)
-            request.pieces = [self.words[0], *(piece for pair in pairs for piece in pair)]
+            request.pieces = pieces = self.words + of_the_row
+            pieces[::2], pieces[1::2] = self.words, of_the_row
 
     def _with_images(
         self, request: Request, config: MultimodalConfig, text: str, row: Mapping[str, Any]

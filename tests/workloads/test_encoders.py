@@ -16,6 +16,7 @@ from airflow_provider_rayllm.engines.protocol import EncoderModel
 from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.tasks import answers
 from tests.support.engines import EMBEDDING_MODEL, ROUNDING, example_settings, needs_vllm, shared_engine
 from tests.support.jobs import read_output, run_job
 from tests.support.replies import batch_line, results_in
@@ -163,6 +164,21 @@ def test_a_batch_line_may_have_several_inputs_and_a_bad_one_fails_alone(job):
     assert both["response"]["body"]["data"][1]["embedding"] == pytest.approx(expected, abs=1e-5)
     assert "Matryoshka" in short["error"]["message"]
     assert "too long" in too_long["error"]["message"]
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_every_row_that_was_cut_says_so_in_its_outcome(job, mocker):
+    records, long = mocker.spy(answers, "_record"), "word " * 600
+    inputs = [long, long, "A cat.", ["A cat.", long], ["A cat.", "A dog."]]
+    job.write([batch_line(str(at), "embeddings", input=one) for at, one in enumerate(inputs)])
+    settings = {"input_column": "body", "output_format": "openai", "truncate_prompts": "right"}
+    job.succeed(model=EMBEDDING_MODEL, task="embed", **settings)
+    outcomes = [call.args[2] for call in records.call_args_list]
+    assert sorted((one.result.prompt_tokens > 255, one.is_cut) for one in outcomes) == [
+        *[(False, False)] * 2,
+        *[(True, True)] * 3,
+    ]
 
 
 @pytest.mark.slow

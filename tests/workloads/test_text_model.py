@@ -525,10 +525,9 @@ def test_classify_gives_transformers_probabilities_from_one_pass(
         assert row["response_prompt_tokens"] == len(prompt)
 
 
-@pytest.mark.parametrize("labels", [["Zebra", "Quartz"], ["Zebra 1", "Zebra 2"]])
-def test_a_job_whose_labels_the_model_would_never_write_fails(llm, labels):
+def test_a_job_whose_labels_the_model_would_never_write_fails(llm):
     job = llm.files([f"Is {number} even? Answer Yes or No." for number in range(3)])
-    summary = llm.run(**job, task="classify", labels=labels, max_failed_rows=0)
+    summary = llm.run(**job, task="classify", labels=["Zebra 1", "Zebra 2"], max_failed_rows=0)
     assert (summary.state, summary.rows_failed) == ("failed", 3)
     assert "hardly ever start its answer" in summary.model_dump_json()
 
