@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -10,10 +11,12 @@ import pytest
 
 from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.engines.encoder.engine import EncoderEngine
+from airflow_provider_rayllm.engines.models.hub import cached_snapshot
 from airflow_provider_rayllm.engines.protocol import EncoderModel
 from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.tasks import answers
 from tests.support.engines import EMBEDDING_MODEL, ROUNDING, example_settings, needs_vllm, shared_engine
 from tests.support.jobs import read_output, run_job
 from tests.support.replies import batch_line, results_in
@@ -117,6 +120,29 @@ def test_vectors_are_the_models_own_whatever_else_is_in_the_batch(job):
     assert np.array([row["response"] for row in rows]) == pytest.approx(expected, abs=1e-4)
     assert [row["response_prompt_tokens"] for row in rows] == mask.sum(1).tolist()
     assert (null["response"], summary.rows_deduplicated, summary.rows_failed) == (None, 1, 1)
+    assert any("rows_input_cut" in warning for warning in summary.warnings)
+
+
+@pytest.mark.slow
+@needs_vllm
+@pytest.mark.parametrize(
+    ("template", "includes_prompt"), [(None, True), (None, False), ("passage: {input}", False)]
+)
+def test_a_models_prompt_is_read_and_pooled_as_sentence_transformers_does(job, template, includes_prompt):
+    model = shutil.copytree(cached_snapshot(EMBEDDING_MODEL, None), job.folder / "saved")
+    saved = {"prompts": {"query": "A query: "}, "default_prompt_name": "query"}
+    (model / "config_sentence_transformers.json").write_text(json.dumps(saved))
+    pooling = {"pooling_mode_mean_tokens": True, "include_prompt": includes_prompt}
+    (model / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    job.write([{"question": "A cat."}, {"question": "Alpha " + "word " * 600}])
+    job.succeed(model=str(model), task="embed", template=template, truncate_prompts="left")
+    prompt, tokens = ("passage: ", 2) if template else ("A query: ", 3)
+    texts = [f"{prompt}A cat.", prompt + "word " * (254 - tokens)]
+    states, mask = from_transformers(EMBEDDING_MODEL, "AutoModel", texts)
+    mask[:, : 0 if includes_prompt else 1 + tokens] = 0
+    sums = (states * mask[..., None]).sum(1)
+    expected = (sums / sums.norm(dim=1, keepdim=True)).numpy()
+    assert np.array([row["response"] for row in job.rows()]) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow
@@ -138,6 +164,21 @@ def test_a_batch_line_may_have_several_inputs_and_a_bad_one_fails_alone(job):
     assert both["response"]["body"]["data"][1]["embedding"] == pytest.approx(expected, abs=1e-5)
     assert "Matryoshka" in short["error"]["message"]
     assert "too long" in too_long["error"]["message"]
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_every_row_that_was_cut_says_so_in_its_outcome(job, mocker):
+    records, long = mocker.spy(answers, "_record"), "word " * 600
+    inputs = [long, long, "A cat.", ["A cat.", long], ["A cat.", "A dog."]]
+    job.write([batch_line(str(at), "embeddings", input=one) for at, one in enumerate(inputs)])
+    settings = {"input_column": "body", "output_format": "openai", "truncate_prompts": "right"}
+    job.succeed(model=EMBEDDING_MODEL, task="embed", **settings)
+    outcomes = [call.args[2] for call in records.call_args_list]
+    assert sorted((one.result.prompt_tokens > 255, one.is_cut) for one in outcomes) == [
+        *[(False, False)] * 2,
+        *[(True, True)] * 3,
+    ]
 
 
 @pytest.mark.slow
