@@ -47,7 +47,8 @@ class Step(ReplySettings, EngineSettings, Environment):
     input_is_json: Answers[bool] = False
     """Parse the text in ``input_column`` as JSON, such as a conversation in a CSV file."""
     truncate_prompts: Answers[Literal["left", "right"] | None] = None
-    """The end to cut from a prompt that does not fit the context. By default, it is an error row."""
+    """The end to cut from a row's text if its prompt does not fit the context. By default, it is an error
+    row."""
     sampling_params: Answers[SamplingParams] = Field(default_factory=SamplingParams)
     """How tokens are chosen. See docs/workloads/sampling.md."""
     sampling_column: Answers[str | None] = None
