@@ -49,13 +49,12 @@ def _formats() -> Any:
     """As pydantic reads the types that it gives these formats."""
     import jsonschema
 
+    def is_valid(adapter: TypeAdapter[Any], value: Any) -> bool:
+        return not isinstance(value, str) or adapter.validate_python(value) is not None
+
     checker = jsonschema.FormatChecker(())
     for name, kind in _FORMATS.items():
-        validate = TypeAdapter(kind).validate_python
-        is_valid = functools.partial(
-            lambda check, value: not isinstance(value, str) or [check(value)], validate
-        )
-        checker.checks(name, ValueError)(is_valid)
+        checker.checks(name, ValueError)(functools.partial(is_valid, TypeAdapter(kind)))
     return checker
 
 
