@@ -188,6 +188,11 @@ class EngineLoad:
     last_progress: float = 0.0
     """``time.monotonic()`` of the latest token, so that one long answer is not taken for a stall."""
     cache_usage: float = 0.0
+    requests_throttled: int = 0
+    paced_seconds: float = 0.0
+    """How long calls were held back, to stay within a service's rate limit."""
+    cost: float = 0.0
+    """Of the tokens so far, if they have a price."""
 
 
 @dataclass(frozen=True)
