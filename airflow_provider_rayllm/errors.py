@@ -13,6 +13,8 @@ ErrorCode = Literal[
     "input_repartitioned",
     "file_does_not_fit",
     "budget_spent",
+    "out_of_credit",
+    "endpoint_unavailable",
     "no_room",
     "packages_do_not_fit",
     "engine_did_not_start",

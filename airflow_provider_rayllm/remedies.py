@@ -61,8 +61,21 @@ REMEDIES = {
         "on the task, which writes the output anew with wider columns.",
     ),
     "budget_spent": Remedy(
-        "The GPU budget is spent",
-        "Retry with `max_gpu_hours` set to what the rest may take. It resumes.",
+        "The budget is spent",
+        "Retry with `max_gpu_hours` or `max_cost`, whichever the error names, set to what the rest may "
+        "take. It resumes.",
+        retry={},
+    ),
+    "out_of_credit": Remedy(
+        "The endpoint's account is out of credit",
+        "Top up the account or raise its spending limit, then run it again. No row is blamed, "
+        "and it resumes.",
+        retry={},
+    ),
+    "endpoint_unavailable": Remedy(
+        "No request gets through to the endpoint",
+        "Run it again once the endpoint is back. No row is blamed, and it resumes. To wait longer,"
+        " the task's owner raises endpoint.max_retries.",
         retry={},
     ),
     "no_room": Remedy(

@@ -41,6 +41,7 @@ from airflow_provider_rayllm.runtime.scheduler import Scheduler
 from airflow_provider_rayllm.runtime.spending import Budget, BudgetSpentError, project
 from airflow_provider_rayllm.runtime.tracker import PartitionTracker
 from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.engine import TokenPrices
 from airflow_provider_rayllm.spec.job import Job, JobSpec
 from airflow_provider_rayllm.spec.pool import Timeouts
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
@@ -71,7 +72,7 @@ class Attempt:
         """``connect`` is called only if an engine is needed."""
         access = access.model_copy()
         self._request, self._access, self._connect, self._emit = request, access, connect, emit
-        self._storage, self._meter = Storage(access), Meter()
+        self._storage, self._meter = Storage(access), Meter(self._stop_if_the_tokens_cost_too_much)
         self._trackers: list[PartitionTracker] = []
         self._tasks: list[asyncio.Task[Any]] = []
         self._record: RunRecord | None = None
@@ -79,6 +80,8 @@ class Attempt:
         self._budget: Budget | None = None
         self._budget_error: BudgetSpentError | None = None
         self._price: float | None = None
+        self._token_prices: TokenPrices | None = None
+        self._answers_per_row = 1
         self._warnings, self._id_checks = FirstWarnings(access.secrets), list[asyncio.Task[None]]()
 
     def stop(self) -> None:
@@ -195,13 +198,25 @@ class Attempt:
         self._tasks.append(self._id_checks[-1])
 
     async def _open_budget(self, job: Job) -> None:
-        self._price = job.budget.gpu_hour_price
-        if job.budget.max_gpu_hours:
+        limits, endpoint = job.budget, job.step.endpoint
+        self._price = None if endpoint else limits.gpu_hour_price
+        self._token_prices = endpoint.token_prices if endpoint else None
+        self._answers_per_row = job.step.sampling_params.n
+        if limits.max_gpu_hours or limits.max_cost:
             name = self._request.task_run
             runs = await asyncio.to_thread(read_own_runs, self._storage, job.sink.output_path) if name else []
-            self._budget = Budget(
-                job.budget.max_gpu_hours, [run.summary for run in runs if run.task_run == name]
-            )
+            tries = [run.summary for run in runs if run.task_run == name]
+            self._budget = Budget(limits.max_gpu_hours, tries, limits.max_cost, self._price)
+
+    def _stop_if_the_tokens_cost_too_much(self) -> None:
+        """At each report of a worker, since an endpoint can spend much between two statuses."""
+        if self._budget and self._budget.is_spent_by(self._meter.token_cost):
+            self._stop_if_spent(self._status().summary)
+
+    def _stop_if_spent(self, summary: Summary) -> None:
+        if self._budget and (error := self._budget.error(summary)):
+            self._budget_error = error
+            self.stop()
 
     async def _engines_for(
         self, job: Job, tracker: PartitionTracker, model: ResolvedModel
@@ -328,9 +343,15 @@ class Attempt:
         summary.rows_done = min(summary.rows_total, summary.rows_done + self._meter.unsaved_rows)
         summary.partitions_done = sum(partition.ended == "complete" for partition in partitions)
         self._meter.fill_in(summary)
+        if self._price or self._token_prices or self._meter.token_cost:
+            summary.cost = round(self._meter.token_cost + summary.gpu_seconds / 3600 * (self._price or 0), 9)
         if is_a_trial := any(partition.planned.is_a_trial for partition in partitions):
             summary.projection = project(
-                summary, sum(one.planned.rows_untried for one in partitions), self._price
+                summary,
+                sum(one.planned.rows_untried for one in partitions),
+                self._price,
+                self._token_prices,
+                self._answers_per_row,
             )
         rate = summary.rows_per_second
         return JobStatus(
@@ -345,9 +366,8 @@ class Attempt:
         while True:
             status = self._status()
             self._emit(status)
-            if self._budget and status.summary.gpus and (error := self._budget.error(status.summary)):
-                self._budget_error = error
-                self.stop()
+            if status.summary.gpus:
+                self._stop_if_spent(status.summary)
             is_due = time.monotonic() - stored_at >= _RECORD_SECONDS
             if self._record and (is_due or self._record.phase != status.phase):
                 stored_at = time.monotonic()

@@ -1,8 +1,9 @@
-"""What a job has spent on GPUs, and what its other rows would cost."""
+"""What a job has spent, and what its other rows would cost."""
 
 from dataclasses import dataclass
 
 from airflow_provider_rayllm.errors import RayLLMError
+from airflow_provider_rayllm.spec.engine import TokenPrices
 from airflow_provider_rayllm.status.summary import Projection, Summary
 
 
@@ -13,43 +14,81 @@ class BudgetSpentError(RayLLMError):
 
 @dataclass(frozen=True)
 class Budget:
-    max_gpu_hours: float
+    max_gpu_hours: float | None
     earlier_tries: list[Summary]
+    max_cost: float | None = None
+    gpu_hour_price: float | None = None
+
+    def is_spent_by(self, token_cost: float) -> bool:
+        """Quick enough for every report of a worker."""
+        return bool(self.max_cost and self._cost_of(self.earlier_tries) + token_cost >= self.max_cost)
 
     def error(self, summary: Summary) -> BudgetSpentError | None:
         """If it is spent, and rows are left."""
         tries, rows_left = [*self.earlier_tries, summary], summary.rows_total - summary.rows_done
-        # A try books the whole wait of the engines that it leaves warm, which the next one cuts short.
-        hours = sum(one.gpu_seconds - one.idle_gpu_seconds for one in tries) / 3600
-        if hours < self.max_gpu_hours or (summary.rows_total and not rows_left):
+        if summary.rows_total and not rows_left:
             return None
+        hours, cost = _gpu_hours_of(tries), self._cost_of(tries)
         rest = next(filter(None, (_gpu_hours_for(rows_left, one) for one in reversed(tries))), None)
-        outlook = f"would take about {rest:.3g} more" if rest else "cannot be estimated yet"
-        before = sum(one.gpu_seconds > 0 for one in self.earlier_tries)
+        if self.max_gpu_hours and hours >= self.max_gpu_hours:
+            spent = f"used {hours:.3g} GPU-hours, and max_gpu_hours allows {self.max_gpu_hours:g}"
+        elif self.max_cost and cost >= self.max_cost:
+            spent = f"cost {_rounded(cost):g}, and max_cost allows {self.max_cost:g}"
+            rows = sum(one.rows_generated + one.rows_deduplicated for one in tries)
+            rest = rest * (self.gpu_hour_price or 0) if rest else rows and cost * rows_left / rows
+        else:
+            return None
+        outlook = f"would take about {_rounded(rest):g} more" if rest else "cannot be estimated yet"
+        before = sum(bool(one.gpu_seconds or one.cost) for one in self.earlier_tries)
         counted = (
             f" That includes {before} earlier tr{'y' if before == 1 else 'ies'} of this task run."
             * bool(before)
         )
         return BudgetSpentError(
-            f"The job has used {hours:.3g} GPU-hours, and max_gpu_hours allows {self.max_gpu_hours:g}."
-            f"{counted} "
+            f"The job has {spent}.{counted} "
             f"{summary.rows_done:,} of {summary.rows_total:,} rows are done and saved, and the other "
             f"{rows_left:,} {outlook}."
         )
 
+    def _cost_of(self, tries: list[Summary]) -> float:
+        tokens = sum(one.cost or 0 for one in tries if not one.gpu_seconds)
+        return tokens + _gpu_hours_of(tries) * (self.gpu_hour_price or 0)
 
-def project(trial: Summary, rows_untried: int, gpu_hour_price: float | None) -> Projection | None:
+
+def project(
+    trial: Summary,
+    rows_untried: int,
+    gpu_hour_price: float | None,
+    token_prices: TokenPrices | None = None,
+    prompts_per_row: int = 1,
+) -> Projection | None:
+    """An endpoint is paid for the prompt of each of a row's answers."""
     if not trial.rows_done:
         return None
     rows = trial.rows_total + rows_untried
     hours = _gpu_hours_for(rows, trial)
+    read, written = (
+        round(one * rows / trial.rows_done) for one in (trial.prompt_tokens, trial.generated_tokens)
+    )
+    cost = hours and gpu_hour_price and hours * gpu_hour_price
+    if token_prices:
+        cost = token_prices.of(read * prompts_per_row, written)
     return Projection(
         rows=rows,
-        prompt_tokens=round(trial.prompt_tokens * rows / trial.rows_done),
-        generated_tokens=round(trial.generated_tokens * rows / trial.rows_done),
-        gpu_hours=hours and float(f"{hours:.3g}"),
-        cost=hours and gpu_hour_price and float(f"{hours * gpu_hour_price:.3g}"),
+        prompt_tokens=read,
+        generated_tokens=written,
+        gpu_hours=hours and _rounded(hours),
+        cost=cost and _rounded(cost),
     )
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.3g}")
+
+
+def _gpu_hours_of(tries: list[Summary]) -> float:
+    # A try books the whole wait of the engines that it leaves warm, which the next one cuts short.
+    return sum(one.gpu_seconds - one.idle_gpu_seconds for one in tries) / 3600
 
 
 def _gpu_hours_for(rows: int, measured: Summary) -> float | None:

@@ -98,7 +98,10 @@ class Worker:
         except Exception as error:
             retryable = getattr(error, "retryable", True)
             cause, versions = self._describe(error), installed_versions()
-            return EngineFailure("died" if retryable else "fatal", cause, retryable, versions, code_of(error))
+            may_start_next_time = retryable and not setup.settings.endpoint  # whose client has tried again
+            return EngineFailure(
+                "died" if may_start_next_time else "fatal", cause, retryable, versions, code_of(error)
+            )
         self._started_with = setup
         self._feeder = self._spawn(self._feed())
         self._spawn(self._saver.run())
@@ -285,7 +288,7 @@ class Worker:
     def _take_report(self) -> Report:
         report, self._report = self._report, Report()
         self._news.clear()
-        usage, now = self._pipeline.usage, monotonic()
+        usage, load, now = self._pipeline.usage, self._pipeline.engine.load, monotonic()
         report.wanted_rows = self._wanted_rows()
         report.warnings, report.first_prompt = sorted(self._pipeline.warnings), self._pipeline.first_prompt
         report.oldest_request_seconds = self._pipeline.watchdog.oldest_request_seconds
@@ -296,7 +299,10 @@ class Worker:
             since_first_request=usage.first_request and now - usage.first_request,
             since_last_result=usage.last_result and now - usage.last_result,
             starved_seconds=dict(usage.starved_seconds),
-            cache_usage=self._pipeline.engine.load.cache_usage,
+            cache_usage=load.cache_usage,
+            requests_throttled=load.requests_throttled,
+            paced_seconds=load.paced_seconds,
+            cost=load.cost,
         )
         return report
 

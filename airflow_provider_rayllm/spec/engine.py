@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
@@ -10,15 +11,40 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from airflow_provider_rayllm.spec.base import Answers, PathText, Settings, Sizes, Steers
 
 CREDENTIAL = re.compile("hf_token|session_token|secret|password|api_key|access_key", re.IGNORECASE)
+# Gateways take the keys of the services behind them in a request's body, under many names.
+_CREDENTIAL_IN_A_BODY = re.compile(
+    rf"{CREDENTIAL.pattern}|authorization|credential|connection.?string|cookie"
+    r"|(^|(api|access|auth|bearer|private|refresh|subscription)[-_]?)(key|token)$",
+    re.IGNORECASE,
+)
+_SECRET_TEXT = re.compile(r"^(Bearer |sk-)|://[^/\s]*:[^/\s]*@|[?&](sig|token|(api.?)?key)=", re.IGNORECASE)
+_SET_BY_THE_JOB = {
+    **dict.fromkeys(("messages", "prompt", "input"), "input_column"),
+    **dict.fromkeys(
+        ("n", "max_tokens", "max_completion_tokens", "logprobs", "top_logprobs"), "sampling_params"
+    ),
+    **dict.fromkeys(("response_format", "structured_outputs"), "sampling_params.structured_outputs"),
+    **{name: name for name in ("model", "tools", "tool_choice")},
+}
 
 
-def _credential_in(arguments: dict[str, Any]) -> str | None:
-    for name, value in arguments.items():
-        if isinstance(value, dict) and (nested := _credential_in(value)):
-            return nested
-        if isinstance(value, str) and CREDENTIAL.search(str(name)):
-            return name
-    return None
+def _texts_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """At any depth, each with the name that it stands under."""
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts_in(item, str(key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts_in(item, name)
+
+
+def _require_json(values: dict[str, Any]) -> None:
+    try:
+        json.dumps(values)
+    except TypeError as error:
+        raise ValueError(f"values travel to the cluster as JSON, so use plain ones: {error}") from None
 
 
 class LoRAConfig(Settings):
@@ -64,6 +90,18 @@ class vLLMEngineConfig(Settings):
     vllm_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
+class TokenPrices(Settings):
+    """What an endpoint charges for a million tokens, in any one currency."""
+
+    input: float = Field(ge=0, allow_inf_nan=False)
+    """For the tokens of prompts, whether the service had cached them or not."""
+    output: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """For the tokens of answers, with their thinking. Only embeddings need none."""
+
+    def of(self, prompt_tokens: int, generated_tokens: int) -> float:
+        return (prompt_tokens * self.input + generated_tokens * (self.output or 0)) / 1e6
+
+
 class EndpointConfig(Settings):
     """An OpenAI-compatible server that answers in place of an engine of our own."""
 
@@ -76,6 +114,25 @@ class EndpointConfig(Settings):
     ``Retry-After``."""
     request_timeout: PositiveFloat = 600
     """Seconds for one call. ``timeouts.stall`` does not apply to an endpoint."""
+    extra_body: Answers[dict[str, Any]] = Field(default_factory=dict)
+    """Fields that are sent with every request, such as ``reasoning_effort``. Unlike the rest of
+    ``endpoint``, they change answers. They are stored with the output, so a key among them is refused."""
+    token_prices: TokenPrices | None = None
+    """For the summary's ``cost`` and for ``max_cost``, such as ``{"input": 0.15, "output": 0.6}``."""
+
+    @field_validator("extra_body")
+    @classmethod
+    def _check_the_extra_body(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        _require_json(fields)
+        for name, text in _texts_in(fields):
+            if _CREDENTIAL_IN_A_BODY.search(name) or _SECRET_TEXT.search(text):
+                raise ValueError(f"{name} would be stored with the output. Put the key in endpoint_conn_id.")
+        for name in fields:
+            if name in _SET_BY_THE_JOB:
+                raise ValueError(f"the job sends {name} itself. Use the setting {_SET_BY_THE_JOB[name]}.")
+            if name in ("stream", "stream_options", "encoding_format"):
+                raise ValueError(f"the job decides how answers travel. Remove {name}.")
+        return fields
 
     @field_validator("url")
     @classmethod
@@ -113,7 +170,7 @@ class EngineSettings(Settings):
     @field_validator("vllm_kwargs")
     @classmethod
     def _check_vllm_kwargs(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        if secret := _credential_in(arguments):
+        if secret := next((name for name, _ in _texts_in(arguments) if CREDENTIAL.search(name)), None):
             raise ValueError(
                 f"{secret} would be stored with the output. Use hf_conn_id or aws_conn_id, "
                 "or the cluster's own variables."
@@ -127,10 +184,7 @@ class EngineSettings(Settings):
                 arguments[name] = int(arguments[name])
         if arguments.get("data_parallel_size", 1) != 1:
             raise ValueError("use num_workers in place of data_parallel_size")
-        try:
-            json.dumps(arguments)
-        except TypeError as error:
-            raise ValueError(f"values travel to the cluster as JSON, so use plain ones: {error}") from None
+        _require_json(arguments)
         return arguments
 
     @property

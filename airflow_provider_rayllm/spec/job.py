@@ -17,9 +17,12 @@ from airflow_provider_rayllm.spec.stored import StoredJob
 
 class BudgetSettings(Settings):
     gpu_hour_price: Steers[PositiveFloat | None] = None
-    """The price of one GPU-hour, for the cost in the report and in a trial's projection."""
+    """The price of one GPU-hour, for the cost in the summary, the report and a trial's projection."""
     max_gpu_hours: Steers[PositiveFloat | None] = None
     """Stop after this many GPU-hours, counted over all tries of a task. Raise it to resume."""
+    max_cost: Steers[PositiveFloat | None] = None
+    """Stop at this cost, counted over all tries of a task. Raise it to resume. It needs ``gpu_hour_price``,
+    or an endpoint's ``token_prices``."""
 
 
 class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):
@@ -33,6 +36,13 @@ class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):
             raise ValueError("OpenAI's result format has no place for typed_output. Write Parquet.")
         if self.output_format == "openai" and self.keep_columns is not None:
             raise ValueError("OpenAI's result format holds no input columns. Remove keep_columns.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_the_price(self) -> Self:
+        if self.max_cost and not (self.endpoint.token_prices if self.endpoint else self.gpu_hour_price):
+            price = "endpoint.token_prices" if self.endpoint else "gpu_hour_price"
+            raise ValueError(f"max_cost needs a price to count with. Set {price} in the job.")
         return self
 
     @property

@@ -18,7 +18,7 @@ SECRETS_FILE = "rayllm-secrets.json"
 # The rest of what steers a run says which rows go where, and a retry takes that from the stored plan.
 RETRY_OVERRIDES = (
     *JobSpec.fields_with(Effect.SIZES_THE_ENGINE),
-    *("vllm_kwargs", "timeouts", "max_engine_restarts", "max_failed_rows", "max_gpu_hours"),
+    *("vllm_kwargs", "timeouts", "max_engine_restarts", "max_failed_rows", "max_gpu_hours", "max_cost"),
 )
 
 
@@ -75,7 +75,7 @@ class JobRequest(StoreSettings):
     deadline: float | None = None
     """Unix time at which the job stops itself, even if no client is left to stop it."""
     task_run: str | None = None
-    """The same for all tries of one task run, which share ``max_gpu_hours``."""
+    """The same for all tries of one task run, which share ``max_gpu_hours`` and ``max_cost``."""
     fixed_cluster: bool = False
     """The cluster cannot grow, so a job that does not fit fails at once."""
     origin: dict[str, str] = Field(default_factory=dict)

@@ -14,7 +14,7 @@ _STATUS_PREFIX = "RAYLLM_STATUS "
 
 
 class Projection(BaseModel):
-    """What a trial says of the full job. The last two are known if this attempt ran engines on GPUs."""
+    """What a trial says of the full job. ``gpu_hours`` is known if this attempt ran engines on GPUs."""
 
     rows: int
     prompt_tokens: int
@@ -26,8 +26,8 @@ class Projection(BaseModel):
 class Summary(BaseModel):
     """A few kB of strict JSON at any job size.
 
-    Counts of rows and tokens describe the output. ``rows_generated``, ``rows_deduplicated``, the rates
-    and the seconds describe this attempt.
+    Counts of rows and tokens describe the output. ``rows_generated``, ``rows_deduplicated``, the rates,
+    the seconds and the cost describe this attempt.
     """
 
     model_config = ConfigDict(defer_build=True)
@@ -56,6 +56,9 @@ class Summary(BaseModel):
     gpu_seconds: float = 0.0
     idle_gpu_seconds: float = 0.0
     """The part of ``gpu_seconds`` in which warm engines wait for a job."""
+    cost: float | None = None
+    """``None`` without a price."""
+    requests_throttled: int = 0
     total_seconds: float = 0.0
     first_request_at: float | None = None
     """Unix time."""

@@ -17,12 +17,14 @@ TASKS = {
     "classify": f"{__name__}.classify:Classify",
     "score": f"{__name__}.score:Score",
 }
+_ON_AN_ENDPOINT = {"classify": f"{__name__}.classify_by_schema:ClassifyBySchema"}
 
 
 def task_of(settings: Step) -> Task:
     """Raises `ConfigError` for an unknown task, and for settings that the task cannot use."""
     if settings.task not in TASKS:
         raise ConfigError(f"task: there is no {settings.task!r}. {did_you_mean(settings.task, TASKS)}")
-    name = f"{__name__}.row_function.task:RunFunction" if settings.row_function else TASKS[settings.task]
+    tasks = TASKS | _ON_AN_ENDPOINT if settings.endpoint else TASKS
+    name = f"{__name__}.row_function.task:RunFunction" if settings.row_function else tasks[settings.task]
     task: Task = pkgutil.resolve_name(name)(settings)
     return task

@@ -136,9 +136,9 @@ class Task(ABC):
         """The columns as they are written, where that takes what only an engine knows."""
         return answers
 
-    def refuse_sampling(self) -> None:
+    def refuse_sampling(self, but: Collection[str] = ()) -> None:
         settings = self.settings
-        if settings.sampling_params.changed_fields() or settings.sampling_column:
+        if settings.sampling_params.changed_fields().keys() - but or settings.sampling_column:
             raise ConfigError(
                 f"task={settings.task!r} does not sample. Remove sampling_params and sampling_column."
             )
@@ -155,6 +155,10 @@ class Task(ABC):
                 f"An endpoint offers no task={settings.task!r}. Remove endpoint to run an engine of your "
                 f"own, or {instead}."
             )
+        self.refuse_openai_results()
+
+    def refuse_openai_results(self) -> None:
+        settings = self.settings
         if settings.writes_whole_replies:
             raise ConfigError(
                 f"OpenAI's result format has no place for task={settings.task!r}. Write parquet or jsonl."

@@ -41,6 +41,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.add_argument("--num-workers", type=int, metavar="N")
     parser.add_argument("--gpus-per-worker", type=float, metavar="N")
     parser.add_argument("--accelerator-type", metavar="NAME")
+    parser.add_argument("--max-cost", type=float, metavar="AMOUNT", help="stop this retry at this cost")
     parser.add_argument("--config", metavar="FILE", help="YAML with settings that change no answer")
     add_cluster_flags(parser, default_cluster="where the last run was")
     parser.set_defaults(handler=_retry)
@@ -51,7 +52,7 @@ def _retry(args: argparse.Namespace) -> int:
     from airflow_provider_rayllm.spec.request import RetrySpec
 
     overrides = read_yaml(args.config) if args.config else {}
-    overrides |= given(args, "num_workers", "gpus_per_worker", "accelerator_type")
+    overrides |= given(args, "num_workers", "gpus_per_worker", "accelerator_type", "max_cost")
     settings = {"output_path": args.output, "shards": args.shards, "retry_failed_rows": args.failed_rows}
     settings |= {name: overrides.pop(name) for name in ("row_function", "runtime_env") if name in overrides}
     settings |= given(args, "overwrite", "truncated_rows", "max_tokens", "row_function")

@@ -50,6 +50,9 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     )
     parser.add_argument("--limit", type=int, metavar="N", help="a trial of the first N rows")
     parser.add_argument("--sample", type=float, metavar="SHARE", help="a trial of a share, such as 0.01")
+    parser.add_argument(
+        "--max-cost", type=float, metavar="AMOUNT", help="stop at this cost; it needs a price"
+    )
     parser.add_argument("--config", metavar="FILE", help="YAML with any of the operator's job settings")
     add_cluster_flags(parser)
     parser.set_defaults(handler=_run)
@@ -59,7 +62,7 @@ def _run(args: argparse.Namespace) -> int:
     from airflow_provider_rayllm.client.cli.follow import run_and_report
     from airflow_provider_rayllm.spec.job import JobSpec
 
-    settings = load_settings(args) | given(args, "reuse_from", "limit", "sample", "keep_warm")
+    settings = load_settings(args) | given(args, "reuse_from", "limit", "sample", "keep_warm", "max_cost")
     missing = [flag for name, flag in _REQUIRED_FLAGS.items() if is_missing(name, settings)]
     # A name that the spec does not know may be a misspelling of a missing one, and has the better message.
     if missing and settings.keys() <= JobSpec.model_fields.keys():

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider_rayllm.engines.endpoint import wire
+from airflow_provider_rayllm.engines.endpoint import strict, wire
+from airflow_provider_rayllm.engines.endpoint.embeddings import INPUTS_PER_CALL, Embedder
+from airflow_provider_rayllm.engines.endpoint.failures import reading_a_reply
 from airflow_provider_rayllm.engines.protocol import (
     Completion,
     EngineLimits,
@@ -17,14 +19,19 @@ from airflow_provider_rayllm.engines.protocol import (
     EngineSetup,
     Request,
 )
-from airflow_provider_rayllm.errors import ConfigError, RowError, describe, did_you_mean
+from airflow_provider_rayllm.errors import ConfigError, RowError, did_you_mean
+from airflow_provider_rayllm.spec.sampling import StructuredOutputs
 from airflow_provider_rayllm.spec.step import Step
 
 if TYPE_CHECKING:
     from airflow_provider_rayllm.engines.endpoint.client import EndpointClient
 
 _WRONG_FOR_ANY_FIELD: Any = [[{}]]
-_ONE_TOKEN_IS_TOO_FEW = "output limit was reached"  # OpenAI's refusal, for a model that must think first
+_TOKENS_ROUND_A_LABEL = 16
+_NOT_STRICT = (
+    "The JSON schema cannot be sent as a strict one, so the endpoint may not hold answers to it. Those that "
+    "break it become error rows."
+)
 
 
 def check_supported(spec: Step, needs: EngineNeeds) -> None:
@@ -41,37 +48,63 @@ def check_supported(spec: Step, needs: EngineNeeds) -> None:
             f"An endpoint offers no {'; no '.join(lacking)}. Remove that, or remove endpoint to run an "
             "engine of your own."
         )
+    assert spec.endpoint
+    if twice := sorted(spec.endpoint.extra_body.keys() & spec.sampling_params.changed_fields().keys()):
+        raise ConfigError(f"{', '.join(twice)} is in sampling_params and in endpoint.extra_body. Keep one.")
+    if (prices := spec.endpoint.token_prices) and prices.output is None and not needs.pooling:
+        raise ConfigError("endpoint.token_prices needs output too, the price of the tokens that are written.")
 
 
 class EndpointEngine:
     _client: EndpointClient
+    _embedder: Embedder
 
     def __init__(self, setup: EngineSetup) -> None:
         assert setup.settings.endpoint is not None
         self._model, self._config = setup.settings.model, setup.settings.endpoint
         self._secrets, self._pools = setup.access.secrets, bool(setup.needs.pooling)
-        self.limits = EngineLimits(self._config.max_concurrency, tokenizes_itself=True, times_out_itself=True)
+        self.limits = EngineLimits(
+            self._config.max_concurrency * (INPUTS_PER_CALL if self._pools else 1),
+            tokenizes_itself=True,
+            times_out_itself=True,
+            batch_rows=INPUTS_PER_CALL if self._pools else None,
+        )
         self.load = EngineLoad()
+        self._fields = {"model": self._model, **self._config.extra_body}
         self._context_length: int | None = None
-        self._has_chat_template = True
+        self._has_chat_template, self._is_vllm = True, False
         self._chat_limit = "max_tokens"
-        self._ignores_field: dict[str, asyncio.Future[bool]] = {}
+        self._least_tokens: int | None = 1
+        self._cools_labels = "temperature" not in self._config.extra_body
+        self._accepted: dict[str, asyncio.Future[bool]] = {}
+        self._not_strict = set[str]()
 
     async def start(self, warm_up: Request) -> None:
         # Not at the top, since a client checks its settings with this module and may have no aiohttp.
         from airflow_provider_rayllm.engines.endpoint.client import EndpointClient
 
-        self._client = EndpointClient(self._config, self._secrets)
+        self._client, url = EndpointClient(self._config, self._secrets, self.load), self._config.url
+        self._embedder = Embedder(self._client, f"{url}/embeddings", self._fields)
         try:
-            await self._find_the_model()
-            await self._try(warm_up)
+            served = await self._read_the_models()
+            try:
+                await self._try(warm_up)
+            except RowError as error:
+                hint = self._hint(served)
+                raise ConfigError(f"{url} cannot answer with this job's settings. {error}{hint}") from None
+            if not served:  # it may have been down
+                await self._read_the_models()
+            self.load.cost = 0  # so that the cost is that of the rows' tokens
         except BaseException:
             await self.close()
             raise
 
     async def answer(self, request: Request) -> Completion:
         if self._pools:
-            return await self._embed(request)
+            (result,) = await self.answer_batch([request])
+            if isinstance(result, RowError):
+                raise result
+            return result
         limit = self._chat_limit
         try:
             return await self._generate(request)
@@ -79,8 +112,11 @@ class EndpointEngine:
             # Older servers would ignore the newer name, so it is sent only to one that asks for it.
             if limit != "max_tokens" or "max_completion_tokens" not in str(error) or _is_too_long(error):
                 raise
-        self._chat_limit, self._ignores_field = "max_completion_tokens", {}
+        self._chat_limit, self._accepted = "max_completion_tokens", {}
         return await self._generate(request)
+
+    async def answer_batch(self, requests: Sequence[Request]) -> list[Completion | RowError]:
+        return await self._embedder.embed(requests)
 
     def tokens_so_far(self, request: Request) -> None:
         return None
@@ -92,65 +128,110 @@ class EndpointEngine:
         if hasattr(self, "_client"):
             await self._client.close()
 
-    async def _find_the_model(self) -> None:
-        url, model = self._config.url, self._model
-        try:
-            served = {item["id"]: item for item in (await self._client.call(f"{url}/models"))["data"]}
-        except (RowError, KeyError, TypeError) as error:
-            raise ConfigError(
-                f"{url}/models is not a list of models ({describe(error)}). The address usually ends in /v1."
-            ) from None
-        if model not in served:
-            raise ConfigError(f"{url} does not serve {model!r}. {did_you_mean(model, served)}")
-        self._context_length = served.get(served[model].get("parent"), served[model]).get("max_model_len")
+    async def _read_the_models(self) -> list[str]:
+        """Only the warm-up tells whether the model is served: Azure's list has no deployments."""
+        served = await self._client.models()
+        own = served.get(self._model, {})
+        self._context_length = served.get(str(own.get("parent")), own).get("max_model_len")
+        self._is_vllm = own.get("owned_by") == "vllm"
+        return list(served)
+
+    def _hint(self, served: list[str]) -> str:
+        if served and self._model not in served:
+            return f"\nIt does not list {self._model!r}. {did_you_mean(self._model, served)}"
+        is_astray = not served and not self._config.url.endswith("/v1")
+        return "\nIt lists no models. The address usually ends in /v1." if is_astray else ""
 
     async def _try(self, warm_up: Request) -> None:
         """One token's worth, so that a lacking feature fails the job once and not each of its rows."""
-        sampling = warm_up.sampling.model_copy(update={"n": 1, "max_tokens": 1, "min_tokens": 0})
-        warm_up = replace(warm_up, sampling=sampling)
-        try:
+        self._least_tokens = _TOKENS_ROUND_A_LABEL if warm_up.options.labels else 1
+        while True:
+            sampling = {"n": 1, "max_tokens": self._least_tokens, "min_tokens": 0}
             try:
-                await self.answer(warm_up)
+                result = await self.answer(
+                    replace(warm_up, sampling=warm_up.sampling.model_copy(update=sampling))
+                )
+                break
             except RowError as error:
-                if warm_up.text is None or "chat template" not in str(error).lower():
+                if self._pools or not self._gives_way(warm_up, error):
                     raise
-                self._has_chat_template = False
-                await self.answer(warm_up)
-        except RowError as error:
-            if _ONE_TOKEN_IS_TOO_FEW in str(error):
-                return
-            raise ConfigError(f"{self._config.url} cannot answer with this job's settings. {error}") from None
+                self._accepted = {}
+        if warm_up.options.labels and result.choices[0].text.lstrip()[:1] not in ("", "{"):
+            raise RowError("It ignores JSON schemas, which task='classify' needs. Use task='generate'.")
 
-    async def _embed(self, request: Request) -> Completion:
-        body: dict[str, Any] = {"model": self._model, "encoding_format": "float"}
-        if request.messages is None:
-            body["input"] = request.text
+    def _gives_way(self, warm_up: Request, error: RowError) -> bool:
+        """Drops something of ours that the server may have refused. ``False`` once nothing is left."""
+        said, own_limit = str(error).lower(), warm_up.sampling.max_tokens
+        if "chat template" in said and warm_up.text is not None and self._has_chat_template:
+            self._has_chat_template = False
+        elif "temperature" in said and warm_up.options.labels and self._cools_labels:
+            self._cools_labels = False  # OpenAI's reasoning models take none
+        elif self._least_tokens != own_limit:
+            self._least_tokens = own_limit
         else:
-            body["messages"] = request.messages
-        if dimensions := request.options.dimensions:
-            body["dimensions"] = dimensions
-        reply = await self._client.call(f"{self._config.url}/embeddings", body)
-        with _reading_a_reply():
-            tokens = (reply.get("usage") or {}).get("prompt_tokens") or 0
-            (vector,) = (one["embedding"] for one in reply["data"])
-            if len(vector) != (dimensions or len(vector)):
-                raise ValueError("the vector has another number of dimensions")
-            return Completion(tokens, embedding=vector)
+            return False
+        return True
 
     async def _generate(self, request: Request) -> Completion:
         is_chat = request.messages is not None or (request.chat_if_possible and self._has_chat_template)
         url = f"{self._config.url}/{'chat/completions' if is_chat else 'completions'}"
         if request.options.may_call and not is_chat:
             raise RowError("Tools need a conversation, and a model with a chat template.")
-        body = {"model": self._model, **wire.sampling_fields(request.sampling, is_chat)}
+        sampling, structured = request.sampling, request.sampling.structured_outputs
+        if request.options.labels and not self._cools_labels:
+            request = replace(request, sampling=sampling.model_copy(update={"temperature": None}))
+        if structured and structured.json_schema:
+            return await self._ask_strictly(request, structured.json_schema, url, is_chat)
+        # Logprobs would be those of the JSON round the choice.
+        if structured and structured.choice and sampling.logprobs is None and not await self._has_choice(url):
+            as_json = {
+                "structured_outputs": StructuredOutputs(
+                    json_schema=strict.schema_of_labels(structured.choice)
+                ),
+                "max_tokens": sampling.max_tokens and sampling.max_tokens + _TOKENS_ROUND_A_LABEL,
+            }
+            completion = await self._generate(replace(request, sampling=sampling.model_copy(update=as_json)))
+            for choice in completion.choices:
+                choice.text = strict.label_in(choice.text)
+            return completion
+        return await self._ask(request, url, is_chat)
+
+    async def _ask_strictly(
+        self, request: Request, schema: strict.Schema, url: str, is_chat: bool
+    ) -> Completion:
+        if self._is_vllm:  # it holds an answer to any schema as it is written
+            return await self._ask(request, url, is_chat)
+        name = json.dumps(schema, default=str)
+        if name not in self._not_strict and (form := strict.strict_form(schema)):
+            try:
+                completion = await self._ask(request, url, is_chat, form)
+            except RowError as error:  # each service takes another part of JSON Schema
+                if not any(word in str(error).lower() for word in ("schema", "strict", "response_format")):
+                    raise
+            else:
+                for choice in completion.choices if form != schema else ():
+                    choice.text = strict.without_added_nulls(choice.text, schema)
+                return completion
+        completion = await self._ask(request, url, is_chat)
+        self._not_strict.add(name)
+        return replace(completion, warnings=[_NOT_STRICT])
+
+    async def _ask(
+        self, request: Request, url: str, is_chat: bool, strict_schema: strict.Schema | None = None
+    ) -> Completion:
+        body = wire.sampling_fields(request.sampling, is_chat)
+        if strict_schema:
+            body["response_format"]["json_schema"] |= {"schema": strict_schema, "strict": True}
         if is_chat and "max_tokens" in body:
             body[self._chat_limit] = body.pop("max_tokens")
         body.update(await self._chat_fields(request) if is_chat else {"prompt": request.text})
         if request.sampling.prompt_logprobs is not None:
             body["return_token_ids"] = True
         for name in sorted(body.keys() - wire.OPENAI_FIELDS):
-            if not await self._knows(name, url, is_chat):
+            # Many servers drop an unknown field without a word. One that reads it refuses a senseless value.
+            if await self._accepts(url, name, _WRONG_FOR_ANY_FIELD):
                 raise RowError(f"The endpoint would ignore {name}, which is an extension of vLLM's.")
+        body = self._fields | body
         # A call for each answer, since a reply counts the tokens of all its choices together.
         seeds = [None if request.seed is None else request.seed + step for step in range(request.sampling.n)]
         replies = await asyncio.gather(
@@ -160,7 +241,7 @@ class EndpointEngine:
         for reply in replies:
             if isinstance(reply, BaseException):
                 raise reply
-        with _reading_a_reply():
+        with reading_a_reply():
             return wire.completion_of([reply for reply in replies if isinstance(reply, dict)], request)
 
     async def _chat_fields(self, request: Request) -> dict[str, Any]:
@@ -203,29 +284,27 @@ class EndpointEngine:
             )
         url = f"{self._config.url.removesuffix('/v1')}/tokenize"
         counted = await self._client.call(url, {"model": self._model, "prompt": prompt})
-        with _reading_a_reply():
+        with reading_a_reply():
             return max(1, self._context_length - int(counted["count"]))
 
-    async def _knows(self, field: str, url: str, is_chat: bool) -> bool:
-        """Many servers drop an unknown field without a word. One that reads it refuses a senseless value."""
-        if field not in self._ignores_field:
+    async def _has_choice(self, url: str) -> bool:
+        if await self._accepts(url, "structured_outputs", _WRONG_FOR_ANY_FIELD):
+            return False
+        return await self._accepts(url, "structured_outputs", {"choice": ["Hello"]})
+
+    async def _accepts(self, url: str, field: str, value: Any) -> bool:
+        """The server is asked once."""
+        if (key := f"{field}={value}") not in self._accepted:
+            is_chat = url.endswith("/chat/completions")
             prompt = {"messages": [{"role": "user", "content": "Hello"}]} if is_chat else {"prompt": "Hello"}
-            limit = self._chat_limit if is_chat else "max_tokens"
-            body = {"model": self._model, limit: 1, **prompt, field: _WRONG_FOR_ANY_FIELD}
-            self._ignores_field[field] = asyncio.ensure_future(self._client.accepts(url, body))
+            limit = {self._chat_limit if is_chat else "max_tokens": self._least_tokens}
+            body = {**self._fields, **(limit if self._least_tokens else {}), **prompt, field: value}
+            self._accepted[key] = asyncio.ensure_future(self._client.accepts(url, body))
         try:
-            return not await asyncio.shield(self._ignores_field[field])
+            return await asyncio.shield(self._accepted[key])
         except Exception:
-            self._ignores_field.pop(field, None)
+            self._accepted.pop(key, None)
             raise
-
-
-@contextmanager
-def _reading_a_reply() -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
-        raise RowError(f"The endpoint's reply lacks what was asked for ({describe(error)}).") from None
 
 
 def _is_too_long(error: RowError) -> bool:

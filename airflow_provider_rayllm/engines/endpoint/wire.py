@@ -37,6 +37,10 @@ _NOT_OVER_HTTP = (
     "whitespace_pattern",
 )
 _MOST_TOP_LOGPROBS = 20
+_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
+# A list of the good ones, since each service has words of its own for what went wrong.
+_FINISHED = {"stop", "tool_calls", "function_call", "repetition", "eos", "eos_token", "stop_sequence"}
+_FINISHED |= {"end_turn", "tool_use", "complete", "completed", "normal"}
 
 
 def unsupported_fields(sampling: SamplingParams) -> list[str]:
@@ -99,9 +103,9 @@ def completion_of(replies: list[dict[str, Any]], request: Request) -> Completion
     """Each reply holds one of the request's answers."""
     first, usage = replies[0], replies[0].get("usage") or {}
     completion = Completion(
-        prompt_tokens=usage.get("prompt_tokens") or 0,
+        prompt_tokens=int(usage.get("prompt_tokens") or 0),
         choices=[_choice_of(reply, request) for reply in replies],
-        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+        cached_tokens=int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
     )
     if request.sampling.prompt_logprobs is not None:
         holder = first if first.get("prompt_logprobs") else first["choices"][0]
@@ -124,12 +128,17 @@ def completion_of(replies: list[dict[str, Any]], request: Request) -> Completion
 def _choice_of(reply: dict[str, Any], request: Request) -> Choice:
     (choice,) = reply["choices"]
     message = choice["message"] if "message" in choice else {"content": choice["text"]}
-    text, reason, top_count = message.get("content"), choice["finish_reason"], request.sampling.logprobs
-    reasoning = message.get("reasoning") or message.get("reasoning_content")
-    calls = [_call_of(call) for call in message.get("tool_calls") or ()]
+    reason, top_count = str(choice["finish_reason"] or "stop"), request.sampling.logprobs
+    reason = "length" if reason.lower() in _CUT_OFF else reason
+    text, thinking, refusal = _parts_of(message.get("content"))
+    reasoning = message.get("reasoning") or message.get("reasoning_content") or thinking
+    calls, problem = [_call_of(call) for call in message.get("tool_calls") or ()], None
+    if refusal := message.get("refusal") or refusal:
+        problem = f"The model refused to answer: {refusal!s:.500}"
+    elif reason != "length" and reason.lower() not in _FINISHED:
+        problem = f"The endpoint filtered or broke off the answer, with the finish reason {reason!r}."
     if text is None and not (calls or reasoning) and reason != "length":
-        refusal = message.get("refusal") or ""
-        raise RowError(f"The endpoint gave no text, with the finish reason {reason!r}. {refusal}".strip())
+        raise RowError(problem or f"The endpoint gave no text, with the finish reason {reason!r}.")
     text = text or ""
     if request.options.separate_reasoning:
         if not reasoning and (text.lstrip().startswith("<think>") or "</think>" in text):
@@ -137,10 +146,30 @@ def _choice_of(reply: dict[str, Any], request: Request) -> Choice:
             reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
         if reasoning is not None:
             text = text.lstrip("\n")
-    tokens = (reply.get("usage") or {}).get("completion_tokens") or 0
-    logprobs = None if top_count is None else _logprobs_of(choice["logprobs"], top_count)
-    answer = Choice(text, reason or "stop", tokens, logprobs, (reasoning or "").strip() or None, calls)
+    tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
+    logprobs = None if top_count is None or problem else _logprobs_of(choice["logprobs"], top_count)
+    answer = Choice(text, reason, tokens, logprobs, (reasoning or "").strip() or None, calls, problem=problem)
     return settle(answer, request.options)
+
+
+def _parts_of(content: Any) -> tuple[str | None, str | None, str | None]:
+    """The text, the thinking and the refusal."""
+    if content is None or isinstance(content, str):
+        return content, None, None
+    found = {"text": "", "thinking": "", "refusal": ""}
+    for part in content:
+        match part:
+            case {"type": "thinking" | "reasoning" as kind}:
+                found["thinking"] += _parts_of(part.get(kind) or part.get("text"))[0] or ""
+            case {"type": "refusal", "refusal": str(text)}:
+                found["refusal"] += text
+            case {"text": str(text)}:
+                found["text"] += text
+            case {"type": "reference" | "redacted_thinking"}:
+                pass
+            case _:
+                raise ValueError(f"the content has a part that is not text: {part!r:.100}")
+    return found["text"], found["thinking"] or None, found["refusal"]
 
 
 def _call_of(call: dict[str, Any]) -> ToolCall:

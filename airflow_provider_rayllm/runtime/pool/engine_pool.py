@@ -71,6 +71,7 @@ class EnginePool:
     ) -> None:
         self._backend, self._settings, self._placement = backend, settings, placement
         self._workload, self._meter = workload, meter
+        meter.uses_an_endpoint = settings.endpoint is not None
         self._workers: list[asyncio.Task[None]] = []
         self._endings: list[asyncio.Task[None]] = []
         self._slots = self._processes = 0
@@ -127,6 +128,8 @@ class EnginePool:
             await wait_at_most(self._changed, 0.5)
 
     def _scale_up(self) -> None:
+        if self._meter.is_rate_limited:
+            return
         rate = self._meter.rows_per_second / max(1, self._meter.engines["placed"])
         wanted = worthwhile_workers(self._workload.rows_left or 0, rate, self._meter.engine_start_seconds)
         if (more := min(wanted, self._settings.max_workers) - len(self._workers)) > 0:

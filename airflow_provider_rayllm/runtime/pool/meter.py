@@ -35,10 +35,16 @@ class Gauges:
     since_last_result: float | None = None
     starved_seconds: dict[str, float] = field(default_factory=dict)
     cache_usage: float = 0.0
+    requests_throttled: int = 0
+    paced_seconds: float = 0.0
+    cost: float = 0.0
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, on_cost: Callable[[], None] = lambda: None) -> None:
+        """``on_cost`` is called whenever ``token_cost`` has risen."""
+        self._on_cost, self.token_cost, self.uses_an_endpoint = on_cost, 0.0, False
+        self._throttled, self._paced_seconds = 0, 0.0
         self.started_at, self._started = time.time(), time.monotonic()
         self.rows = self.unsaved_rows = self.generated_tokens = self.engine_restarts = self.engines_reused = 0
         self.engine_start_seconds, self.could_use_fp8 = 0.0, False
@@ -131,6 +137,11 @@ class Meter:
                 self._cache_seconds += (now - previous_at) * gauges.cache_usage
             if gauges.since_last_result is not None and gauges.rows > previous.rows:
                 self._last_result = max(self._last_result, now - gauges.since_last_result)
+            self._throttled += gauges.requests_throttled - previous.requests_throttled
+            self._paced_seconds += gauges.paced_seconds - previous.paced_seconds
+            if gauges.cost > previous.cost:
+                self.token_cost += gauges.cost - previous.cost
+                self._on_cost()
             previous, previous_at = gauges, now
 
         return record
@@ -142,6 +153,10 @@ class Meter:
     @property
     def rows_per_second(self) -> float:
         return self.rows / self._generating_seconds if self.rows else 0.0
+
+    @property
+    def is_rate_limited(self) -> bool:
+        return self._paced_seconds > 0.2 * self._engine_seconds or self._throttled > 0.2 * self.rows
 
     @property
     def seconds(self) -> float:
@@ -163,6 +178,7 @@ class Meter:
         phases = sorted(self._phases, key=_PHASES.index)
         summary.seconds_by_phase = {name: round(self._phases[name], 1) for name in phases}
         summary.engines, summary.engine_restarts = self._most_engines, self.engine_restarts
+        summary.requests_throttled = self._throttled
         if self.rows:
             summary.limited_by, summary.advice = self._diagnose()
             if summary.limited_by in ("the engine", "the KV cache") and self._fp8_would_pay(summary):
@@ -183,7 +199,12 @@ class Meter:
             return slowest, "Most of the time went into completing partitions. Use fewer, or faster storage."
         if slowest == "waiting for resources":
             return slowest, "Most of the time went into waiting for the cluster. Ask for less, or add nodes."
-        if slowest == "starting the engine":
+        if self.is_rate_limited:
+            return "the endpoint's rate limit", (
+                f"The service throttled {self._throttled:,} call(s), and let {self.rows_per_second:,.1f} "
+                "rows a second through. Only a higher limit at the service makes the job faster."
+            )
+        if slowest == "starting the engine" and not self.uses_an_endpoint:
             return slowest, (
                 "The engine took longer to start than to answer. Give one task more partitions, "
                 "or set keep_warm on a cluster that stays."
@@ -191,6 +212,8 @@ class Meter:
         cause = max(self._starved, key=self._starved.__getitem__, default=None)
         if cause and self._starved[cause] > 0.2 * self._engine_seconds:
             return cause, _STARVED_ADVICE[cause]
+        if self.uses_an_endpoint:
+            return "the endpoint", "The job waited for replies. To go faster, raise endpoint.max_concurrency."
         if self._cache_seconds > 0.85 * self._engine_seconds:
             return "the KV cache", (
                 "The engine's cache was full. Raise num_workers, or tensor_parallel_size in vllm_kwargs."

@@ -43,8 +43,9 @@ def render_report(
     prices = [gpu_hour_price or run.gpu_hour_price for run in runs]
     fallback_price = next(filter(None, reversed(prices)), None)
     gpu_hours = [run.summary.gpu_seconds / 3600 for run in runs]
-    cost = fallback_price and sum(
-        hours * (price or fallback_price) for hours, price in zip(gpu_hours, prices, strict=True)
+    cost = sum(
+        hours * (price or fallback_price or 0) if hours else run.summary.cost or 0
+        for hours, price, run in zip(gpu_hours, prices, runs, strict=True)
     )
     advice = advise(storage, overview)
     lead = lead_with(live.this_try, overview, advice) if live and live.this_try else advice

@@ -31,7 +31,7 @@ def server(fault=lambda prompt: None):
             return 401, {}
         if request.path == "/v1/models":
             return 200, {"data": [{"id": "served"}]}
-        if request.body is None:
+        if not request.path.startswith("/v1/") or request.body["model"] != "served":
             return 404, b"Not found"
         prompt = request.body["messages"][-1]["content"]
         choice = {"message": {"content": f"echo: {prompt}"}, "finish_reason": "stop"}

@@ -222,7 +222,10 @@ def test_a_responses_line_becomes_a_chat_and_its_result_a_response(server, run):
         ],
         "tools": [WEATHER],
         "tool_choice": {"type": "function", "function": {"name": "weather"}},
-        "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": PARAMETERS}},
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "answer", "schema": PARAMETERS, "strict": True},
+        },
         "verbosity": "low",
         "reasoning_effort": "high",
         "max_tokens": 20,

@@ -62,7 +62,9 @@ def run(url, tmp_path_factory):
         folder = tmp_path_factory.mktemp("job")
         source = write_jsonl(folder / "rows.jsonl", [{"q": question} for question in questions])
         files = {"input_path": source, "output_path": str(folder / "out"), "input_column": "q"}
-        summary = run_job(ACCESS, model=TEXT_MODEL, endpoint=url, max_failed_rows=1.0, **files, **settings)
+        summary = run_job(
+            ACCESS, model=TEXT_MODEL, max_failed_rows=1.0, **files, **{"endpoint": url} | settings
+        )
         return read_output(folder / "out") if summary.state == "succeeded" else summary.error
 
     return run
@@ -141,6 +143,17 @@ def test_structured_output_and_vllms_extensions(run):
 )
 def test_what_this_server_lacks_fails_the_job_and_makes_no_error_rows(run, settings):
     assert "cannot answer with this job's settings" in run([QUESTION], **settings)
+
+
+def test_classify_with_extra_fields(run, url):
+    endpoint = {
+        "url": url,
+        "extra_body": {"logit_bias": {"198": -100}},
+        "token_prices": {"input": 1, "output": 2},
+    }
+    (row,) = run([QUESTION], task="classify", labels=["Paris", "Oslo"], endpoint=endpoint)
+    assert (row["response_error"], row["response_probabilities"]) == (None, None)
+    assert row["response"] in ("Paris", "Oslo")
 
 
 def test_a_named_tool_is_called(run):
