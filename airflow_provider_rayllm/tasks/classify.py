@@ -20,7 +20,7 @@ class Classify(Task):
     def __init__(self, settings: Step) -> None:
         super().__init__(settings)
         self.refuse_sampling()
-        self.require_own_engine("give the labels to task='generate' as structured_outputs.choice")
+        self.refuse_openai_results()
         self._labels = settings.labels or []
         self._arguments = settings.vllm_kwargs
         if WITH_HEAD.items() <= self._arguments.items():  # `settings_from` has put it there

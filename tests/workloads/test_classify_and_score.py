@@ -106,7 +106,7 @@ def test_a_reranker_with_a_prompt_of_its_own_gets_no_plain_pair(job, file, conte
         (None, {**CLASSIFY, "sampling_params": {"n": 2}}, "does not sample"),
         (None, {**CLASSIFY, "reasoning": True}, "writes no reply"),
         (None, {**CLASSIFY, "output_format": "openai"}, "Write parquet or jsonl"),
-        (None, {**CLASSIFY, "endpoint": "http://127.0.0.1:1/v1"}, "structured_outputs.choice"),
+        (None, {"task": "classify", "endpoint": "http://127.0.0.1:1/v1"}, "needs labels"),
         (None, {**SCORE, "endpoint": "http://127.0.0.1:1/v1"}, "Remove endpoint"),
         (None, SCORE, "is no reranker"),
         (SENTIMENT, CLASSIFY, "trained for the labels"),
