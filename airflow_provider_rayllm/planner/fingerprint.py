@@ -88,6 +88,8 @@ def answer_settings(spec: Step, model: str, adapters: Mapping[str, str]) -> dict
         settings[f"row_function (the code of {file})"] = code
     for name, value in runtime_env.digests(settings.pop("runtime_env", {})).items():
         settings[f"runtime_env.{name} (as a hash)"] = value
+    if spec.endpoint and spec.endpoint.extra_body:
+        settings["endpoint.extra_body"] = spec.endpoint.extra_body
     # Stored fingerprints hold the following even at their defaults.
     if spec.prompt_config:
         settings["prompt_config.type"] = spec.prompt_config.type

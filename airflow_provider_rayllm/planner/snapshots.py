@@ -53,7 +53,8 @@ def _identity(job: Job) -> str:
     """Plans store it, so its values must stay as they are."""
     stored, sampling = job.stored().model_dump(mode="json"), job.step.sampling_params
     stored["sampling_params"] |= {name: getattr(sampling, name) for name in sampling.left_to_the_model}
-    return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB})
+    extra = {"extra_body": body} if (body := job.step.endpoint and job.step.endpoint.extra_body) else {}
+    return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB} | extra)
 
 
 def _plan_of(storage: Store, partition: PartitionStatus) -> Plan | None:
