@@ -54,6 +54,9 @@ FORM = {
         "integer", "How often an engine may be replaced without getting further.", minimum=0
     ),
     "max_gpu_hours": optional("number", "Stop this retry once it has used so many GPU-hours.", minimum=0),
+    "max_cost": optional(
+        "number", "Stop this retry once it has cost so much, at the job's prices.", minimum=0
+    ),
     "ray_conn_id": optional("string", "The connection of another cluster to run on."),
     "aws_conn_id": optional(
         "string", "The connection that reads the output, if that is on S3.", CONNECTIONS["aws_conn_id"]

@@ -81,6 +81,7 @@ class VLLMBatchInferenceOperator(JobOperator):
         "limit",
         "sample",
         "max_gpu_hours",
+        "max_cost",
         "max_failed_rows",
         "num_workers",
         "gpus_per_worker",
