@@ -9,6 +9,7 @@ from typing import cast
 import ray
 from ray.data import ActorPoolStrategy, Dataset
 
+from airflow_provider_rayllm.engines.endpoint.embeddings import INPUTS_PER_CALL
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
 from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.runtime.pool.placement import plan_placement
@@ -121,5 +122,5 @@ def _make_plan(spec: TransformSpec, rows: int | None) -> Plan:
 def _sequences_per_engine(plan: Plan) -> int:
     """A guess, since only a running engine knows."""
     if plan.spec.endpoint:
-        return plan.spec.endpoint.max_concurrency
+        return plan.spec.endpoint.max_concurrency * (INPUTS_PER_CALL if task_of(plan.spec).pooling else 1)
     return int(plan.spec.vllm_kwargs.get("max_num_seqs") or (1024 if plan.placement.gpus else 64))
