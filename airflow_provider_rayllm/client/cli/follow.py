@@ -50,6 +50,7 @@ def format_summary(summary: Summary) -> str:
     """One line for each field that has something to say."""
     apart = {"error", "first_request_at", "seconds_by_phase", "failed_shards", "warnings", "accelerations"}
     fields = summary.model_dump(exclude=apart)
+    fields["cost"] = summary.cost and f"{summary.cost:,.4f}"  # a trial's is a fraction of a cent
     shown = {name: value for name, value in fields.items() if value or name.startswith("rows_")}
     lines = [f"{name:<22}{_format_value(value)}" for name, value in shown.items()]
     lines += [f"{name:<22}{state}" for name, state in summary.accelerations.items()]
