@@ -28,7 +28,7 @@ class Round:
     @property
     def rate(self) -> float:
         """It grows little for some 30 calls and 8 s, and then steeply, to find a limit that has risen."""
-        progress = min(self.seconds / 18, max(self.accepted / 70, self.seconds / 60))
+        progress = min(self.seconds / 18, max(self.accepted / 70, self.seconds / 35))
         return self.first_rate * math.pow(2, min(self.seconds / 4 if self.is_a_guess else progress**3, 64))
 
 
@@ -88,8 +88,8 @@ class Pacer:
         elif rate < self._floor:  # should the rate matter after all, most calls are throttled and show it
             self._round, self._unpaced_until = Round(), self._clock() + _UNPACED_SECONDS
             self._forgiven = _FORGIVEN_WHILE_UNPACED[0]
-        else:
-            self._round = Round(rate)
+        else:  # a very short round may only have met another worker's try at a higher rate
+            self._round = Round(max(rate, 0.7 * last.first_rate) if last.accepted < 10 else rate)
 
     async def _wait_until(self, moment: float) -> None:
         if (seconds := moment - self._clock()) > 0:
