@@ -97,6 +97,8 @@ def answer_settings(spec: Step, model: str, adapters: Mapping[str, str]) -> dict
     texts = spec.prompt_texts.items()
     if any(Template(text).fills_items(spec.template_vars, name == "template") for name, text in texts):
         settings[_ITEMS] = True
+    if spec.endpoint and spec.endpoint.extra_body:
+        settings["endpoint.extra_body"] = spec.endpoint.extra_body
     # Stored fingerprints hold the following even at their defaults.
     if spec.prompt_config:
         settings["prompt_config.type"] = spec.prompt_config.type

@@ -57,7 +57,8 @@ def _identity(job: Job) -> str:
     for place, later_setting in ((stored, "output_schema"), (stored["input_options"], "null_values")):
         if place[later_setting] is None:
             del place[later_setting]
-    return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB})
+    extra = {"extra_body": body} if (body := job.step.endpoint and job.step.endpoint.extra_body) else {}
+    return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB} | extra)
 
 
 def _plan_of(storage: Store, partition: PartitionStatus) -> Plan | None:
