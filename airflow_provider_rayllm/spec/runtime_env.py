@@ -17,6 +17,11 @@ _FIELDS = {"pip", "uv", "conda", "env_vars", "py_modules", "py_executable", "ima
 def _checked(environment: dict[str, Any]) -> dict[str, Any]:
     if "working_dir" in environment:
         raise ValueError("the job has a working_dir of its own. Give the packages' folders as py_modules.")
+    for name in environment.keys() & {"image_uri", "container"}:
+        raise ValueError(
+            f"Ray cannot bring the job's code into the container that {name} names. Start the cluster's "
+            "nodes from that image, or list the packages under pip or uv."
+        )
     for name in environment.keys() - _FIELDS:  # Ray would take it for a plugin's, and say nothing
         if meant := difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0.8):
             raise ValueError(f"Ray knows no {name!r}. Did you mean {meant[0]!r}?")

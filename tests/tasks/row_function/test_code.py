@@ -147,6 +147,7 @@ def test_the_runtime_env_changes_answers_and_is_not_stored(module, tmp_path):
     ("environment", "message"),
     [
         ({"working_dir": "."}, "as py_modules"),
+        ({"image_uri": "ours:1"}, "container that image_uri names"),
         ({"env_var": {"A": "1"}}, "Did you mean 'env_vars'"),
         ({"env_vars": {"A": 1}}, "in quotes"),
         ({"py_modules": "mine"}, "is a list"),
