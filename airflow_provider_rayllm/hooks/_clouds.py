@@ -11,7 +11,14 @@ from airflow.providers.common.compat.sdk import Connection
 from airflow_provider_rayllm.client.cluster.prepare import add_local_aws_keys
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks._access import as_flag, url_of
-from airflow_provider_rayllm.spec.access import Access, AssumedRole, AzureSettings, S3Settings, Secrets
+from airflow_provider_rayllm.spec.access import (
+    Access,
+    AssumedRole,
+    AzureSettings,
+    S3Settings,
+    Secrets,
+    check_google_key,
+)
 
 _AzureLogin = tuple[AzureSettings, dict[str, str | None]]
 _AWS_KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
@@ -88,6 +95,8 @@ def add_google(access: Access, connection: Connection, with_keys: bool) -> None:
             )
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot read the JSON key of the connection {name}: {error}") from None
+    if key := access.secrets.google_service_account_key:
+        check_google_key(key, f"The connection {name}")
 
 
 def add_azure(access: Access, connection: Connection, with_keys: bool) -> None:

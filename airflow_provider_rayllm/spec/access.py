@@ -1,9 +1,11 @@
 """How a job reaches its stores, the model hub and an endpoint. Kept apart from the spec, which is stored."""
 
+import json
 from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.spec.base import Settings
 
 S3Argument = Literal[
@@ -84,6 +86,19 @@ class Secrets(Settings):
             if secret and isinstance(secret, str):
                 text = text.replace(secret, "***")
         return text
+
+
+def check_google_key(key: str, where: str, *other_types: str) -> None:
+    """obstore and deltalake know no federated or impersonated identity."""
+    try:
+        kind = json.loads(key).get("type", "service_account")
+    except (ValueError, AttributeError):
+        raise ConfigError(f"{where} is not a JSON key of Google's.") from None
+    if kind not in ("service_account", *other_types):
+        raise ConfigError(
+            f"{where} holds credentials of the type {kind}, which a job cannot use. Give it the key of a "
+            "service account, or none on machines that have an identity of their own."
+        )
 
 
 class Access(StoreSettings):

@@ -84,6 +84,8 @@ def test_a_google_connection_gives_its_key_or_says_what_it_cannot(set_connection
     assert key_from(project="p") is None
     with pytest.raises(ConfigError, match="uses impersonation_chain"):
         key_from(keyfile_dict=key, impersonation_chain="other")
+    with pytest.raises(ConfigError, match="'gcp' holds credentials of the type external_account"):
+        key_from(keyfile_dict={"type": "external_account"})
     with pytest.raises(ConfigError, match=r"Cannot read the JSON key.*absent"):
         key_from(key_path=str(tmp_path / "absent"))
 

@@ -35,7 +35,8 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 status, body, headers = 200, self._listing(**dict(parse_qsl(address.query))).encode(), {}
         self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
+        length = {"Connection": "close"} if key in self.server.unpacked else {"Content-Length": len(body)}
+        for name, value in (headers | length).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
@@ -59,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
             "x-goog-generation": generation,
             "Last-Modified": self.date_time_string(),
         }
-        if wanted := self.headers.get("Range"):
+        if key not in self.server.unpacked and (wanted := self.headers.get("Range")):
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
             return (
                 206,
@@ -102,6 +103,8 @@ class FakeGCS(ThreadingHTTPServer):
         self.objects, self.generations, self.lock = {}, itertools.count(1), threading.Lock()
         self.failures = []
         """Statuses for the next requests."""
+        self.unpacked = set()
+        """The keys stored with Content-Encoding: gzip, which are sent whole and without a length."""
 
     @property
     def key(self):

@@ -38,6 +38,10 @@ _HINTS = {
     404: " Check the name of the bucket or container.",
     413: " The file is too large: lower rows_per_shard.",
 }
+_UNPACKED = (
+    "Google sends it without a size or not in parts, as it does if it is stored with Content-Encoding: gzip. "
+    "Upload it without that encoding. A text file may stay packed, under a name that ends in .gz."
+)
 
 
 class ObjectStore(ABC):
@@ -151,6 +155,8 @@ class ObjectStore(ABC):
                     kind = UnavailableNameError if status in (403, 404) else RefusedError
             elif not isinstance(error, BaseError):
                 kind = UnavailableNameError
+            elif re.search("(?s)GCS error.*(MissingContentLength|NotPartial)", str(error)):
+                kind, cause = UnavailableNameError, _UNPACKED
             elif re.search("InvalidPath|InvalidCertificate", str(error)):
                 kind = RefusedError
             raise kind(f"Cannot {action} {path}: {cause}", code="storage_failed") from None

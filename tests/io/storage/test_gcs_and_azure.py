@@ -1,5 +1,6 @@
 """Beyond the contract of test_stores.py: keys, errors and folders."""
 
+import json
 import os
 import sys
 
@@ -74,6 +75,23 @@ def test_an_outage_is_waited_out_and_a_refusal_is_not(gcs, mocker):
         storage.list_folder("gs://absent")
     with pytest.raises(RefusedError, match="empty path segment"):
         storage.stat(f"{gcs.url}/a//b")
+
+
+@pytest.mark.usefixtures("no_obstore")
+@pytest.mark.parametrize("kind", ["external_account", "impersonated_service_account"])
+def test_googles_federated_credentials_are_refused_by_name(job, kind):
+    (file := job.folder / "key.json").write_text(json.dumps({"type": kind}))
+    os.environ["GOOGLE_APPLICATION_CREDENTIALS"] = str(file)
+    error = job.fail(input_path="gs://bucket/in", access=Access(use_instance_metadata=False)).error
+    assert f"{file} holds credentials of the type {kind}" in error
+
+
+def test_an_object_that_google_unpacks_is_refused_at_once(job, gcs):
+    gcs.objects["in/a.jsonl"] = b'{"question": "a"}\n', "1"
+    gcs.unpacked.add("in/a.jsonl")
+    access = gcs.access.model_copy(update={"retry_timeout": 600})
+    for path in ("gs://bucket/in", "gs://bucket/in/a.jsonl"):
+        assert "Content-Encoding: gzip" in job.fail(input_path=path, access=access).error
 
 
 def test_googles_folder_objects_are_no_files(gcs):
