@@ -7,19 +7,36 @@ from pydantic import AfterValidator, BaseModel, model_validator
 
 from airflow_provider_rayllm.spec.base import PathText, Settings
 
-_SECRET_NAME = re.compile(r"(token|credential|secret|password|key|authorization)$|secret-", re.IGNORECASE)
-_PASSWORD_IN_AN_ADDRESS = re.compile(r"://[^/@]*:[^/@]*@|[?&]password=")
+# A secret can go by any name, so these are the endings of the names that hold none.
+_PLAIN_NAME = re.compile(
+    r"(?!header\.).*(name|type|uri|warehouse|prefix|scope|audience|resource|impl|region|endpoint|host|port"
+    r"|user|ugi|[.-]id|arn|location|file|cert|cabundle|authority|scheme|mode|enabled|timeout|time|retries"
+    r"|size|separator|anon|anonymous|addressing|archive|compatible|authentication|supported|echo|ping|tables"
+    r"|charset|driver|options)|header\.(content-type|x-iceberg-access-delegation|x-goog-user-project)",
+    re.IGNORECASE,
+)
+_LOGIN = re.compile(r"(?<=://)[^/@\s]*:\S*(?=@)|(?:(?<=http://)|(?<=https://))[^/@\s]+(?=@)")
+_PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+)=[^&;\s]*")
+
+
+def without_passwords(text: str) -> str:
+    """In the addresses that it holds."""
+    text = _PARAMETER.sub(lambda one: one[0] if _PLAIN_NAME.fullmatch(one[1]) else f"{one[1]}=...", text)
+    return _LOGIN.sub("...", text)
+
+
+def may_be_stored(name: str, value: str) -> bool:
+    return bool(_PLAIN_NAME.fullmatch(name)) and without_passwords(value) == value
 
 
 def _without_secrets(catalog: str | dict[str, str]) -> str | dict[str, str]:
-    if isinstance(catalog, str):
-        return catalog
-    for name, value in catalog.items():
-        if _SECRET_NAME.search(name) or _PASSWORD_IN_AN_ADDRESS.search(value):
-            variable = f"PYICEBERG_CATALOG__{catalog.get('name', 'default')}__{name}"
+    properties = {"uri": catalog} if isinstance(catalog, str) else catalog
+    for name, value in properties.items():
+        if not may_be_stored(name, value):
+            variable = f"PYICEBERG_CATALOG__{properties.get('name', 'default')}__{name}"
             raise ValueError(
-                f"{name} holds a secret, and a job's settings are stored beside its output. Set the variable "
-                f"{variable.replace('.', '__').replace('-', '_').upper()} where the job runs instead."
+                f"{name} may hold a secret, and a job's settings are stored beside its output. Set the "
+                f"variable {variable.replace('.', '__').replace('-', '_').upper()} where the job runs."
             )
     return catalog
 

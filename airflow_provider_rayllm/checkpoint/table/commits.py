@@ -7,8 +7,11 @@ which of its files. So it can be repeated after any kill, and is skipped while t
 import logging
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial, reduce
+
+import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.claim import Claim
 from airflow_provider_rayllm.checkpoint.documents import Marker
@@ -21,7 +24,7 @@ from airflow_provider_rayllm.errors import ConfigError, StaleOutputError, Storag
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store, WriteConflictError
 from airflow_provider_rayllm.io.tables import explained
-from airflow_provider_rayllm.io.tables.writing.columns import typed_values
+from airflow_provider_rayllm.io.tables.writing.columns import merged, typed_values
 from airflow_provider_rayllm.io.tables.writing.contract import Target, open_target
 from airflow_provider_rayllm.spec.tables import OutputTable
 
@@ -55,21 +58,43 @@ class TableCommits:
                 and TableContents(self._storage, self._target, partition).has_all_of(done)
             )
 
-    def prepare(self, plans: list[tuple[Layout, Plan]]) -> None:
-        """Refuse what could not be committed, and create the table, while nothing is paid for yet."""
-        self._prepare([TablePartition(layout, plan) for layout, plan in plans])
+    def prepare(self, plans: list[tuple[Layout, Plan, Iterable[pa.Table]]]) -> None:
+        """Refuse what could not be committed, and create the table, while nothing is paid for yet.
 
-    def _prepare(self, partitions: list[TablePartition]) -> list[int]:
+        Each plan comes with its input rows, as the output will have them.
+        """
+        self._prepare([(TablePartition(layout, plan), inputs) for layout, plan, inputs in plans])
+
+    def _prepare(self, partitions: list[tuple[TablePartition, Iterable[pa.Table]]]) -> list[int]:
         with explained("write", self._settings.format, self._settings.name):
-            partitions = list(filter(self._has_a_say, partitions))
+            partitions = [pair for pair in partitions if self._has_a_say(pair[0])]
             if partitions and self._target.schema is None:
-                model = max(partitions, key=lambda one: one.plan.rows)
-                with suppress(WriteConflictError):
-                    self._target.create(model.schema(None), list(model.values))
-                self._open()
-            return map_calls(self._check, partitions)
+                self._create([partition for partition, _ in partitions])
+            foreign = map_calls(lambda pair: self._check(*pair), partitions)
+            self._refuse_twins([partition for partition, _ in partitions])
+            return foreign
 
-    def _check(self, partition: TablePartition) -> int:
+    def _refuse_twins(self, partitions: list[TablePartition]) -> None:
+        """Such as 07 and 7, where the table's key is a number."""
+        folders: dict[frozenset[tuple[str, object]], str] = {}
+        for one in partitions:
+            values, folder = typed_values(one.values, self._target.schema), one.layout.folder
+            if (twin := folders.setdefault(frozenset(values.items()), folder)) != folder:
+                raise ConfigError(
+                    f"output_table: {twin} and {folder} are one partition in {self._settings.name}. Give "
+                    "their input one folder, or choose a table whose keys are text."
+                )
+
+    def _create(self, partitions: list[TablePartition]) -> None:
+        model = max(partitions, key=lambda one: one.plan.rows)
+        others = (one.schema(None) for one in partitions if one.plan.rows)
+        with suppress(WriteConflictError):
+            self._target.create(
+                reduce(partial(merged, widens=True), others, model.schema(None)), list(model.values)
+            )
+        self._open()
+
+    def _check(self, partition: TablePartition, inputs: Iterable[pa.Table]) -> int:
         """Returns how many rows from elsewhere its commit deletes."""
         target, name, folder = self._target, self._settings.name, partition.layout.folder
         if set(target.keys) != set(partition.values):
@@ -77,6 +102,7 @@ class TableCommits:
                 f"output_table: {name} is partitioned by {', '.join(target.keys) or 'nothing'}, and {folder} "
                 f"by {', '.join(partition.values) or 'nothing'}. Choose a table that the job can create."
             )
+        partition.rehearse(target, inputs)
         rows = target.count(typed_values(partition.values, partition.schema(target.schema)))
         if not rows:
             return 0
@@ -102,13 +128,21 @@ class TableCommits:
 
     def commit(self, finished: Sequence[Finished]) -> None:
         """In one commit: all of them, or none."""
+        self._commit(finished)
+        with explained("write", self._settings.format, self._settings.name):
+            for claim, done in finished:  # also if it was an earlier try that committed
+                self._target.settle(TablePartition(claim.layout, claim.plan).files_mark(done))
+
+    def _commit(self, finished: Sequence[Finished]) -> None:
         for tried in range(TRIES):
             finished = [
                 (claim, done) for claim, done in finished if not self.holds(claim.layout, claim.plan, done)
             ]
             if not finished:
                 return
-            foreign = sum(self._prepare([TablePartition(claim.layout, claim.plan) for claim, _ in finished]))
+            foreign = sum(
+                self._prepare([(TablePartition(claim.layout, claim.plan), ()) for claim, _ in finished])
+            )
             try:
                 return self._replace(finished, foreign)
             except WriteConflictError as conflict:

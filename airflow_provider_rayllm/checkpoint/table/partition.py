@@ -1,6 +1,7 @@
 """A partition of the output, as ``output_table`` sees it."""
 
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -10,12 +11,15 @@ from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.errors import StorageError
+from airflow_provider_rayllm.io.columns import align
 from airflow_provider_rayllm.io.partitions import Values, trailing_values
 from airflow_provider_rayllm.io.sinks.parquet import decode_parquet
 from airflow_provider_rayllm.io.storage.paths import join
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.io.tables.types import storable
 from airflow_provider_rayllm.io.tables.writing.columns import conformed, merged, typed_values
+from airflow_provider_rayllm.io.tables.writing.contract import Target
+from airflow_provider_rayllm.io.tables.writing.exact import risks
 
 
 @dataclass(frozen=True)
@@ -37,15 +41,35 @@ class TablePartition:
         plan = self.plan
         if table is not None and not plan.rows:  # its types were settled without a value to go by
             return table
-        inputs = decode_schema(plan.input_schema)
-        written = plan.written_columns(self.layout)
-        fields = [field for field in written if field.name not in self.values]
+        inputs, written = decode_schema(plan.input_schema), plan.written_columns(self.layout)
+        copies = align(list(self.values), written.names).values()
+        fields = [field for field in written if field.name not in copies]
         fields += decode_schema(plan.answer_schema)
-        if table is not None:
-            return merged(table, pa.schema(map(storable, fields)))
-        typed = set(inputs.names) & set(plan.partition_values) if plan.snapshot else ()  # a folder's are text
-        fields += [inputs.field(key) if key in typed else pa.field(key, pa.string()) for key in self.values]
-        return pa.schema(map(storable, fields))
+        if table is None:
+            typed = (
+                set(inputs.names) & set(plan.partition_values) if plan.snapshot else ()
+            )  # a folder's are text
+            fields += [
+                inputs.field(key) if key in typed else pa.field(key, pa.string()) for key in self.values
+            ]
+        return merged(table or pa.schema([]), pa.schema(map(storable, fields)))
+
+    def rehearse(self, target: Target, inputs: Iterable[pa.Table]) -> None:
+        """Refuses what its commit would. The input is read only if its types leave a doubt."""
+        schema = self.schema(target.schema)
+        values, written = typed_values(self.values, schema), self.plan.written_columns(self.layout)
+        columns = pa.field("", pa.struct(field for field in schema if field.name not in values))
+        answers = decode_schema(self.plan.answer_schema)
+        for risk in risks(pa.array([], pa.struct(answers)), columns):
+            if risk.is_narrower and self.plan.rows:
+                raise risk.refusal("not every answer would fit")
+        rows = (conformed(table, schema, values) for table in inputs)  # with no answers, like error rows
+        target.check(schema, rows)
+        own_copies = align(list(values), decode_schema(self.plan.input_schema).names).values()
+        if {*own_copies} & {*written.names} or any(
+            risks(pa.array([], pa.struct([*written, *answers])), columns)
+        ):
+            deque(rows, maxlen=0)
 
     def folder_mark(self) -> tuple[str, int]:
         return f"rayllm.folder.{digest(self.values)}", _number(self.layout.folder)

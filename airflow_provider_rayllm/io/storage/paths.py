@@ -32,6 +32,11 @@ def normalize(path: str) -> str:
     raise ConfigError(f"Cannot use {path!r}. Give a local path, or a bucket and key after one of {schemes}.")
 
 
+def path_of(location: str) -> str:
+    """For a location in a table's metadata. Spark writes a local one as ``file:/path``."""
+    return normalize(re.sub("^file:(//localhost)?/+", "/", location))
+
+
 def split_bucket(path: str) -> tuple[str, str]:
     """``scheme://bucket``, and the key."""
     scheme, _, rest = path.partition("://")

@@ -1,5 +1,6 @@
 """S3 and its kin, through boto3: pyarrow has no conditional write, and publishes half of a failed one."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,6 +11,7 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, 
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.aws import s3_client, session_for
 from airflow_provider_rayllm.io.storage.ranges import open_in_ranges
+from airflow_provider_rayllm.io.storage.s3_options import options_like
 from airflow_provider_rayllm.io.storage.store import (
     ABSENT,
     FileInfo,
@@ -36,6 +38,10 @@ class S3Store:
         self._client = s3_client(self._session, access.s3)
         self._client.meta.events.register("provide-client-params.s3", self._add_extra_args)
         self._quote = '"'
+        self._sent, self._listings = threading.local(), dict[str, Any]()
+        self._client.meta.events.register(
+            "before-send.s3.ListObjectsV2", lambda request, **_: setattr(self._sent, "listing", request)
+        )
 
     def _add_extra_args(self, params: dict[str, Any], model: Any, **_: Any) -> None:
         for name, value in self._settings.extra_args.items():
@@ -180,23 +186,12 @@ class S3Store:
         return info.version
 
     def options_for(self, path: str) -> dict[str, str]:
+        bucket, key = _locate(path).values()
         with _explained("reach", path):
-            if not (credentials := self._session.get_credentials()):
-                raise NoCredentialsError
-            keys = credentials.get_frozen_credentials()
-        meta, extra = self._client.meta, self._settings.extra_args
-        options = {
-            "aws_access_key_id": keys.access_key,
-            "aws_secret_access_key": keys.secret_key,
-            "aws_session_token": keys.token,
-            "aws_region": "us-east-1" if meta.region_name == "aws-global" else meta.region_name,
-            "aws_endpoint_url": self._settings.endpoint_url,
-            "aws_server_side_encryption": extra.get("ServerSideEncryption"),
-            "aws_sse_kms_key_id": extra.get("SSEKMSKeyId"),
-            "aws_request_payer": extra.get("RequestPayer") and "true",
-            "allow_http": "true",
-        }
-        return {name: value for name, value in options.items() if value}
+            if bucket not in self._listings:  # boto3 follows a redirect to the bucket's region
+                self._client.list_objects_v2(Bucket=bucket, Prefix=f"{key}/" if key else "", MaxKeys=1)
+                self._listings[bucket] = self._sent.listing
+            return options_like(self._listings[bucket], self._session, self._settings)
 
 
 def _locate(path: str) -> dict[str, str]:

@@ -7,6 +7,8 @@ from airflow_provider_rayllm.errors import StorageError
 
 ABSENT: Final = ""
 """The version of a file that does not exist."""
+LACKS_HEADERS: Final = "rayllm_lacks_headers"
+"""Is among `Store.options_for` if a write by those options lacks something, such as an ACL."""
 
 
 class RefusedError(StorageError):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError, StorageError, describe
 from airflow_provider_rayllm.io.storage.store import WriteConflictError
+from airflow_provider_rayllm.spec.tables import without_passwords
 
 
 @contextmanager
@@ -21,4 +22,6 @@ def explained(action: str, table_format: str, table: str) -> Iterator[None]:
             "job's driver runs, which on a cluster is the head node."
         ) from None
     except Exception as error:  # each catalog and each store has exceptions of its own
-        raise StorageError(f"{failure}: {describe(error)}", code="storage_failed") from None
+        raise StorageError(
+            f"{failure}: {without_passwords(describe(error))}", code="storage_failed"
+        ) from None

@@ -1,7 +1,6 @@
 """pyiceberg on the job's own `Store`, so that a table takes the same credentials as any other path."""
 
 import io
-import re
 from typing import Any, BinaryIO
 
 from pyiceberg.catalog import Catalog, load_catalog
@@ -9,8 +8,9 @@ from pyiceberg.exceptions import NoSuchPropertyException, NotInstalledError
 from pyiceberg.io import PY_IO_IMPL, FileIO, InputFile, OutputFile
 
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.io.storage.paths import normalize
+from airflow_provider_rayllm.io.storage.paths import path_of
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.spec.tables import without_passwords
 
 _STORAGE = "rayllm.storage"
 
@@ -25,12 +25,9 @@ def open_catalog(storage: Store, catalog: str | dict[str, str]) -> Catalog:
     try:
         return load_catalog(**properties, **io_properties(storage))
     except (ValueError, NoSuchPropertyException, NotInstalledError) as error:
-        raise ConfigError(f"Cannot open the Iceberg catalog {catalog!r}: {error}") from None
-
-
-def path_of(location: str) -> str:
-    """Spark writes a local path as ``file:/path``."""
-    return normalize(re.sub("^file:/+", "/", location))
+        raise ConfigError(
+            f"Cannot open the Iceberg catalog {catalog!r}: {without_passwords(str(error))}"
+        ) from None
 
 
 class StoreIO(FileIO):

@@ -6,6 +6,7 @@ import decimal
 import shutil
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -295,6 +296,21 @@ def test_deltas_widened_types(job, tmp_path):
     table.log({"protocol": protocol}, {"metaData": {**metadata, "schemaString": wider}})
     job.succeed(**table.as_input)
     assert pq.read_table(job.output)["id"] == pa.chunked_array([[7]], pa.int64())
+
+
+@pytest.mark.parametrize("start", ["file:", "file://", "", "dbfs:"])
+def test_a_delta_log_may_name_a_file_by_its_whole_path(job, tmp_path, start):
+    source, clone = Delta(tmp_path, "the source"), Delta(tmp_path, "clone")
+    source.append(tickets([0, 1]))
+    clone.append(tickets([2]), **{"delta.enableDeletionVectors": "true"})
+    file = source.last("add")
+    clone.log({"add": {**file, "path": f"{start}{quote(source.path)}/{file['path']}"}})
+    clone.mark_deleted([0])
+    if start == "dbfs:":
+        assert "Cannot use 'dbfs:" in job.fail(**clone.as_input).error
+    else:
+        job.succeed(**clone.as_input)
+        assert sorted(row["id"] for row in job.rows()) == [1, 2]
 
 
 def test_a_missing_extra_is_named(job, table, mocker):

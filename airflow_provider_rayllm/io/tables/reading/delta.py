@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import threading
 from typing import Any
 from urllib.parse import unquote
@@ -12,7 +13,7 @@ from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
 from airflow_provider_rayllm.errors import InputError, MissingInputError
-from airflow_provider_rayllm.io.storage.paths import join, normalize
+from airflow_provider_rayllm.io.storage.paths import is_remote, join, normalize, path_of, split_bucket
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.io.tables.delta import open_delta
 from airflow_provider_rayllm.io.tables.reading.listing import LiveFile, TableListing, partition_text
@@ -40,10 +41,10 @@ def list_table(storage: Store, path: str, options: InputOptions) -> TableListing
     ]
 
     def live_file(action: dict[str, Any]) -> LiveFile:
-        name, values = unquote(action["path"]), action.get("partition") or {}
+        name, values = action["path"], action.get("partition") or {}
         vector = action.get("deletion_vector")
         return LiveFile(
-            normalize(name) if "://" in name else join(path, name),
+            _located(name, path),
             action["size_bytes"],
             {key: partition_text(values[key]) for key in metadata.partition_columns},
             values,
@@ -58,6 +59,15 @@ def list_table(storage: Store, path: str, options: InputOptions) -> TableListing
         metadata.partition_columns,
         list(map(live_file, actions.select(used).to_pylist())),
     )
+
+
+def _located(uri: str, root: str) -> str:
+    """A clone's log names files outside its folder. A scheme that we lack, such as dbfs:/, is refused."""
+    if scheme := re.match("([A-Za-z][A-Za-z0-9+.-]*):/", uri):
+        return path_of(re.sub(f"^{re.escape(scheme[0])}(?!/)", f"{scheme[1]}:///", unquote(uri)))
+    if uri.startswith("/"):
+        return (split_bucket(root)[0] if is_remote(root) else "") + unquote(uri)
+    return join(root, unquote(uri))
 
 
 def _open(storage: Store, path: str, version: int | None) -> DeltaTable:
@@ -90,19 +100,17 @@ class _DeletionVectors:
 
     def __init__(self, table: DeltaTable) -> None:
         self._table, self._lock = table, threading.Lock()
+        self._root = path_of(unquote(table.table_uri))
 
     @functools.cached_property
     def _masks(self) -> dict[str, pa.Scalar]:
-        root, found = (
-            unquote(self._table.table_uri).rstrip("/") + "/",
-            pa.table(self._table.deletion_vectors()),
-        )
-        names = [unquote(uri).removeprefix(root) for uri in found["filepath"].to_pylist()]
+        found = pa.table(self._table.deletion_vectors())
+        names = [_located(uri, self._root) for uri in found["filepath"].to_pylist()]
         return dict(zip(names, found["selection_vector"], strict=True))
 
     def deleted_rows(self, name: str, count: int) -> list[int]:
         with self._lock:
-            mask = self._masks.get(name)
+            mask = self._masks.get(_located(name, self._root))
         rows: list[int] = [] if mask is None else pc.indices_nonzero(pc.invert(mask.values)).to_pylist()
         if len(rows) != count:
             raise InputError(f"The log deletes {count} rows of {name}, but deltalake finds {len(rows)}.")

@@ -21,9 +21,9 @@ from pyiceberg.transforms import IdentityTransform, VoidTransform
 
 from airflow_provider_rayllm.errors import InputError, MissingInputError
 from airflow_provider_rayllm.io.partitions import natural_order
-from airflow_provider_rayllm.io.storage.paths import join, name_of, normalize
+from airflow_provider_rayllm.io.storage.paths import join, name_of, normalize, path_of
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.io.tables.iceberg import io_properties, open_catalog, path_of
+from airflow_provider_rayllm.io.tables.iceberg import io_properties, open_catalog
 from airflow_provider_rayllm.io.tables.reading.listing import LiveFile, TableListing, partition_text
 from airflow_provider_rayllm.io.tables.reading.projection import FIELD_ID, known_as
 from airflow_provider_rayllm.io.tables.reading.recognize import METADATA_FILE

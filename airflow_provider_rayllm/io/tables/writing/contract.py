@@ -26,6 +26,12 @@ class Target(Protocol):
     def create(self, schema: pa.Schema, keys: list[str]) -> None:
         """Raises `WriteConflictError` if another run was first."""
 
+    def check(self, schema: pa.Schema, rows: Iterable[pa.Table]) -> None:
+        """Raises `ConfigError` if `replace` would fail. It reads ``rows`` only for rules about them."""
+
+    def settle(self, mark: tuple[str, int]) -> None:
+        """What is left to do once the commit with this mark has landed. It can be repeated."""
+
     def mark(self, name: str) -> int | None:
         """The number that `replace` last stored under this name. A rollback does not take it back."""
 

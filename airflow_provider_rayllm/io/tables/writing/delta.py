@@ -13,6 +13,8 @@ from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.io.storage.store import Store, WriteConflictError
 from airflow_provider_rayllm.io.tables.delta import open_delta
+from airflow_provider_rayllm.io.tables.writing.delta_headers import CREATED, add_headers
+from airflow_provider_rayllm.io.tables.writing.delta_rules import refuse_unwritable
 from airflow_provider_rayllm.spec.tables import OutputTable
 
 
@@ -37,12 +39,20 @@ class DeltaTarget:
                 schema,
                 partition_by=keys,
                 storage_options=self._storage.options_for(self._path),
-                commit_properties=CommitProperties(max_commit_retries=0),
+                commit_properties=CommitProperties(
+                    max_commit_retries=0, app_transactions=[Transaction(*CREATED)]
+                ),
             )
         except DeltaError:
             if open_delta(self._storage, self._path):
                 raise WriteConflictError(self._path) from None
             raise
+
+    def check(self, schema: pa.Schema, rows: Iterable[pa.Table]) -> None:
+        refuse_unwritable(self._table, self._path, schema, rows)
+
+    def settle(self, mark: tuple[str, int]) -> None:
+        add_headers(self._storage, self._path, mark)
 
     def mark(self, name: str) -> int | None:
         return self._table.transaction_version(name)

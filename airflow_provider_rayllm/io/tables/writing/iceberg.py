@@ -17,9 +17,11 @@ from pyiceberg.expressions import AlwaysTrue, And, BooleanExpression, EqualTo, I
 from pyiceberg.expressions.literals import literal
 from pyiceberg.io.pyarrow import ArrowScan, schema_to_pyarrow
 from pyiceberg.table import FileScanTask, TableProperties
+from pyiceberg.table.metadata import SUPPORTED_TABLE_FORMAT_VERSION
 from pyiceberg.table.snapshots import IsolationLevel, Operation
 from pyiceberg.transforms import IdentityTransform
 
+from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.storage.store import Store, WriteConflictError
 from airflow_provider_rayllm.io.tables.iceberg import open_catalog
 from airflow_provider_rayllm.spec.tables import OutputTable
@@ -60,6 +62,23 @@ class IcebergTarget:
                     spec.add_identity(key)
         except (TableAlreadyExistsError, CommitFailedException):
             raise WriteConflictError(self._name) from None
+
+    def check(self, schema: pa.Schema, rows: Iterable[pa.Table]) -> None:
+        if (version := self._table.format_version) > SUPPORTED_TABLE_FORMAT_VERSION:
+            raise ConfigError(
+                f"output_table: {self._name} has Iceberg's format version {version}, which pyiceberg cannot "
+                f"write. Choose one of version {SUPPORTED_TABLE_FORMAT_VERSION}, or let the job create one."
+            )
+        if (
+            kind := self._table.properties.get(TableProperties.WRITE_FILE_FORMAT, "parquet")
+        ).lower() != "parquet":
+            raise ConfigError(
+                f"output_table: {self._name} asks for {kind} files, and only Parquet is written. Set its "
+                f"{TableProperties.WRITE_FILE_FORMAT} to parquet, or choose another table."
+            )
+
+    def settle(self, mark: tuple[str, int]) -> None:
+        """Nothing, since its files are written by the job's own `Store`."""
 
     def mark(self, name: str) -> int | None:
         return int(self._table.properties[name]) if name in self._table.properties else None
