@@ -3,7 +3,7 @@
 Every refusal comes before the first write.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -87,7 +87,7 @@ class Planner:
         if self._retry and plans:
             self._retry.refuse_other_answers()
         if table and self._follows_the_input:  # in a retry, one partition holds back no other
-            table.prepare([(one.layout, plan) for one, plan in plans])
+            table.prepare([(one.layout, plan, self._input_rows(one, plan)) for one, plan in plans])
         if self._follows_the_input:
             reuse = self._fill(decisions, plans, earlier)
             drafts = map_calls(
@@ -103,6 +103,10 @@ class Planner:
         if self._job.source.is_a_trial or not (settings := self._job.sink.output_table):
             return None
         return (self._retry.open_table if self._retry else TableCommits)(self._storage, settings)
+
+    def _input_rows(self, decision: Decision, plan: Plan) -> Iterator[pa.Table]:
+        for shard in shards_of(plan, decision.layout, (file for file in plan.files if not file.is_gone)):
+            yield shard.read(self._storage, self._job.step).table
 
     def _settle_the_input(
         self, decisions: list[Decision], on_new_input: Callable[[int], None]
