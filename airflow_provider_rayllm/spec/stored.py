@@ -1,10 +1,11 @@
 """A job's settings as a plan stores them."""
 
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from airflow_provider_rayllm.spec.selection import Selection
+from airflow_provider_rayllm.spec.tables import may_be_stored
 
 
 class _Checkpoints(BaseModel, extra="allow"):
@@ -27,6 +28,14 @@ class StoredJob(BaseModel, extra="allow"):
     keep_replaced_days: float = 7
     max_failed_rows: int | float | None
     checkpoint_config: _Checkpoints
+
+    @model_validator(mode="after")
+    def _forget_secrets(self) -> Self:
+        """Earlier releases stored some of a catalog's. A retry takes them from the variables."""
+        for part in (self.output_table, (self.model_extra or {}).get("input_options")):
+            if part and isinstance(catalog := part.get("catalog"), dict):
+                part["catalog"] = {name: one for name, one in catalog.items() if may_be_stored(name, one)}
+        return self
 
     @property
     def selection(self) -> Selection:
