@@ -319,7 +319,7 @@ def test_a_missing_extra_is_named(job, table, mocker):
     mocker.patch.dict(
         sys.modules, {one: None for one in sys.modules if one.startswith(("deltalake", "pyiceberg"))}
     )
-    for loaded in [one for one in sys.modules if one.endswith(f"tables.{name}")]:
+    for loaded in [one for one in sys.modules if ".io.tables." in one and one.endswith(name)]:
         del sys.modules[loaded]
     job.write(1)
     for settings in (table.as_input, {"output_table": table.as_output}):
