@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.injection import inject
+
 ROOT = Path(__file__).parents[1]
 
 pytest_plugins = [
@@ -16,10 +18,9 @@ pytest_plugins = [
     "tests.support.small_job",
 ]
 
+inject()
 # Every process that the tests start inherits these. Nothing may call a metadata or telemetry address.
 os.environ.update(
-    _RAYLLM_ENGINE_FACTORY="tests.support.fake_engine:create",
-    PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     AWS_EC2_METADATA_DISABLED="true",
     DO_NOT_TRACK="1",
     HF_HUB_OFFLINE="1",
@@ -39,9 +40,14 @@ def pytest_collection_modifyitems(items):
         item.add_marker(
             pytest.mark.xdist_group("engines" if item.get_closest_marker("engines") else item.path.stem)
         )
-    # Once started, Airflow takes a good share of two cores, so the files that need it go last.
-    need_airflow = {item.path for item in items if "airflow" in item.fixturenames}
-    items.sort(key=lambda item: item.path in need_airflow)
+    items.sort(key=_turn)
+
+
+def _turn(item):
+    """vLLM wants both cores, so it waits for the other process to end. Airflow never rests once started."""
+    from tests.support.engines import needs_vllm
+
+    return "airflow" in item.fixturenames, needs_vllm.mark in item.getparent(pytest.Module).own_markers
 
 
 @pytest.fixture(scope="session")
