@@ -60,14 +60,14 @@ class TablePartition:
         values, written = typed_values(self.values, schema), self.plan.written_columns(self.layout)
         columns = pa.field("", pa.struct(field for field in schema if field.name not in values))
         answers = decode_schema(self.plan.answer_schema)
-        for risk in risks(pa.array([], pa.struct(answers)), columns):
+        for risk in risks(pa.nulls(0, pa.struct(answers)), columns):
             if risk.is_narrower and self.plan.rows:
                 raise risk.refusal("not every answer would fit")
         rows = (conformed(table, schema, values) for table in inputs)  # with no answers, like error rows
         target.check(schema, rows)
         own_copies = align(list(values), decode_schema(self.plan.input_schema).names).values()
         if {*own_copies} & {*written.names} or any(
-            risks(pa.array([], pa.struct([*written, *answers])), columns)
+            risks(pa.nulls(0, pa.struct([*written, *answers])), columns)
         ):
             deque(rows, maxlen=0)
 

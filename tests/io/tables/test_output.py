@@ -210,6 +210,8 @@ def test_types_that_tables_lack_and_columns_that_come_later(job, table):
         "label": pa.array(["x"]).dictionary_encode(),
         "time": [datetime.time(7, 30)],
         "void": pa.nulls(1),
+        "key": pa.array([bytes(16)], pa.uuid()),
+        "cents": pa.array([decimal.Decimal(1)], pa.decimal32(5, 0)),
         "order": [{"item": "lamp"}],
     }
     assert day("a", **odd).error is None
