@@ -112,8 +112,6 @@ def _dropped(
 ) -> list[InputPartition]:
     """As partitions without files, so that their answers go as those to any deleted row do."""
     others = [one for one in stored if one.name not in present]
-    if not job.sink.output_table:  # whose rollback can bring the rows of an emptied partition back
-        others = [one for one in others if one.status != "complete" or one.progress.rows_total]
     plans = map_calls(lambda one: _plan_of(storage, one), others)
     tables = [snapshot]
     if any(plan and plan.snapshot and not snapshot.is_of_the_table_of(plan.snapshot) for plan in plans):
@@ -123,4 +121,6 @@ def _dropped(
         InputPartition(one.name, plan.partition_values, [], snapshot)
         for one, plan in zip(others, plans, strict=True)
         if plan and plan.snapshot and any(map(plan.snapshot.is_of_the_table_of, tables))
+        # An emptied one may still have answers to offer, and a rollback of the table can bring its rows back.
+        if one.status != "complete" or plan.rows or plan.set_aside or job.sink.output_table
     ]

@@ -244,3 +244,13 @@ def test_the_stored_hashes_of_rows_stay_as_they_are():
         [{"id": 1, "dt": "a", "response": [0.5, None], "order": {"item": "lamp"}}] * 2
     )
     assert RowSet.of([rows], without=["dt"]).to_bytes().hex() == "6cc486788f30f3906dc486788f30f390"
+
+
+def test_a_row_that_comes_back_in_another_partition_is_not_paid_for_again(job, source):
+    source.append(tickets([0], dt="a"), ["dt"])
+    source.append(tickets([1], dt="b"), ["dt"])
+    job.succeed(**source.as_input)
+    source.delete("dt = 'a'")
+    job.succeed(**source.as_input)
+    source.append(tickets([0], dt="b"), ["dt"])
+    assert (job.succeed(**source.as_input).rows_generated, len(job.rows())) == (0, 2)
