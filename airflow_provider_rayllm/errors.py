@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 ErrorCode = Literal[
     "too_many_failed_rows",
+    "answers_cut_off",
     "kept_answers_at_risk",
     "input_changed",
     "input_missing",

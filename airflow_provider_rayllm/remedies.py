@@ -30,6 +30,12 @@ REMEDIES = {
         "which publishes them with their errors.",
         retry={"overwrite": True, "retry_failed_rows": True},
     ),
+    "answers_cut_off": Remedy(
+        "Too many answers were cut off",
+        "Retry with a `max_tokens` above 1024, which redoes only those rows. To accept them as they are, set "
+        "`max_tokens` to 1024 in `sampling_params` and run it again.",
+        retry={"max_tokens": 4096},
+    ),
     "kept_answers_at_risk": Remedy(
         "Kept answers would be lost",
         "Undo the change that the error lists and run it again, or give the task another `output_path`.",

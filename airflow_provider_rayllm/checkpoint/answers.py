@@ -47,6 +47,19 @@ def with_the_limit_chosen(answers: pa.Table) -> pa.Table:
     return answers.set_column(answers.column_names.index(name), name, others)
 
 
+def without_a_chosen_limit(answers: pa.Table, limit: int | None) -> pa.Table:
+    """For answers that were made when ``limit`` was chosen, or by a release that did not ask."""
+    name = answers.column_names[0]
+    is_at_the_limit = pc.greater_equal(answers[f"{name}_generated_tokens"], limit)
+    errors = pc.if_else(pc.and_(are_cut_off(answers), is_at_the_limit), CUT_OFF_UNASKED, None)
+    errors = pc.coalesce(answers[f"{name}_error"], errors)
+    return answers.set_column(answers.column_names.index(f"{name}_error"), f"{name}_error", errors)
+
+
+def count_cut_off_unasked(totals: Totals) -> int:
+    return totals.errors.get(cause_of(CUT_OFF_UNASKED), 0)
+
+
 def with_earlier_answers(saved: pa.Table, earlier: pa.Table) -> pa.Table:
     """``earlier`` stands in for the rows that have failed since, or have no answer yet."""
     if not earlier.num_rows:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from airflow_provider_rayllm.checkpoint.answers import count_cut_off_unasked
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import (
@@ -163,7 +164,6 @@ class Decision:
 def decide(survey: Survey, job: Job, wanted: Wanted, follows_the_input: bool = True) -> Decision:
     """Raises `StaleOutputError` where other requests would replace stored answers."""
     if survey.found.plan and not follows_the_input:
-        _refuse_outdated_files(job, survey.found.plan, survey.found.layout.folder)
         return Decision(survey, survey.found, job.step, kept=survey.found.plan.files)
     decision = Decision(survey, survey.found, job.step, new=survey.partition.files)
     _go_back_if_needed(job, wanted, decision)
@@ -194,7 +194,7 @@ def decide(survey: Survey, job: Job, wanted: Wanted, follows_the_input: bool = T
     return decision
 
 
-def _refuse_outdated_files(job: Job, plan: Plan, folder: str) -> None:
+def refuse_outdated_files(job: Job, plan: Plan, folder: str) -> None:
     for why in filter(None, (why_outdated(file, plan, job.step) for file in plan.files if not file.is_gone)):
         text = f"{why}. Run the job itself again, which pays only for new requests."
         raise StaleOutputError(text, code="input_changed", folder=folder)
@@ -223,9 +223,9 @@ def _follow(job: Job, wanted: Wanted, decision: Decision, plan: Plan) -> None:
     before, now = plan.selection.selection, job.source.selection
     if changes := differences(before, now) + wanted.other_layout(plan):
         decision.start_over(changes)
-    elif job.step.sampling_params.has_a_chosen_limit > plan.spec.has_a_chosen_limit:
+    elif job.step.sampling_params.has_a_chosen_limit and not decision.gone:
         state = decision.found.state
-        if state and state.progress.totals.truncated and not (decision.found.success or decision.gone):
+        if state and count_cut_off_unasked(state.progress.totals):
             decision.start_over(["max_tokens is set, so answers that it cuts off are no errors"])
     if plan.selection.is_a_trial or snapshot:
         decision.missing = []

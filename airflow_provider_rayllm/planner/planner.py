@@ -16,7 +16,7 @@ from airflow_provider_rayllm.io.sources.contract import InputPartition, source_a
 from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.planner.decide import Decision, decide
+from airflow_provider_rayllm.planner.decide import Decision, decide, refuse_outdated_files
 from airflow_provider_rayllm.planner.deletions import (
     announce_deletions,
     protect_files_without_a_plan,
@@ -159,6 +159,7 @@ class Planner:
         if self._follows_the_input or not found.plan:
             plan = self._plan_of(decision, common_schema)
         else:
+            refuse_outdated_files(self._job, found.plan, found.layout.folder)
             plan = found.plan.model_copy(update={"spec": self._stored})
         only = self._retry.only if self._retry and is_unchanged else None
         return NextPlan(name, found, plan, decision.replaces, only)

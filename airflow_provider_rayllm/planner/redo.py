@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore
-from airflow_provider_rayllm.checkpoint.answers import are_cut_off, without_errors, worth_keeping
+from airflow_provider_rayllm.checkpoint.answers import are_cut_off, worth_keeping
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.output_state import take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, allowed_failures
@@ -62,7 +62,7 @@ class Retry:
                 continue
             staying = saved = store.answers(shard, marker)
             if self.spec.retry_failed_rows:
-                staying = without_errors(staying)
+                staying = worth_keeping(staying)  # the same limit would cut those off again
             # An earlier retry may have allowed as much already, and its answers are no shorter.
             limit, name, cut_off = shard.max_tokens or 0, saved.column_names[0], staying[:0]
             is_limit_in_doubt = bool(limit and (marker is None or marker.not_redone))

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.answer_index import MISSING, AnswerIndex
 from airflow_provider_rayllm.checkpoint.answer_store import KEY, AnswerStore
-from airflow_provider_rayllm.checkpoint.answers import as_saved, with_the_limit_chosen
+from airflow_provider_rayllm.checkpoint.answers import as_saved, with_the_limit_chosen, without_a_chosen_limit
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, SetAside, Shard
 from airflow_provider_rayllm.engines.protocol import Request
@@ -28,6 +28,7 @@ from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.decide import Decision
 from airflow_provider_rayllm.planner.earlier_outputs import Output
 from airflow_provider_rayllm.planner.file_shard import FileShard, a_few_at_a_time, shards_of
+from airflow_provider_rayllm.planner.inputs import may_hold_messages
 from airflow_provider_rayllm.planner.shard_keys import ShardKeys, keys_of, keys_to_look_up
 from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.spec.job import Job
@@ -174,6 +175,9 @@ class Reuse:
         self, index: AnswerIndex, shard: FileShard, found: list[ShardKeys]
     ) -> tuple[FileShard, list[bytes], list[pa.Table]]:
         positions, schema, saved = index.take(found[0].keys), shard.store(self._storage).schema, []
+        step, sampling = self._job.step, self._job.step.sampling_params
+        is_a_body = shard.file.dialect.get("openai_batch") or may_hold_messages(shard.plan)
+        rows_may_set_a_limit = is_a_body or step.sampling_column or step.row_function
         for others in (*(dict(enumerate(one.keys)) for one in found[1:]), *(one.former for one in found)):
             if rows := [row for row in others if positions[row] == MISSING]:
                 positions[rows] = index.take([others[row] for row in rows])
@@ -182,8 +186,10 @@ class Reuse:
             if answers.schema != schema:
                 answers, fits = self._adopted(answers, schema)
                 which = which[fits]
-            if self._job.step.sampling_params.has_a_chosen_limit:
+            if sampling.has_a_chosen_limit:
                 answers = with_the_limit_chosen(answers)
+            elif offer.owner is None and not rows_may_set_a_limit:
+                answers = without_a_chosen_limit(answers, sampling.max_tokens)
             index.is_used[positions[which]] = True
             offer.taken += len(which)
             self.rows_from[None if offer.is_stored else offer.owner] += len(which)
@@ -221,4 +227,6 @@ class Reuse:
 
 
 def _samples(answers: pa.Table) -> Iterator[tuple[bytes, int]]:
-    return zip(answers[KEY].to_pylist(), (hash(repr(cell.as_py())) for cell in answers[0]), strict=True)
+    name = answers.column_names[0]
+    texts = answers[f"{name}_text" if f"{name}_text" in answers.column_names else name]
+    return zip(answers[KEY].to_pylist(), (hash(repr(cell.as_py())) for cell in texts), strict=True)

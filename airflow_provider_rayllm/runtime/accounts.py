@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Literal
 
+from airflow_provider_rayllm.checkpoint.answers import count_cut_off_unasked
 from airflow_provider_rayllm.checkpoint.documents import Marker, Progress, Totals
 from airflow_provider_rayllm.checkpoint.fence import SupersededError
 from airflow_provider_rayllm.checkpoint.layout import shard_name
@@ -128,6 +129,9 @@ class PartitionAccount:
             )
             return TooManyFailedRowsError(
                 f"{self.totals.failed} of {self.rows} rows{where} failed, and max_failed_rows allows "
-                f"{allowed}: {causes_text}"
+                f"{allowed}: {causes_text}",
+                code="answers_cut_off"
+                if self.totals.failed - count_cut_off_unasked(self.totals) <= allowed
+                else None,
             )
         return None

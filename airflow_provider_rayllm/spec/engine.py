@@ -8,13 +8,14 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from airflow_provider_rayllm.spec.base import Answers, PathText, Settings, Sizes, Steers
+from airflow_provider_rayllm.spec.base import Answers, Effect, PathText, Settings, Sizes, Steers
 
 CREDENTIAL = re.compile("hf_token|session_token|secret|password|api_key|access_key", re.IGNORECASE)
 # Gateways take the keys of the services behind them in a request's body, under many names.
 _CREDENTIAL_IN_A_BODY = re.compile(
-    rf"{CREDENTIAL.pattern}|authorization|credential|connection.?string|cookie"
-    r"|(^|(api|access|auth|bearer|private|refresh|subscription)[-_]?)(key|token)$",
+    rf"{CREDENTIAL.pattern}|authorization|credential|connection.?string|cookie|headers$"
+    r"|(^|(api|access|auth|bearer|private|refresh|subscription)[-_]?)(key|token)$"
+    r"|(?<!cache)(?<!bos)(?<!eos)[-_](key|token)$",
     re.IGNORECASE,
 )
 _SECRET_TEXT = re.compile(r"^(Bearer |sk-)|://[^/\s]*:[^/\s]*@|[?&](sig|token|(api.?)?key)=", re.IGNORECASE)
@@ -34,7 +35,7 @@ def _texts_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
         yield name, value
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from _texts_in(item, str(key))
+            yield from _texts_in(item, name if name.lower().endswith("headers") else str(key))
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _texts_in(item, name)
@@ -92,6 +93,8 @@ class vLLMEngineConfig(Settings):
 
 class TokenPrices(Settings):
     """What an endpoint charges for a million tokens, in any one currency."""
+
+    effect_of_all: ClassVar[Effect] = Effect.STEERS_THE_RUN
 
     input: float = Field(ge=0, allow_inf_nan=False)
     """For the tokens of prompts, whether the service had cached them or not."""

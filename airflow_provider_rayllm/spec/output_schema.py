@@ -7,11 +7,22 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
+EMPTY_DEFAULT = "x-default"
+"""Marks the default of ``default_factory=list`` or ``dict``, which pydantic's own schema leaves out."""
+
 
 class _WithEmptyDefaults(GenerateJsonSchema):
     def default_schema(self, schema: Any) -> dict[str, Any]:
         factory = schema.get("default_factory")
-        return super().default_schema(schema | {"default": factory()} if factory in (list, dict) else schema)
+        return super().default_schema(schema) | (
+            {EMPTY_DEFAULT: factory()} if factory in (list, dict) else {}
+        )
+
+
+def as_the_model_gets_it(schema: Any) -> Any:
+    if isinstance(schema, dict):
+        return {name: as_the_model_gets_it(one) for name, one in schema.items() if name != EMPTY_DEFAULT}
+    return list(map(as_the_model_gets_it, schema)) if isinstance(schema, list) else schema
 
 
 def json_schema_of(given: Any) -> Any:

@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from airflow_provider_rayllm.spec.base import Answers, Steers
 from airflow_provider_rayllm.spec.engine import EngineSettings, LoRAConfig, TokenizerConfig
-from airflow_provider_rayllm.spec.output_schema import json_schema_of
+from airflow_provider_rayllm.spec.output_schema import as_the_model_gets_it, json_schema_of
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig, PromptConfig
 from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.row_function import GivenFunction
@@ -128,10 +128,10 @@ class Step(ReplySettings, EngineSettings, Environment):
                 "output_schema is a schema that is not empty, for task='generate' without typed_output. A "
                 "row function's return annotation takes its place."
             )
-        given = self.sampling_params.structured_outputs
-        if given and given.json_schema != self.output_schema:
+        given, schema = self.sampling_params.structured_outputs, as_the_model_gets_it(self.output_schema)
+        if given and given.json_schema != schema:
             raise ValueError("output_schema and sampling_params.structured_outputs differ. Keep one.")
-        structured = given or StructuredOutputs(json_schema=self.output_schema)
+        structured = given or StructuredOutputs(json_schema=schema)
         self.sampling_params = self.sampling_params.model_copy(update={"structured_outputs": structured})
 
     @property

@@ -43,9 +43,5 @@ class StoredJob(BaseModel, extra="allow"):
         return Selection.parse({name: stored.get(name) for name in Selection.model_fields})
 
     @property
-    def has_a_chosen_limit(self) -> bool:
-        return "max_tokens" in (self.model_extra or {})["sampling_params"]
-
-    @property
     def input_paths(self) -> list[str]:
         return [self.input_path] if isinstance(self.input_path, str) else self.input_path

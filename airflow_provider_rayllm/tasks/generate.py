@@ -26,7 +26,7 @@ from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.contract import Row, Task
-from airflow_provider_rayllm.tasks.json_types import arrow_type, as_validated
+from airflow_provider_rayllm.tasks.json_types import arrow_type, as_validated, read_json
 from airflow_provider_rayllm.tasks.options import (
     NO_ROOM,
     ROW_OPTIONS,
@@ -65,7 +65,7 @@ class Generate(Task):
             raise ConfigError("tools reach the model through its chat template. Remove RawPromptConfig.")
         self._sampling, self._options = settings.sampling_params, job_options(settings)
         structured, name = self._sampling.structured_outputs, self.name
-        self._schema = (structured and structured.json_schema) or {}
+        self._schema = settings.output_schema or (structured and structured.json_schema) or {}
         self._text_column = f"{name}_text" if settings.output_schema else name
         self._typed_column = name if settings.output_schema else settings.typed_output and f"{name}_parsed"
         self._merged = functools.lru_cache(maxsize=4096)(self._merge)
@@ -178,9 +178,8 @@ class Generate(Task):
         calls = settings.tools or settings.tool_choice or settings.tool_parser or "tools" in row_fields
         # A parser in vllm_kwargs alone leaves a plain answer whole. A structure or a call needs them apart.
         arguments = settings.vllm_kwargs
-        has_a_parser = (arguments | (arguments.get("structured_outputs_config") or {})).get(
-            "reasoning_parser"
-        )
+        places = (arguments, arguments.get("structured_outputs_config"))
+        has_a_parser = any(isinstance(one, dict) and one.get("reasoning_parser") for one in places)
         must_split = has_a_parser and (calls or self._sampling.structured_outputs)
         if settings.reasoning or must_split or settings.writes_whole_replies:
             parts["reasoning"] = pa.string()
@@ -239,7 +238,7 @@ class Generate(Task):
         if self._typed_column and not parts["tool_calls"]:
             try:
                 cells[self._typed_column] = self._typed(
-                    json.loads(text), schema.field(self._typed_column).type
+                    read_json(text), schema.field(self._typed_column).type
                 )
             except (RowError, ValueError):
                 return None

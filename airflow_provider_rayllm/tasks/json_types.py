@@ -2,19 +2,33 @@
 
 import json
 import re
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
+
+from airflow_provider_rayllm.spec.output_schema import EMPTY_DEFAULT
 
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 _BY_PYTHON_TYPE = {str: "string", int: "integer", float: "number", bool: "boolean"}
 # Parquet has no unions and no recursion, so such parts are kept as JSON text.
 _JSON_TEXT = pa.large_string()
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)")
 
 
 class _Digits(str):
     """A number in JSON text that keeps its digits."""
+
+
+class _Float(float):
+    """It knows how it was written."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def read_json(text: str) -> Any:
+    return json.loads(text, parse_float=_Float)
 
 
 def arrow_type(schema: dict[str, Any]) -> pa.DataType:
@@ -68,13 +82,17 @@ def as_validated(value: Any, node: Any, root: dict[str, Any]) -> Any:
     options = [one for one in options if isinstance(one, dict) and one != {"type": "null"}]
     if len(options) == 1:
         return as_validated(value, options[0], root)
-    if isinstance(value, str) and [one.get("type") for one in options] == ["number", "string"]:
-        return _Digits(value) if _NUMBER.fullmatch(value) else value
+    if [one.get("type") for one in options] == ["number", "string"]:
+        if isinstance(value, str) and _NUMBER.fullmatch(value):
+            digits = f"{Decimal(value):f}"  # without a pattern it may be float | str, whose "007" is text
+            return _Digits(digits) if digits == value or "pattern" in options[1] else value
+        return _Digits(value.text) if isinstance(value, _Float) else value
     if isinstance(value, list):
         return [as_validated(item, node.get("items"), root) for item in value]
     if isinstance(value, dict):
         fields = {name: one for name, one in node.get("properties", {}).items() if isinstance(one, dict)}
-        value = {name: one["default"] for name, one in fields.items() if "default" in one} | value
+        keywords = ("default", EMPTY_DEFAULT)
+        value = {name: one[word] for name, one in fields.items() for word in keywords if word in one} | value
         return {name: as_validated(item, fields.get(name), root) for name, item in value.items()}
     return value
 

@@ -1,7 +1,6 @@
 """Checks an answer against the structure that was asked for."""
 
 import functools
-import json
 import re
 from datetime import date, datetime, time, timedelta
 from typing import Any
@@ -13,7 +12,7 @@ from pydantic import TypeAdapter
 from airflow_provider_rayllm.engines.protocol import Choice
 from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.spec.sampling import SamplingParams, StructuredOutputs
-from airflow_provider_rayllm.tasks.json_types import fit_to_type
+from airflow_provider_rayllm.tasks.json_types import fit_to_type, read_json
 
 _FORMATS = {"date": date, "date-time": datetime, "time": time, "duration": timedelta, "uuid": UUID}
 
@@ -28,7 +27,7 @@ def checked(choice: Choice, sampling: SamplingParams | None) -> Any:
     if not structured or choice.tool_calls:
         return None
     if choice.finish_reason == "length":
-        raise RowError("The structured answer was cut off. Raise max_tokens.")
+        raise RowError("The structured answer was cut off. Raise max_tokens, or retry with truncated_rows.")
     if structured.json_schema is not None or structured.json_object:
         return _valid_json(choice.text, structured)
     # With vLLM's enable_in_reasoning, the structure covers the thinking too.
@@ -63,7 +62,7 @@ def _valid_json(text: str, structured: StructuredOutputs) -> Any:
     from referencing import Registry
 
     try:
-        value = json.loads(text)
+        value = read_json(text)
     except (ValueError, RecursionError) as error:
         raise RowError(f"The answer is not valid JSON: {error}") from None
     schema = structured.json_schema or {}

@@ -72,7 +72,18 @@ def the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them(air
     assert all(row["reply"]["text"] and 1 <= row["reply"]["drafts"] <= 3 for row in replies)
 
 
+def the_extract_dag_writes_a_struct(airflow, tmp_path, model=None):
+    model = model or FakeModel(tmp_path / "model", answer='{"topic": "shipping", "subject": "Canada"}').path
+    write_jsonl(tmp_path / "in" / "a.jsonl", [{"question": "Do you ship to Canada?"}])
+    run = airflow.trigger("rayllm_extract", model=model, tickets=tmp_path / "in", replies=tmp_path / "out")
+    run.wait_for_success()
+    (row,) = read_output(tmp_path / "out")
+    assert row["fields"] == json.loads(row["fields_text"])
+    assert list(row["fields"]) == ["topic", "subject"]
+
+
 CASES = [
+    the_extract_dag_writes_a_struct,
     a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_failed_row,
     the_snapshot_dag_pays_only_for_the_tickets_that_changed,
     the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them,
@@ -93,8 +104,9 @@ def test_on_the_fake_engine(case, outcomes):
 
 @needs_vllm
 @pytest.mark.extended
-def test_the_triage_dag_on_real_vllm(airflow, tmp_path):
-    the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them(airflow, tmp_path, TEXT_MODEL)
+@pytest.mark.parametrize("case", [CASES[0], CASES[-1]])
+def test_on_real_vllm(case, airflow, tmp_path):
+    case(airflow, tmp_path, TEXT_MODEL)
 
 
 @pytest.fixture(scope="module")

@@ -47,10 +47,31 @@ def test_a_typed_answer_is_what_its_model_makes_of_the_text(job, settings, colum
     assert job.rows()[0][column] == Invoice.model_validate_json(text).model_dump(mode="json")
 
 
+@pytest.mark.parametrize(
+    ("written", "stored"),
+    [("12345678901234567.89",) * 2, ("12.50",) * 2, ('"+007.50"', "7.50"), ('".5"', "0.5")],
+)
+def test_a_decimal_keeps_its_digits(job, written, stored):
+    job.model.configure(answer=f'{{"total": {written}, "due": "2026-02-28"}}')
+    job.write(1)
+    job.succeed(output_schema=Invoice)
+    assert job.rows()[0]["response"]["total"] == stored
+
+
+def test_a_sample_is_used_once_whichever_way_it_was_typed(job):
+    job.model.configure(answer="{}")
+    job.write([{"question": "same"}] * 2)
+    job.succeed(**the_long_way(Line), output_path=job.folder / "first")
+    job.succeed(output_schema=Line, reuse_from=job.folder / "first")
+    job.write([{"question": "same"}] * 2, "late.jsonl")
+    assert job.succeed(output_schema=Line, reuse_from=job.folder / "first").rows_generated == 2
+
+
 def test_a_list_that_is_left_out_is_empty(job):
     job.model.configure(answer='{"total": 1, "due": "2026-02-28"}')
     job.write(1)
-    job.succeed(output_schema=Invoice)
+    job.succeed(**the_long_way(Invoice))
+    assert job.succeed(output_schema=Invoice).rows_reused == 1
     assert job.rows()[0]["response"]["lines"] == []
 
 

@@ -9,7 +9,11 @@ from typing import Any
 
 import aiohttp
 
-from airflow_provider_rayllm.engines.endpoint.failures import FailedTwiceError, OutOfCreditError
+from airflow_provider_rayllm.engines.endpoint.failures import (
+    FailedTwiceError,
+    OutOfCreditError,
+    RefusedRequestError,
+)
 from airflow_provider_rayllm.engines.endpoint.pacing import Pacer
 from airflow_provider_rayllm.engines.endpoint.proxy import proxy_for
 from airflow_provider_rayllm.engines.endpoint.replies import Reply
@@ -59,7 +63,7 @@ class EndpointClient:
                 is_alone = await self._is_alone(reply)
                 await self._end_if_shut_out()
                 if is_alone and reply.is_a_refusal:
-                    raise RowError(f"The endpoint {self._told(reply)}")
+                    raise RefusedRequestError(f"The endpoint {self._told(reply)}")
                 failures_alone = failures_alone + 1 if is_alone else 0
                 if self._answered != answered:
                     answered, failures_of_all = self._answered, 0

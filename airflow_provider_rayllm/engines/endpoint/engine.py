@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayllm.engines.endpoint import strict, wire
 from airflow_provider_rayllm.engines.endpoint.embeddings import INPUTS_PER_CALL, Embedder
-from airflow_provider_rayllm.engines.endpoint.failures import reading_a_reply
+from airflow_provider_rayllm.engines.endpoint.failures import RefusedRequestError, reading_a_reply
 from airflow_provider_rayllm.engines.protocol import (
     Completion,
     EngineLimits,
@@ -205,8 +206,8 @@ class EndpointEngine:
         if name not in self._not_strict and (form := strict.strict_form(schema)):
             try:
                 completion = await self._ask(request, url, is_chat, form)
-            except RowError as error:  # each service takes another part of JSON Schema
-                if not any(word in str(error).lower() for word in ("schema", "strict", "response_format")):
+            except RefusedRequestError as error:  # each service takes another part of JSON Schema
+                if not re.search(r"schema\b|\bstrict\b|response_format", str(error), re.IGNORECASE):
                     raise
             else:
                 for choice in completion.choices if form != schema else ():

@@ -11,6 +11,10 @@ class OutOfCreditError(RayLLMError):
     code = "out_of_credit"
 
 
+class RefusedRequestError(RowError):
+    """The server would not take the request, so nothing was paid."""
+
+
 class FailedTwiceError(RowError):
     """The server did not refuse the request, but failed on it while it answers others."""
 

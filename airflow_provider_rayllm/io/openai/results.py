@@ -10,6 +10,7 @@ Row = dict[str, Any]
 
 _KEPT_IN_ERRORS = ("finish_reason", "prompt_tokens", "generated_tokens")
 _REPLY_PARTS = ("reasoning", "tool_calls")
+_KEPT_IF_THERE = (*_REPLY_PARTS, "choices", "logprobs", "prompt_logprobs")
 _FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter", "function_call")
 
 
@@ -19,7 +20,7 @@ def result_of(row: Row, index: int, column: str, model: str) -> Row:
     result: Row = {"id": f"batch_req_{digest}", "custom_id": custom_id, "response": None, "error": None}
     if row[f"{column}_error"] is not None:
         kept = {name: row.get(f"{column}_{name}") for name in _KEPT_IN_ERRORS}
-        kept |= {name: row[f"{column}_{name}"] for name in _REPLY_PARTS if row.get(f"{column}_{name}")}
+        kept |= {name: row[f"{column}_{name}"] for name in _KEPT_IF_THERE if row.get(f"{column}_{name}")}
         result["error"] = {"code": "request_failed", "message": row[f"{column}_error"], "details": kept}
         return result
     prompt_tokens, generated = row[f"{column}_prompt_tokens"] or 0, row.get(f"{column}_generated_tokens") or 0
@@ -106,7 +107,8 @@ def _logprobs(positions: list[list[Row]], is_chat: bool) -> Row:
 def answer_of(result: Row, column: str) -> Row:
     """The answer's columns. Those that the job's schema lacks are dropped later."""
     if error := result["error"]:
-        value, parts = None, {**error["details"], "error": error["message"]}
+        parts = {**error["details"], "error": error["message"]}
+        value = parts["choices"][0]["text"] if parts.get("choices") else None
     elif "data" in (body := result["response"]["body"]):
         vectors = [one["embedding"] for one in body["data"]]
         value, parts = vectors[0], {**body["details"], "dimensions": len(vectors[0])}

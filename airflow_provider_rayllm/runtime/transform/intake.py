@@ -2,18 +2,21 @@
 
 import logging
 import time
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from ray.data import DataContext
 
 from airflow_provider_rayllm.checkpoint.answer_index import AnswerIndex
+from airflow_provider_rayllm.checkpoint.answers import with_the_limit_chosen
 from airflow_provider_rayllm.runtime.transform.blocks import Block, BlockWork
 from airflow_provider_rayllm.runtime.transform.checkpoint import KEY, open_checkpoint
 from airflow_provider_rayllm.runtime.transform.plan import Plan
 from airflow_provider_rayllm.runtime.transform.rows import RowKeys, rows_of
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.columns import answer_schema, refuse_clashes, row_sampling_fields
+from airflow_provider_rayllm.tasks.conversations import is_conversation
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 log = logging.getLogger(__name__)
@@ -45,9 +48,17 @@ class VLLMIntake:
             self._begin()
         refuse_clashes(block.column_names, self._answers)
         rows = rows_of(block, [*placeholders.columns, *filter(None, [spec.id_column])])
+        pools_bare = spec.prompt_config is None and task_of(spec).pooling
+
+        def marks(row: dict[str, Any]) -> dict[str, Any]:
+            """For a row whose prompt release 7d99990 wrote otherwise."""
+            is_a_chat = pools_bare and is_conversation(row[spec.input_column])
+            return placeholders.respelled(row) | ({"(no generation prompt)": True} if is_a_chat else {})
+
         needs_keys = self._saved is not None or spec.sampling_params.seed is not None
-        keys = [self._keys.next(row | placeholders.respelled(row)) if needs_keys else b"" for row in rows]
+        keys = [self._keys.next(row | marks(row)) if needs_keys else b"" for row in rows]
         saved = self._saved_answers(keys, self._answers)
+        saved = with_the_limit_chosen(saved) if spec.sampling_params.has_a_chosen_limit else saved
         table = pa.table(
             [*block.columns, pa.array(keys, pa.binary()), *saved.columns],
             [*block.column_names, KEY, *saved.column_names],

@@ -86,6 +86,7 @@ def command_for(storage: Store, overview: Overview, retry: dict[str, Any], s3_en
     output_path = overview.summary.output_path
     words = ["rayllm", "retry", output_path, *(flag for name, flag in _FLAGS.items() if retry.get(name))]
     words += [word for name in retry.get("shards", ()) for word in ("--shard", name)]
+    words += ["--truncated-rows", "--max-tokens", str(retry["max_tokens"])] if "max_tokens" in retry else []
     plan = load_plan(storage, overview.newest_partition)
     if plan and "ray_address" in plan.origin:
         words += ["--ray-address", plan.origin["ray_address"]]

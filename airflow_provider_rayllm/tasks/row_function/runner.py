@@ -27,7 +27,7 @@ class RowResult(Completion):
 
     value: Any = None
     error: str | None = None
-    is_cut_off_unasked: bool = False
+    cut_off_unasked: set[Any] = field(default_factory=set)
 
 
 @dataclass(slots=True)
@@ -110,7 +110,13 @@ class FunctionRunner:
             total.choices[0].generated_tokens += choice.generated_tokens
             if choice.finish_reason == "length":
                 total.choices[0].finish_reason = "length"
-                total.is_cut_off_unasked |= is_cut_off_unasked(choice, request.sampling)
+            prompt = (
+                (request.text, repr(request.messages)) if total.choices[0].finish_reason == "length" else None
+            )
+            if is_cut_off_unasked(choice, request.sampling):
+                total.cut_off_unasked.add(prompt)
+            else:  # the function may have asked again, with a limit
+                total.cut_off_unasked.discard(prompt)
             checked(choice, request.sampling)
         except RowError as error:
             return self._send("answer", number, str(error))

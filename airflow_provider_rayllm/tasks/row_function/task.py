@@ -82,7 +82,7 @@ class RunFunction(Task):
         assert isinstance(result, RowResult)
         name, error = self.name, result.error
         cells = {f"{name}_finish_reason": result.choices[0].finish_reason}
-        if result.is_cut_off_unasked:
+        if result.cut_off_unasked:
             cells[f"{name}_error"] = CUT_OFF_UNASKED
         if error is None:
             try:

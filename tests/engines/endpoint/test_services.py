@@ -265,6 +265,23 @@ class Place(BaseModel):
     zip: str = "none"
 
 
+def test_a_refusal_that_speaks_of_rules_leaves_the_schema_strict(service):
+    service.quirk = lambda body, prompt: prompt == "odd" and says(None, refusal="That is restricted.")
+    rows = service.rows(["odd", *(f"On billing {number}" for number in range(9))], **CLASSIFY)
+    assert [row["response"] for row in rows] == [None] + ["billing"] * 9
+    assert sum("odd" in str(request.body) for request in service.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "body", [{"azure_ad_token": "a"}, {"x-virtual-key": "a"}, {"extra_headers": {"x": "a"}}]
+)
+def test_what_may_be_a_key_is_kept_out_of_the_stored_body(job, body):
+    endpoint = {"url": "http://llm.test/v1", "extra_body": {"prompt_cache_key": "a"}}
+    JobSpec.parse(job.settings(endpoint=endpoint))
+    with pytest.raises(ConfigError, match="would be stored"):
+        JobSpec.parse(job.settings(endpoint=endpoint | {"extra_body": body}))
+
+
 class Ticket(BaseModel):
     city: str
     tags: list[str] = []
