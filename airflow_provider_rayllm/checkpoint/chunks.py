@@ -38,9 +38,8 @@ class Chunks:
         tables = map_calls(self.read_one, self.paths(key))
         # An earlier release wrote fewer bookkeeping columns.
         saved = pa.concat_tables([schema.empty_table(), *filter(None, tables)], promote_options="default")
-        if (rows := saved[ROW].to_pylist()) == list(range(len(rows))):
-            return saved
-        position_of_row = {row: position for position, row in enumerate(rows)}
+        position_of_row = {row: position for position, row in enumerate(saved[ROW].to_pylist())}
+        # Always a copy: Arrow crashes when it casts a list of only nulls as a compressed stream gives it.
         return saved.take(pa.array([position_of_row[row] for row in sorted(position_of_row)], pa.int64()))
 
     def each(self, key: str) -> Iterator[pa.Table]:

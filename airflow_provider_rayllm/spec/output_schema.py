@@ -7,11 +7,15 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-EMPTY_DEFAULT = "x-default"
-"""Marks the default of ``default_factory=list`` or ``dict``, which pydantic's own schema leaves out."""
+# What pydantic's own schema leaves out: an empty default_factory's value, and which union is a Decimal.
+EMPTY_DEFAULT, DECIMAL = "x-rayllm-default", "x-rayllm-decimal"
 
 
-class _WithEmptyDefaults(GenerateJsonSchema):
+class _WithMarks(GenerateJsonSchema):
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        found = super().decimal_schema(schema)
+        return found | {"anyOf": [one | {DECIMAL: True} for one in found["anyOf"]]}
+
     def default_schema(self, schema: Any) -> dict[str, Any]:
         factory = schema.get("default_factory")
         return super().default_schema(schema) | (
@@ -21,14 +25,18 @@ class _WithEmptyDefaults(GenerateJsonSchema):
 
 def as_the_model_gets_it(schema: Any) -> Any:
     if isinstance(schema, dict):
-        return {name: as_the_model_gets_it(one) for name, one in schema.items() if name != EMPTY_DEFAULT}
+        return {
+            name: as_the_model_gets_it(one)
+            for name, one in schema.items()
+            if name not in (EMPTY_DEFAULT, DECIMAL)
+        }
     return list(map(as_the_model_gets_it, schema)) if isinstance(schema, list) else schema
 
 
 def json_schema_of(given: Any) -> Any:
     if not (isinstance(given, type) and issubclass(given, BaseModel)):
         return json.loads(given) if isinstance(given, str) else given
-    schema = given.model_json_schema(schema_generator=_WithEmptyDefaults)
+    schema = given.model_json_schema(schema_generator=_WithMarks)
     if names := sorted(set(_own_code(given.__pydantic_core_schema__))):
         raise ValueError(
             f"output_schema: only the JSON schema of {given.__name__} reaches the cluster, so "

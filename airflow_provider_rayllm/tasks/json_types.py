@@ -7,13 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_provider_rayllm.spec.output_schema import EMPTY_DEFAULT
+from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.spec.output_schema import DECIMAL, EMPTY_DEFAULT
 
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 _BY_PYTHON_TYPE = {str: "string", int: "integer", float: "number", bool: "boolean"}
 # Parquet has no unions and no recursion, so such parts are kept as JSON text.
 _JSON_TEXT = pa.large_string()
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)")
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 
 
 class _Digits(str):
@@ -83,10 +84,12 @@ def as_validated(value: Any, node: Any, root: dict[str, Any]) -> Any:
     if len(options) == 1:
         return as_validated(value, options[0], root)
     if [one.get("type") for one in options] == ["number", "string"]:
-        if isinstance(value, str) and _NUMBER.fullmatch(value):
-            digits = f"{Decimal(value):f}"  # without a pattern it may be float | str, whose "007" is text
-            return _Digits(digits) if digits == value or "pattern" in options[1] else value
-        return _Digits(value.text) if isinstance(value, _Float) else value
+        text = value.text if isinstance(value, _Float) else str(value)
+        digits = f"{Decimal(text):f}" if _NUMBER.fullmatch(text) else None
+        if DECIMAL in options[1] and not digits:
+            raise RowError(f"The answer has {text!r:.100} in the place of a Decimal.")
+        # Without the mark it may be float | str, whose "007" is text.
+        return _Digits(digits) if digits and (digits == text or DECIMAL in options[1]) else value
     if isinstance(value, list):
         return [as_validated(item, node.get("items"), root) for item in value]
     if isinstance(value, dict):

@@ -94,11 +94,13 @@ def test_the_oldest_environment_sits_on_every_lower_bound(oldest):
 def test_quick_tests_pass_on_the_lower_bounds(oldest):
     areas = "checkpoint client/cluster io/sinks io/sources io/storage operators planner sensors spec"
     folders = [f"tests/{area}" for area in areas.split()]
-    need_pandas_or_vllm = [
+    need_more_packages = [
         "--ignore=tests/io/sources/test_whole_jobs.py",
+        "--ignore=tests/io/sources/test_values.py",
+        "--ignore=tests/planner/test_histories.py",
         "-k=not nested_decimal_timestamp and not (slip and max_model_len)",
     ]
-    options = ["-q", "-m", "not slow", "-p", "tests.compat.absent_supervisor", *need_pandas_or_vllm]
+    options = ["-q", "-m", "not slow", "-p", "tests.compat.absent_supervisor", *need_more_packages]
     assert " passed" in oldest.run("python", "-m", "pytest", *options, *folders, cwd=REPOSITORY)
 
 

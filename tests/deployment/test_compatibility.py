@@ -60,7 +60,9 @@ def test_an_old_python_is_named(monkeypatch):
     assert "runs Python 3.9, and the job needs 3.11" in problem
 
 
-@pytest.mark.parametrize("file", ["__init__.py", "job/__init__.py", "job/compatibility.py", "job/driver.py"])
+@pytest.mark.parametrize(
+    "file", ["__init__.py", "runtime/__init__.py", "runtime/compatibility.py", "runtime/driver.py"]
+)
 def test_an_old_python_can_parse_all_that_loads_before_the_check(file):
     assert ast.parse((PACKAGE / file).read_text(), feature_version=(3, 8)).body
 

@@ -75,10 +75,17 @@ def test_a_list_that_is_left_out_is_empty(job):
     assert job.rows()[0]["response"]["lines"] == []
 
 
-def test_a_day_that_does_not_exist_is_an_error_row_that_keeps_its_text(job):
-    job.model.configure(answer=(text := '{"total": 1, "due": "2026-02-31"}'))
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"total": 1, "due": "2026-02-31"}', "is not a 'date'"),
+        ('{"total": "$1", "due": "2026-02-01"}', "a Decimal"),
+    ],
+)
+def test_what_the_model_would_not_take_is_an_error_row_that_keeps_its_text(job, text, cause):
+    job.model.configure(answer=text)
     job.write(1)
-    assert "is not a 'date'" in job.fail(output_schema=Invoice).error
+    assert cause in job.fail(output_schema=Invoice).error
     assert [(row["response"], row["response_text"]) for row in job.rows()] == [(None, text)]
 
 

@@ -244,7 +244,8 @@ def test_a_response_that_was_cut_off_is_incomplete(server, run):
     from openai.types.responses import Response
 
     server.finish_reason = "length"
-    (result,) = run([batch_line("a", "responses", input=HELLO)], output_format="openai", reasoning=True)
+    line = batch_line("a", "responses", input=HELLO, max_output_tokens=50)
+    (result,) = run([line], output_format="openai", reasoning=True)
     response = Response.model_validate(result["response"]["body"])
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert response.output_text == "Blue"

@@ -51,10 +51,10 @@ def test_only_what_is_missing_or_forbidden_is_an_error_row(use, store, cause, ki
 def test_a_worker_waits_for_a_model_or_an_adapter_as_long_as_for_all_else(job, gcs, tmp_path, mocker):
     mocker.patch.object(router, "_PAUSES", (0.001,))
     mocker.patch.dict(os.environ, RAYLLM_CACHE=str(tmp_path / "cache"))
-    created = mocker.spy(fake_engine, "create")
+    created = mocker.spy(fake_engine.FakeEngine, "__init__")
     job.write(1)
     job.succeed(access=gcs.access, timeouts={"storage": 30})
-    access = created.call_args.args[0].access
+    access = created.call_args.args[1].access
     Storage(access).write(f"{gcs.url}/model/config.json", b"{}")
 
     gcs.failures += [503] * 20
