@@ -123,10 +123,10 @@ class Step(ReplySettings, EngineSettings, Environment):
         return self
 
     def _constrain_by_the_output_schema(self) -> None:
-        if self.task != "generate" or self.row_function or self.typed_output or not self.output_schema:
+        if self.row_function or self.typed_output or not self.output_schema:
             raise ValueError(
-                "output_schema is a schema that is not empty, for task='generate' without typed_output. A "
-                "row function's return annotation takes its place."
+                "output_schema takes a schema that is not empty, and no typed_output beside it. A row "
+                "function's return annotation takes its place."
             )
         given, schema = self.sampling_params.structured_outputs, as_the_model_gets_it(self.output_schema)
         if given and given.json_schema != schema:

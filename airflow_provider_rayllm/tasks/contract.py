@@ -138,6 +138,8 @@ class Task(ABC):
 
     def refuse_sampling(self, but: Collection[str] = ()) -> None:
         settings = self.settings
+        if settings.output_schema:
+            raise ConfigError(f"task={settings.task!r} has an answer of its own kind. Remove output_schema.")
         if settings.sampling_params.changed_fields().keys() - but or settings.sampling_column:
             raise ConfigError(
                 f"task={settings.task!r} does not sample. Remove sampling_params and sampling_column."

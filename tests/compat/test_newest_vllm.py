@@ -48,7 +48,7 @@ def passes(chosen, *files):
 
 def test_it_renders_and_parses_as_the_workloads_expect():
     chosen = "test_parsers or tools_and_calls or sample_of"
-    assert passes(chosen, "prompts/test_token_ids", "workloads/test_parsers")
+    assert passes(chosen, "tasks/prompts/test_token_ids", "workloads/test_parsers")
 
 
 @pytest.mark.engines

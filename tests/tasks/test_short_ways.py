@@ -127,7 +127,7 @@ class Order(BaseModel):
     ("settings", "message"),
     [
         ({"output_schema": Order}, "lower, now would not run"),
-        ({"output_schema": Line, "task": "embed"}, "for task='generate'"),
+        ({"output_schema": Line, "typed_output": True}, "no typed_output beside it"),
         ({"output_schema": Line, "output_format": "openai"}, "no place for output_schema"),
         (the_long_way(Invoice, output_schema=Line), "Keep one"),
         ({"system_prompt": "a", "prompt_config": {}}, "inside prompt_config"),

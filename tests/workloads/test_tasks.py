@@ -42,6 +42,7 @@ def test_a_registered_task_runs_with_its_own_columns_and_resumes(job, monkeypatc
     [
         ({"task": "embd"}, "Did you mean 'embed'"),
         ({"task": "embed", "sampling_column": "s"}, "does not sample"),
+        ({"task": "embed", "output_schema": {"type": "object"}}, "Remove output_schema"),
     ],
 )
 def test_a_task_refuses_what_it_cannot_use(job, settings, message):
