@@ -33,7 +33,7 @@ REMEDIES = {
     "answers_cut_off": Remedy(
         "Too many answers were cut off",
         "Retry with a `max_tokens` above 1024, which redoes only those rows. To accept them as they are, set "
-        "`max_tokens` to 1024 in `sampling_params` and run it again.",
+        "`max_tokens` to 1024 in the task and run it again.",
         retry={"max_tokens": 4096},
     ),
     "kept_answers_at_risk": Remedy(

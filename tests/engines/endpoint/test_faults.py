@@ -97,7 +97,7 @@ def test_a_busy_server_gets_the_pause_that_it_asks_for(monkeypatch):
 def test_only_a_fault_of_the_row_becomes_an_error_row(fault, tries, kind, reason):
     with server(lambda prompt: prompt == "b" and fault) as running:
         first, failed, last = ask(running, "abc", max_retries=2)
-    assert (first, last, type(failed)) == ("echo: a", "echo: c", kind)
+    assert (first, last, isinstance(failed, kind)) == ("echo: a", "echo: c", True)
     assert reason in str(failed)
     assert sum("'b'" in str(request.body) for request in running.requests) == tries
 

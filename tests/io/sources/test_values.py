@@ -123,6 +123,8 @@ def test_an_output_of_the_old_comparison_is_mended_and_no_answer_is_paid_twice(j
     with as_released():
         job.succeed(filters=SINCE, rows_per_shard=1)
     assert column(job, "question") == ["q0", "q1"]
+    assert job.retry().state == "succeeded", "a complete partition must not hold back the retry of others"
+    min(job.output.glob("*.parquet")).unlink()
     assert "could get the filter on created wrong" in job.retry().error
     assert job.succeed(filters=SINCE, rows_per_shard=1).rows_generated == 1
     assert column(job, "response") == ["echo: q1", "echo: q2"]
