@@ -5,7 +5,7 @@ Every refusal comes before the first write.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import pyarrow as pa
 
@@ -57,13 +57,9 @@ class Planner:
         self._listed_inputs = {normalize(path): path for path in job.source.input_paths}
         self._follows_the_input = retry is None or retry.follows_the_input
         self._looked_up: str | None = None
-
-    @cached_property
-    def _scans(self) -> Scans:
-        source = self._job.source
-        return Scans(
-            source_at(self._storage, source.input_paths, source.input_options), self._job, self._wanted
-        )
+        if self._follows_the_input:  # otherwise the input may be gone
+            source = source_at(storage, job.source.input_paths, job.source.input_options)
+            self._scans = Scans(source, job, wanted)
 
     def plan(
         self, partitions: list[InputPartition], on_new_input: Callable[[int], None] = lambda size: None

@@ -167,7 +167,8 @@ class Attempt:
         warn_of_days_without_input(job, checked.partitions)
         model, scheduler = checked.model, Scheduler(job.sink.max_shard_retries)
         job = job.with_step(model.step)
-        planner = Planner(self._storage, job, Wanted.of(job, model), self._request.origin)
+        wanted, origin = Wanted.of(job, model), self._request.origin
+        planner = await asyncio.to_thread(Planner, self._storage, job, wanted, origin)
         new_bytes: list[int] = []
         planning = asyncio.create_task(asyncio.to_thread(planner.plan, checked.partitions, new_bytes.append))
         self._tasks.append(planning)
