@@ -36,7 +36,7 @@ class AnswerStore:
     """It needs no fence: whatever is written under a shard's key is right for that key."""
 
     def __init__(self, storage: Store, layout: Layout, plan: Plan) -> None:
-        """Of ``plan``, only the settings and the schemas count."""
+        """A `Plan.bare` will do for one shard's answers and keys, but not for the partition's."""
         self._storage, self._layout, self._plan = storage, layout, plan
         self.chunks = Chunks(storage, layout.chunks(plan.spec.checkpoint_config.path))
         self.replaced = Chunks(storage, join(layout.checkpoints, "replaced"), "answers")
@@ -74,7 +74,7 @@ class AnswerStore:
     def reusable(
         self, files: Iterable[PlannedFile], keys_of_input: Callable[[PlannedFile, Shard], list[bytes] | None]
     ) -> Iterator[pa.Table]:
-        """The answers to ``files`` with their `KEY`, and without error rows."""
+        """The answers to ``files`` that are `worth_keeping`, with their `KEY`."""
         done = take_inventory(self._storage, self._layout, self._plan).done
 
         def read(place: tuple[PlannedFile, Shard]) -> pa.Table | None:

@@ -132,6 +132,11 @@ class Plan(Document):
     def input_columns(self) -> list[str]:
         return list(dict.fromkeys([*decode_schema(self.input_schema).names, *self.partition_values]))
 
+    @property
+    def known_columns(self) -> pa.Schema:
+        """What a filter or a template can name: the input's columns and the partition's keys."""
+        return with_partition_columns(decode_schema(self.input_schema), self.partition_values, "")
+
     def written_columns(self, layout: Layout) -> pa.Schema:
         """The input's columns as the output's files have them."""
         inputs, kept = decode_schema(self.input_schema), self.selection.keep_columns

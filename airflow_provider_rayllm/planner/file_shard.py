@@ -11,7 +11,6 @@ from airflow_provider_rayllm.checkpoint.documents import Place
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
 from airflow_provider_rayllm.errors import InputError
-from airflow_provider_rayllm.io.columns import with_partition_columns
 from airflow_provider_rayllm.io.sources.contract import source_of
 from airflow_provider_rayllm.io.sources.filters import Filters
 from airflow_provider_rayllm.io.sources.locations import folder_above, without_globs
@@ -65,7 +64,7 @@ class FileShard:
         plan, file, split, chosen = self.plan, self.file, self.planned.slice, self.plan.selection
         if why := why_outdated(file, plan, step):  # its stored answers are to other rows or prompts
             raise InputError(f"{why}.", code="input_changed")
-        known = with_partition_columns(decode_schema(plan.input_schema), plan.partition_values, "")
+        known = plan.known_columns
         available = step.columns_for_requests(known.names, plan.partition_values)
         builder = PromptBuilder(step, decode_schema(plan.answer_schema).names, available, self.input_folder)
         filters, schema = Filters(chosen.filters or [], known), plan.written_columns(self.layout)
