@@ -181,7 +181,7 @@ class EnginePool:
         engines, reason = engines_per_gpu(await first.gpu(), setup, rows)
         if explain:
             log.info("Running %d engine(s) on each GPU: %s. gpus_per_worker overrides this.", engines, reason)
-        self._meter.accelerations["two_engines"] = state_of(None if engines > 1 else reason)
+        self._meter.accelerations["several_engines"] = state_of(None if engines > 1 else reason)
         return [first, *(reservation.launch(engines) for _ in range(engines - 1))]
 
     async def _keep_an_engine(

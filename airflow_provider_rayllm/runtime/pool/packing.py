@@ -9,12 +9,16 @@ from airflow_provider_rayllm.spec.pool import PoolSettings
 
 # With a small model, an engine's Python scheduler is slower than the GPU. Two engines fill the GPU,
 # and a third would only take cache from them.
-MOST_ENGINES = 2
+_VLLM_ENGINES = 2
 _LARGEST_WEIGHT_SHARE = 0.09
 # With a grammar for each answer, it is slower even with an 8B model.
 _LARGEST_WEIGHT_SHARE_WITH_GRAMMARS = 0.2
 _CORES_PER_ENGINE = 3
 _ROWS_PER_ENGINE = 2000
+# A small encoder has no cache, and one Python process cannot feed it a tenth of what the GPU could take.
+MOST_ENGINES = 8
+_CORES_PER_ENCODER = 2
+_ROWS_PER_ENCODER = 20_000
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,19 @@ def engines_per_gpu(gpu: GPU, setup: EngineSetup, rows: int) -> tuple[int, str]:
         return 1, "the size of the GPU or of the model is not known"
     share = weight_bytes / gpu.memory
     sizes = f"the weights take {share:.0%} of the GPU's {gpu.memory / GIB:.0f} GiB"
-    cache = cache_bytes(0.9 * gpu.memory / MOST_ENGINES, weight_bytes) or 0
+    cache = cache_bytes(0.9 * gpu.memory / _VLLM_ENGINES, weight_bytes) or 0
     fits_with_grammars = (
         context_bytes and context_bytes <= cache and share <= _LARGEST_WEIGHT_SHARE_WITH_GRAMMARS
     )
     if not (fits_with_grammars or (cache and share <= _LARGEST_WEIGHT_SHARE)):
         return 1, f"{sizes}, so more would not be faster"
-    if gpu.cores < MOST_ENGINES * _CORES_PER_ENGINE:
+    if gpu.cores < _VLLM_ENGINES * _CORES_PER_ENGINE:
         return 1, f"the GPU has only {gpu.cores:g} cores"
-    if rows < MOST_ENGINES * _ROWS_PER_ENGINE:
+    if rows < _VLLM_ENGINES * _ROWS_PER_ENGINE:
         return 1, f"about {rows} rows are too few for more"
-    return MOST_ENGINES, f"{sizes}, and one engine cannot keep a GPU busy with this job"
+    engines = _VLLM_ENGINES
+    if setup.encoder:
+        room = _VLLM_ENGINES * _LARGEST_WEIGHT_SHARE / share
+        most = min(MOST_ENGINES, room, gpu.cores / _CORES_PER_ENCODER, rows / _ROWS_PER_ENCODER)
+        engines = max(engines, int(most))
+    return engines, f"{sizes}, and one engine cannot keep a GPU busy with this job"

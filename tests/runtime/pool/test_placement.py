@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from airflow_provider_rayllm.engines.protocol import EngineSetup
+from airflow_provider_rayllm.engines.protocol import EncoderModel, EngineSetup
 from airflow_provider_rayllm.engines.vllm.arguments import engine_arguments
 from airflow_provider_rayllm.engines.vllm.gpu_memory import GIB, start_lock
 from airflow_provider_rayllm.errors import ConfigError
@@ -79,6 +79,22 @@ def test_engines_share_a_gpu_only_where_that_is_faster(weights, cores, rows, eng
 
 
 @pytest.mark.parametrize(
+    ("weights", "cores", "rows", "engines"),
+    [
+        (0.1, 16, 300_000, 8),
+        (0.1, 8, 300_000, 4),
+        (0.1, 16, 60_000, 3),
+        (0.1, 16, 5000, 2),
+        (4, 16, 10**6, 3),
+    ],
+)
+def test_small_encoders_get_as_many_engines_as_cores_rows_and_memory_allow(weights, cores, rows, engines):
+    encoder = EncoderModel("mean", "normalize", 256, lowers_case=False)
+    setup = EngineSetup(spec(), Access(), weight_bytes=int(weights * GIB), encoder=encoder)
+    assert engines_per_gpu(GPU(80 * GIB, cores), setup, rows)[0] == engines
+
+
+@pytest.mark.parametrize(
     ("layers", "tokens", "engines"), [(32, 40_960, 2), (32, 262_144, 1), (None, 8192, 1)]
 )
 def test_structured_answers_share_a_gpu_if_each_engine_holds_the_whole_context(job, layers, tokens, engines):
@@ -106,7 +122,7 @@ def test_a_small_model_gets_several_engines_on_its_gpu_and_the_log_says_why(job,
     summary = job.succeed(accelerator_type="H100", backend=LocalBackend(gpu=GPU(80 * GIB, 16)))
     assert [start["gpus"] for start in job.model.events("starts")] == [0.5, 0.5]
     assert "Running 2 engine(s) on each GPU" in caplog.text
-    assert summary.accelerations == {"two_engines": "on"}
+    assert summary.accelerations == {"several_engines": "on"}
     assert 0 < summary.gpu_seconds <= summary.total_seconds
 
 
