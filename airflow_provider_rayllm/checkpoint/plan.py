@@ -106,6 +106,8 @@ class Plan(Document):
     partition_values: dict[str, str | None]
     input_schema: str
     answer_schema: str
+    named_columns: list[str] = Field(default_factory=list)
+    """Those that a row function's code mentions. The report shows a row by one of them."""
     files: list[PlannedFile]
     retired: list[str] = Field(default_factory=list)
     """Output files that earlier plans had and this one has not."""

@@ -172,6 +172,7 @@ class Planner:
             partition_values=partition.values,
             input_schema=old.input_schema if old else encode_schema(common_schema),
             answer_schema=old.answer_schema if old else encode_schema(answers),
+            named_columns=step.row_function.named(common_schema.names) if step.row_function else [],
             files=[],
             moved_to=decision.moved_to,
             looked_up=self._looked_up,

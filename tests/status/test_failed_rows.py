@@ -77,3 +77,22 @@ def test_the_download_has_every_row_and_no_spreadsheet_runs_one(tmp_path):
     expected = [*(f"'{text}" for text in formulas), *texts]
     assert [row["input"] for row in rows] == [row["error"] for row in rows] == expected
     assert "25 of 47" in page
+
+
+@pytest.mark.slow
+def test_a_row_function_that_reads_an_output_shows_the_column_that_it_asked_about(job):
+    job.write([{"id": "a", "question": "Where is it?", "country": "de"}])
+    job.succeed(output_column="priority")
+    code = job.folder / "second_step.py"
+    code.write_text("async def reply(row, llm) -> str:\n    raise ValueError(len(row['question']))\n")
+    second = {"input_path": str(job.output), "output_path": str(job.folder / "second"), "input_column": None}
+
+    job.run(**second, row_function=f"{code}:reply")
+
+    assert [row.input for row in failed_rows(job.folder / "second")] == ["Where is it?"]
+
+
+def test_a_row_whose_input_is_not_kept_is_shown_by_a_column_that_is(job):
+    job.write([{"id": "a", "question": None}])
+    job.fail(keep_columns=["id"])
+    assert [row.input for row in failed_rows(job.output)] == ["a"]

@@ -63,6 +63,26 @@ def test_a_proxys_failure_is_said_and_the_page_stays(site, page):
     expect(page.locator("#partitions")).to_be_visible()
 
 
+def test_a_phone_shows_rows_at_its_whole_width_and_clips_nothing(tmp_path, page):
+    asked = [f"{number}: {'Where is my parcel? ' * 24}" for number in range(3)]
+    for _ in range(2):
+        attempt = Attempt(write_questions(tmp_path / "in", ["dt=2026-12-01"], asked), tmp_path / "out")
+        attempt.answer("dt=2026-12-01", error_of=lambda text: "It is too long." if text[0] == "0" else None)
+        attempt.give_up("dt=2026-12-01", "failed", "Too many rows failed.").record_run(error="It failed.")
+    page.set_viewport_size({"width": 360, "height": 740})
+
+    page.set_content(render_report(Storage(), str(tmp_path / "out")))
+
+    page.locator("details").evaluate_all("all => all.forEach(one => one.open = true)")
+    widths = page.locator("td .text").evaluate_all("all => all.map(one => one.clientWidth)")
+    assert len(widths) > 8
+    assert min(widths) > 280
+    clipped = "one => one.scrollWidth > one.clientWidth || one.scrollHeight > one.clientHeight + 1"
+    boxes = page.locator(".card, .text, .legend")
+    assert boxes.evaluate_all(f"all => all.filter({clipped}).map(one => one.outerHTML)") == []
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
 @pytest.mark.parametrize(
     ("system", "chosen", "background"),
     [("light", "dark", "14, 18, 24"), ("dark", "light", "244, 245, 247"), ("dark", "system", "14, 18, 24")],

@@ -11,6 +11,7 @@ from airflow_provider_rayllm.checkpoint.layout import staged_name
 from airflow_provider_rayllm.checkpoint.output_state import markers_of
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
 from airflow_provider_rayllm.errors import StorageError
+from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.io.storage.paths import join
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
@@ -55,11 +56,20 @@ def telling_column(plan: Plan) -> str:
     if plan.spec.output_format == "openai":
         return "custom_id"
     schema = decode_schema(plan.input_schema)
-    names, texts = schema.names, [field.name for field in schema if pa.types.is_string(field.type)]
-    # A row function needs none. Ids and keys usually come before the text.
-    wanted: str = plan.spec.input_column or (texts or names or [""])[-1]
-    alike = (name for name in names if name.strip().casefold() == wanted.strip().casefold())
-    return wanted if wanted in names else next(alike, wanted)
+    kept = {find_column(name, schema.names) for name in plan.selection.keep_columns or schema.names}
+    written = [name for name in schema.names if name in kept]
+    if asked := plan.spec.input_column and find_column(plan.spec.input_column, written):
+        return asked
+    # An earlier job's answer and its bookkeeping, if this one reads an output.
+    answers = [name for name in schema.names if f"{name}_finish_reason" in schema.names]
+    prefixes = tuple(f"{name}_" for name in answers)
+
+    def rank(name: str) -> tuple[bool, ...]:
+        is_text = schema.field(name).type in (pa.string(), pa.large_string())
+        is_named = name in plan.named_columns
+        return not name.startswith(prefixes), is_named and is_text, name not in answers, is_text, is_named
+
+    return max(reversed(written), key=rank, default="")  # ids and keys usually come before the text
 
 
 def as_text(value: object) -> str:
