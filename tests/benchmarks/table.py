@@ -16,14 +16,17 @@ import threading
 import time
 from pathlib import Path
 
+from airflow_provider_rayllm.client.bench.legs import SYSTEMS
 from airflow_provider_rayllm.client.bench.plan import BenchOptions, make_plan
-from airflow_provider_rayllm.client.bench.systems import bare_vllm, peers
+from airflow_provider_rayllm.client.bench.systems import bare_vllm, peers, sentence_transformer
 from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
 from airflow_provider_rayllm.client.cluster.run import run_job
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.request import JobRequest
 
 WORKLOADS = ["classify", "classify-77", "shared-prefix-spread", "long-tail", "extract", "chat"]
+ALL = [f"{name}/{leg}" for leg in ("rayllm", "vllm-tuned") for name in WORKLOADS]
+ALL += ["embed:300000/rayllm", "embed:300000/sentence-transformers-tuned"]
 QUERY = ["nvidia-smi", "--query-gpu=utilization.gpu,power.draw", "--format=csv,noheader,nounits", "-lms=200"]
 
 
@@ -52,7 +55,7 @@ def run_jobs(legs, gpu):
             done = run_job(
                 request, None, ray.cluster, on_line=lambda line: print(line, file=sys.stderr)
             ).summary
-            if done.state != "succeeded" or done.rows_failed:
+            if done.state != "succeeded" or (done.rows_failed and not leg.spec.labels):
                 sys.exit(f"== {title} failed: {done.error}")
             off = {name: state for name, state in done.accelerations.items() if state != "on"}
             more = f"{done.prompt_tokens - done.cached_tokens} + {done.generated_tokens} tokens, "
@@ -77,10 +80,17 @@ def run_scripts(legs, gpu):
         began = time.time()
 
 
+def run_sentence_transformers(legs, gpu):
+    for title, leg in legs:
+        done = sentence_transformer.measure(leg)
+        seconds = done.last_result_at - done.first_request_at
+        gpu.report(title, done.rows, done.first_request_at, seconds, f"{done.prompt_tokens} tokens")
+
+
 def run_group(legs):
-    gpu = GPU()
+    gpu, module = GPU(), SYSTEMS[legs[0][1].system]
     try:
-        (run_jobs if legs[0][1].system == "rayllm" else run_scripts)(legs, gpu)
+        {"product": run_jobs, "bare_vllm": run_scripts}.get(module, run_sentence_transformers)(legs, gpu)
     finally:
         gpu.process.kill()
 
@@ -92,6 +102,8 @@ def leg_of(title, scratch):
     (leg,) = make_plan(options, Path(tempfile.mkdtemp(dir=scratch)), Storage()).legs
     if workload.startswith("shared-prefix"):
         del leg.spec.vllm_kwargs["gpu_memory_utilization"]
+    if leg.system.startswith("vllm"):  # as this product's engines have
+        leg.spec.vllm_kwargs.setdefault("gpu_memory_utilization", 0.92)
     return title, leg
 
 
@@ -101,7 +113,7 @@ def what_must_be_equal(titled):
 
 
 if __name__ == "__main__":
-    titles = sys.argv[1:] or [f"{name}/{leg}" for leg in ("rayllm", "vllm-tuned") for name in WORKLOADS]
+    titles = sys.argv[1:] or ALL
     with tempfile.TemporaryDirectory() as scratch:
         for _, group in itertools.groupby([leg_of(title, scratch) for title in titles], what_must_be_equal):
             process = multiprocessing.get_context("spawn").Process(target=run_group, args=[list(group)])
