@@ -208,8 +208,7 @@ class Planner:
             if job.source.missing_input == "keep" and not one.partition.snapshot:
                 protect_kept_answers(one)
         reuse = Reuse(storage, job, self._wanted, decisions)
-        shards = [new for one, plan in plans for new in shards_of(plan, one.layout, one.new_files_of(plan))]
-        reuse.carry_over(shards, earlier)
+        reuse.carry_over(plans, earlier)
         map_calls(lambda one: announce_deletions(storage, one, reuse.rows_from[one.layout]), decisions)
         return reuse
 

@@ -1,25 +1,31 @@
-"""Gives the shards of a new plan the answers that exist, and sets aside those that leave the output.
+"""Gives a plan's unanswered rows the answers that exist, and sets aside those that leave the output.
 
-Answers are written as the new shards' chunks, so the job resumes from them as from any other.
+Answers are written as their shards' chunks, so the job resumes from them as from any other.
 """
 
 import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
 import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.answer_index import MISSING, AnswerIndex
 from airflow_provider_rayllm.checkpoint.answer_store import KEY, AnswerStore
-from airflow_provider_rayllm.checkpoint.answers import as_saved, with_the_limit_chosen, without_a_chosen_limit
+from airflow_provider_rayllm.checkpoint.answers import (
+    ROW,
+    as_saved,
+    with_the_limit_chosen,
+    without_a_chosen_limit,
+)
 from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.output_state import take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, SetAside, Shard
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import InputError
@@ -29,7 +35,7 @@ from airflow_provider_rayllm.planner.decide import Decision
 from airflow_provider_rayllm.planner.earlier_outputs import Output
 from airflow_provider_rayllm.planner.file_shard import FileShard, a_few_at_a_time, shards_of
 from airflow_provider_rayllm.planner.inputs import may_hold_messages
-from airflow_provider_rayllm.planner.shard_keys import ShardKeys, keys_of, keys_to_look_up
+from airflow_provider_rayllm.planner.shard_keys import ShardKeys, keys_of, keys_to_look_up, unmatchable
 from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.tasks import task_of
@@ -63,16 +69,22 @@ class Reuse:
         self.set_aside = {one.layout: list(one.set_aside) for one in decisions}
         """For each partition's next plan."""
 
-    def carry_over(self, shards: list[FileShard], earlier: list[Output]) -> None:
-        offers, columns = list[_Offer](), set[str]()
+    def carry_over(self, plans: list[tuple[Decision, Plan]], earlier: list[Output]) -> None:
+        shards = [new for one, plan in plans for new in shards_of(plan, one.layout, one.new_files_of(plan))]
+        unfinished = [(one, plan) for one, plan in plans if one.has_unanswered_shards]
+        offers, columns, lacks_answers = list[_Offer](), set[str](), bool(shards or unfinished)
         resumes = self._job.sink.checkpoint_config.resume_from_checkpoint
         for offer in self._own_offers():
             holds = not self._wanted.other_requests(offer.made)
             if holds and not resumes:
                 self._forget(offer)  # the user wants others in their place
-            elif holds and shards:
+            elif holds and lacks_answers:
                 offers.append(offer)
-            elif shards and resumes and (former := self._wanted.former_column(offer.made, self._job.step)):
+            elif (
+                lacks_answers
+                and resumes
+                and (former := self._wanted.former_column(offer.made, self._job.step))
+            ):
                 offers.append(offer)
                 columns.add(former)
             elif not offer.is_stored:
@@ -86,13 +98,44 @@ class Reuse:
         def keys_under_each_name(shard: FileShard) -> list[ShardKeys]:
             return [keys_to_look_up(self._storage, self._job, shard, name) for name in (None, *columns)]
 
+        def keys_if_readable(shard: FileShard) -> list[ShardKeys]:
+            with suppress(InputError):
+                return keys_under_each_name(shard)
+            return []
+
         for batch in a_few_at_a_time(shards):
             keys = map_calls(keys_under_each_name, batch)
             map_calls(self._write, [self._take(index, *pair) for pair in zip(batch, keys, strict=True)])
+        for batch in a_few_at_a_time(chain.from_iterable(map(self._unpublished, unfinished))):
+            # Whatever keeps a shard from being read is for its worker to report.
+            for shard, found in zip(batch, map_calls(keys_if_readable, batch), strict=True):
+                if found:
+                    self._top_up(index, shard, found)
         for offer in offers:
             if offer.owner and (offer.taken or not offer.is_stored):
                 self._forget(offer)
                 self._store(offer, map(index.unused, offer.tables))
+
+    def _unpublished(self, draft: tuple[Decision, Plan]) -> Iterator[FileShard]:
+        """Of the kept files, without those of a redo, which wants longer answers than were given."""
+        decision, plan = draft
+        done = take_inventory(self._storage, decision.layout, plan).done
+        files = [file.model_copy(deep=True) for file in decision.kept]  # the stored plan shares their shards
+        plan.files[: len(files)] = files
+        shards = shards_of(plan, decision.layout, (file for file in files if not file.is_gone))
+        return (one for one in shards if one.planned.number not in done and not one.planned.max_tokens)
+
+    def _top_up(self, index: AnswerIndex, shard: FileShard, found: list[ShardKeys]) -> None:
+        """A shard that gains answers gets a new key, so that they count only once the plan is claimed."""
+        store = shard.store(self._storage)
+        saved = store.saved(shard.key)
+        _, keys, gained = self._take(index, shard, found, answered := saved[ROW].to_pylist())
+        if gained:
+            stored = store.keys(shard.planned)
+            for row in found[0].images.keys() & answered:  # only these name the images that were seen
+                keys[row] = stored[row] if stored else unmatchable()
+            shard.planned.key = uuid.uuid4().hex
+            self._write((shard, keys, [saved, *gained]))
 
     def _numbered(self, offers: list[_Offer]) -> Iterator[pa.Table]:
         for offer in offers:
@@ -172,14 +215,17 @@ class Reuse:
         return offers
 
     def _take(
-        self, index: AnswerIndex, shard: FileShard, found: list[ShardKeys]
+        self, index: AnswerIndex, shard: FileShard, found: list[ShardKeys], answered: Sequence[int] = ()
     ) -> tuple[FileShard, list[bytes], list[pa.Table]]:
-        positions, schema, saved = index.take(found[0].keys), shard.store(self._storage).schema, []
+        keys, schema, saved = found[0].keys, shard.store(self._storage).schema, []
+        positions, is_open = np.full(len(keys), MISSING), np.ones(len(keys), bool)
+        is_open[list(answered)] = False
+        positions[is_open] = index.take(list(compress(keys, is_open.tolist())))
         step, sampling = self._job.step, self._job.step.sampling_params
         is_a_body = shard.file.dialect.get("openai_batch") or may_hold_messages(shard.plan)
         rows_may_set_a_limit = is_a_body or step.sampling_column or step.row_function
         for others in (*(dict(enumerate(one.keys)) for one in found[1:]), *(one.former for one in found)):
-            if rows := [row for row in others if positions[row] == MISSING]:
+            if rows := [row for row in others if is_open[row] and positions[row] == MISSING]:
                 positions[rows] = index.take([others[row] for row in rows])
         for number, which, answers in index.read(positions):
             offer, answers = self._offer_of_table[number], answers.drop_columns(KEY)
@@ -195,7 +241,7 @@ class Reuse:
             self.rows_from[None if offer.is_stored else offer.owner] += len(which)
             self.rows_in[shard.layout] += len(which)
             saved += [as_saved(answers, which.tolist())] if answers else []
-        return shard, found[0].keys, saved
+        return shard, keys, saved
 
     def _adopted(self, answers: pa.Table, schema: pa.Schema) -> tuple[pa.Table, np.ndarray]:
         """In other columns, and which of them fit those."""

@@ -74,9 +74,9 @@ def keys_to_store(
     present = _with_versions(storage, step, shard, found, found.images.keys() - saved, folders)
     for index in found.images:
         if index in saved:
-            keys[index] = stored[index] if stored else _unmatchable()
+            keys[index] = stored[index] if stored else unmatchable()
         elif stored and stored[index] not in (present[index], found.former[index], _NOT_YET_ASKED):
-            keys[index] = _unmatchable()  # another worker may be answering the image as it was
+            keys[index] = unmatchable()  # another worker may be answering the image as it was
         else:
             keys[index] = present[index]
     return keys
@@ -113,5 +113,5 @@ def _with_versions(
     return {index: key(index) for index in names}
 
 
-def _unmatchable() -> bytes:
+def unmatchable() -> bytes:
     return os.urandom(KEY_BYTES)

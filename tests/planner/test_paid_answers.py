@@ -97,6 +97,29 @@ def test_rows_that_are_deleted_and_inserted_again_are_not_paid_for(job, comes_ba
     assert sorted(row["id"] for row in job.rows()) == list(range(11))
 
 
+@pytest.mark.parametrize("is_killed_before_its_claim", [False, True])
+def test_an_unfinished_shard_gets_the_answers_that_another_file_lets_go(
+    job, mocker, is_killed_before_its_claim
+):
+    job.write(2, "dt=a/a.jsonl", first=5)
+    job.succeed()
+    job.write(7, "dt=b/a.jsonl")
+    job.model.configure(die_after=2, die_always=True)
+    job.fail(max_engine_restarts=0)
+    job.model.configure(die_after=None)
+    job.write(1, "dt=a/a.jsonl", first=7)
+    if is_killed_before_its_claim:
+        mocker.patch.object(Claim, "take", side_effect=RuntimeError("killed"))
+        job.fail()
+        mocker.stopall()
+    summary = job.succeed()
+    assert (summary.rows_resumed, summary.rows_reused, len(job.model.answered())) == (2, 2, 8)
+    assert sorted((row["id"], row["response"]) for row in job.rows()) == [
+        (number, f"echo: question {number}") for number in range(8)
+    ]
+    assert not set_aside(job)
+
+
 def test_answers_that_the_user_had_made_afresh_do_not_come_back(job):
     job.write(2)
     job.model.configure(answer="bad")
