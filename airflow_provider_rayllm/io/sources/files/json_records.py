@@ -49,7 +49,7 @@ def _count_values(text: str) -> int:
 
 def _parse(text: str, values: int) -> tuple[dict[str, Any] | None, str | None]:
     try:
-        value = _PARSER.decode(text)
+        value = _decode(text)
     except json.JSONDecodeError as error:
         return None, f"not valid JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}."
     except _RepeatedKeyError as error:
@@ -69,6 +69,15 @@ def _parse(text: str, values: int) -> tuple[dict[str, Any] | None, str | None]:
         except UnicodeEncodeError as error:
             return None, f"{error.object[error.start]!a} is half of a surrogate pair, and not a character."
     return value, None
+
+
+def _decode(text: str) -> Any:
+    """`decode` spends a third of its time on looking for spaces round the value."""
+    if text[0] == "{":
+        value, end = _PARSER.raw_decode(text)
+        if end == len(text):
+            return value
+    return _PARSER.decode(text)
 
 
 def _is_too_deep(value: Any) -> bool:
