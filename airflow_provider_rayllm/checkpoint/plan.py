@@ -44,6 +44,8 @@ class Shard(BaseModel):
     """How many of the split's rows the job takes, if it leaves some out."""
     max_tokens: int | None = None
     """A retry redoes its cut-off answers with this limit."""
+    is_mostly_reused: bool = False
+    """Its other rows are sent in the input's order, since any other would take the prompts of all."""
 
     @property
     def rows(self) -> int:

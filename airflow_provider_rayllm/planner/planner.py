@@ -40,6 +40,7 @@ from airflow_provider_rayllm.tasks.columns import answer_schema, row_sampling_fi
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 Draft = NextPlan | PartitionWork
+_GUESSED_ROW_BYTES = 1000
 
 
 class Planner:
@@ -62,18 +63,18 @@ class Planner:
             self._scans = Scans(source, job, wanted)
 
     def plan(
-        self, partitions: list[InputPartition], on_new_input: Callable[[int], None] = lambda size: None
+        self, partitions: list[InputPartition], on_new_rows: Callable[[int], None] = lambda rows: None
     ) -> list[PartitionWork]:
-        """``on_new_input`` hears how many bytes are sure to need an engine, before they are scanned."""
-        return claim_all(self._storage, lambda: self.draft(partitions, on_new_input))
+        """``on_new_rows`` hears a guess of how many rows need an engine, as soon as one is sure to."""
+        return claim_all(self._storage, lambda: self.draft(partitions, on_new_rows))
 
     def draft(
-        self, partitions: list[InputPartition], on_new_input: Callable[[int], None] = lambda size: None
+        self, partitions: list[InputPartition], on_new_rows: Callable[[int], None] = lambda rows: None
     ) -> list[Draft]:
         """Claims nothing."""
         decisions, earlier, schema = map_calls(self._decide, partitions), [], pa.schema([])
         if self._follows_the_input:
-            earlier = self._settle_the_input(decisions, on_new_input)
+            earlier = self._settle_the_input(decisions, on_new_rows)
             schema = self._scans.common_schema(decisions)
         table = self._open_the_table()
         drafts = map_calls(partial(self._draft_of, schema, table), decisions)
@@ -85,7 +86,7 @@ class Planner:
         if table and self._follows_the_input:  # in a retry, one partition holds back no other
             table.prepare([(one.layout, plan, self._input_rows(one, plan)) for one, plan in plans])
         if self._follows_the_input:
-            reuse = self._fill(decisions, plans, earlier)
+            reuse = self._fill(decisions, plans, earlier, on_new_rows)
             drafts = map_calls(
                 lambda pair: self._with_set_aside(reuse, *pair), zip(decisions, drafts, strict=True)
             )
@@ -105,7 +106,7 @@ class Planner:
             yield shard.read(self._storage, self._job.step).table
 
     def _settle_the_input(
-        self, decisions: list[Decision], on_new_input: Callable[[int], None]
+        self, decisions: list[Decision], on_new_rows: Callable[[int], None]
     ) -> list[Output]:
         """What only all partitions together, or the new files' content, can tell."""
         job, scans = self._job, self._scans
@@ -122,7 +123,8 @@ class Planner:
                 or job.source.leaves_out_rows
                 or any(one.may_have_answers_to_offer for one in decisions)
             )
-            on_new_input(0 if may_need_few else sum(file.info.size for one in decisions for file in one.new))
+            if not may_need_few and (size := sum(file.info.size for one in decisions for file in one.new)):
+                on_new_rows(size // _GUESSED_ROW_BYTES)
         scans.read(decisions)
         if any(one.missing for one in decisions):
             plan_of = partial(self._plan_of, common_schema=scans.common_schema(decisions))
@@ -196,7 +198,11 @@ class Planner:
         return [self._listed_inputs[path] for path in around if path in self._listed_inputs] or given
 
     def _fill(
-        self, decisions: list[Decision], plans: list[tuple[Decision, Plan]], earlier: list[Output]
+        self,
+        decisions: list[Decision],
+        plans: list[tuple[Decision, Plan]],
+        earlier: list[Output],
+        on_new_rows: Callable[[int], None],
     ) -> Reuse:
         """Settle the new shards' rows, and give them the answers that exist."""
         storage, job = self._storage, self._job
@@ -208,7 +214,7 @@ class Planner:
             if job.source.missing_input == "keep" and not one.partition.snapshot:
                 protect_kept_answers(one)
         reuse = Reuse(storage, job, self._wanted, decisions)
-        reuse.carry_over(plans, earlier)
+        reuse.carry_over(plans, earlier, on_new_rows)
         map_calls(lambda one: announce_deletions(storage, one, reuse.rows_from[one.layout]), decisions)
         return reuse
 

@@ -75,7 +75,7 @@ class Retry:
                 cut_off, staying = worth_keeping(staying.filter(is_cut)), staying.filter(pc.invert(is_cut))
             if staying.num_rows < saved.num_rows and _can_be_written_again(storage, plan, file, shard):
                 old, redone = shard.model_copy(), redone + saved.num_rows - staying.num_rows
-                shard.key = uuid.uuid4().hex
+                shard.key, shard.is_mostly_reused = uuid.uuid4().hex, False
                 shard.max_tokens = max(wanted, 0 if is_limit_in_doubt else limit) or None
                 pass_on_keys(store, old, shard, pa.concat_tables([staying, cut_off]))
                 store.chunks.write(shard.key, staying)

@@ -7,7 +7,7 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,6 +43,7 @@ from airflow_provider_rayllm.tasks import task_of
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 512
+_MOSTLY = 0.9
 
 
 @dataclass
@@ -69,7 +70,10 @@ class Reuse:
         self.set_aside = {one.layout: list(one.set_aside) for one in decisions}
         """For each partition's next plan."""
 
-    def carry_over(self, plans: list[tuple[Decision, Plan]], earlier: list[Output]) -> None:
+    def carry_over(
+        self, plans: list[tuple[Decision, Plan]], earlier: list[Output], on_new_rows: Callable[[int], None]
+    ) -> None:
+        """``on_new_rows`` hears about how many rows find no answer, from when one is sure to."""
         shards = [new for one, plan in plans for new in shards_of(plan, one.layout, one.new_files_of(plan))]
         unfinished = [(one, plan) for one, plan in plans if one.has_unanswered_shards]
         offers, columns, lacks_answers = list[_Offer](), set[str](), bool(shards or unfinished)
@@ -103,9 +107,13 @@ class Reuse:
                 return keys_under_each_name(shard)
             return []
 
+        rows, seen = sum(shard.planned.rows for shard in shards), 0
         for batch in a_few_at_a_time(shards):
             keys = map_calls(keys_under_each_name, batch)
             map_calls(self._write, [self._take(index, *pair) for pair in zip(batch, keys, strict=True)])
+            seen += sum(shard.planned.rows for shard in batch)
+            if new := max(rows - len(index.is_used), (seen - self.rows_in.total()) * rows // max(seen, 1)):
+                on_new_rows(new)
         for batch in a_few_at_a_time(chain.from_iterable(map(self._unpublished, unfinished))):
             # Whatever keeps a shard from being read is for its worker to report.
             for shard, found in zip(batch, map_calls(keys_if_readable, batch), strict=True):
@@ -260,6 +268,7 @@ class Reuse:
             store = shard.store(self._storage)
             store.write_keys(shard.planned, keys)
             store.chunks.write(shard.key, pa.concat_tables(saved))
+            shard.planned.is_mostly_reused = sum(map(len, saved)) >= _MOSTLY * len(keys)
 
     def _forget(self, offer: _Offer) -> None:
         if offer.owner and offer.is_stored:

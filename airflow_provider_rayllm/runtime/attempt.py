@@ -58,7 +58,6 @@ log = logging.getLogger(__name__)
 _STATUS_SECONDS, _RECORD_SECONDS = 2, 10
 # If reading the input takes longer than this, the engines start meanwhile.
 _QUICK_PLAN_SECONDS = 5
-_GUESSED_ROW_BYTES = 1000
 
 
 class Attempt:
@@ -169,23 +168,22 @@ class Attempt:
         job = job.with_step(model.step)
         wanted, origin = Wanted.of(job, model), self._request.origin
         planner = await asyncio.to_thread(Planner, self._storage, job, wanted, origin)
-        new_bytes: list[int] = []
-        planning = asyncio.create_task(asyncio.to_thread(planner.plan, checked.partitions, new_bytes.append))
+        new_rows: list[int] = []
+        planning = asyncio.create_task(asyncio.to_thread(planner.plan, checked.partitions, new_rows.append))
         self._tasks.append(planning)
-        while not (await asyncio.wait([planning], timeout=_QUICK_PLAN_SECONDS))[0] and not new_bytes:
+        while not (await asyncio.wait([planning], timeout=_QUICK_PLAN_SECONDS))[0] and not new_rows:
             pass
         engines = None
         # What rows may set decides how the engine starts, and only the plan tells that.
         if (
             not planning.done()
-            and new_bytes[0]
             and checked.columns_look_right
             and not (job.step.sampling_column or self._budget)
         ):
             await asyncio.to_thread(  # the planner does so only once it has read everything
                 prove_conditional_writes, self._storage, Layout(normalize(job.sink.output_path)).checkpoints
             )
-            demand = Demand(max(new_bytes[0] // _GUESSED_ROW_BYTES, job.pool.min_workers))
+            demand = Demand(max(new_rows[-1], job.pool.min_workers))
             folders = input_folders(job.source.input_paths, self._storage)
             engines = self._start_engines(job, model, scheduler, demand, folders)
         tracker, upkeep = await self._track(job, await planning, scheduler)

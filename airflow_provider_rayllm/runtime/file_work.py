@@ -43,8 +43,10 @@ class FileWork(Work):
             name = f"{file}/{rows.places[row][0] - 1}"
             return builder.build(rows.cells[row], name, rows.is_from_arrow, found.keys[row], max_tokens)
 
-        reorders = task_of(self.step).gains_from_order
-        return LoadedShard(rows.table, build, builder.warnings, rows.places, reorders, shard.file.path)
+        reorders, needs_few = task_of(self.step).gains_from_order, shard.planned.is_mostly_reused
+        return LoadedShard(
+            rows.table, build, builder.warnings, rows.places, reorders, shard.file.path, needs_few
+        )
 
     def saved_rows(self, storage: Store, shard: FileShard) -> set[int]:
         return set(shard.store(storage).saved(shard.key)[ROW].to_pylist())

@@ -1,7 +1,7 @@
 """What a worker does before and after its engine. It differs between the file job and ``transform``."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -43,11 +43,16 @@ class LoadedShard:
         places: Sequence[Place] = (),
         reorders: bool = True,
         file: str = "",
+        needs_few: bool = False,
     ) -> None:
-        """``build`` makes the request of a row, given its number, and may add to ``warnings``."""
-        self.table, self.requests = table, [_attempt(build, row) for row in range(table.num_rows)]
-        self.order, self.warnings, self.places = ShardOrder(self.requests, reorders), warnings, places
-        self._file = file
+        """``build`` makes the request of a row, given its number, and may add to ``warnings``.
+
+        With ``needs_few``, that is put off until the row is leased.
+        """
+        self.table, self.warnings, self.places, self._file = table, warnings, places, file
+        requests = _Unbuilt(build, table.num_rows)
+        self.requests = requests if needs_few else list(requests)
+        self.order = ShardOrder(self.requests, reorders and not needs_few)
 
     def name_of(self, row: int) -> str:
         if not self.places:
@@ -56,11 +61,22 @@ class LoadedShard:
         return f"Line {line} of {self._file}" if line else f"Row {number} of {self._file}"
 
 
-def _attempt(build: Callable[[int], Asked], row: int) -> Asked | RowError:
-    try:
-        return build(row)
-    except (RowError, TypeError, ValueError, RecursionError) as error:  # a cell can hold anything
-        return RowError(describe(error))
+@dataclass(frozen=True)
+class _Unbuilt(Sequence[Asked | RowError]):
+    build: Callable[[int], Asked]
+    rows: int
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __iter__(self) -> Iterator[Asked | RowError]:
+        return map(self.__getitem__, range(self.rows))
+
+    def __getitem__(self, row: int) -> Asked | RowError:  # type: ignore[override]
+        try:
+            return self.build(row)
+        except (RowError, TypeError, ValueError, RecursionError) as error:  # a cell can hold anything
+            return RowError(describe(error))
 
 
 @dataclass

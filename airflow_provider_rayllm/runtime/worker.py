@@ -189,13 +189,13 @@ class Worker:
             del self._running[lease.id]
             self._report_failure(lease.shard, lease.id, error)
             return None
-        self._pipeline.warnings.update(loaded.warnings)
         running.rows = [
             (position, row, RowError(lease.give_up) if lease.give_up else loaded.requests[row])
             for position in lease.positions
             for row in loaded.order.rows_at(position)
             if row not in saved
         ]
+        self._pipeline.warnings.update(loaded.warnings)
         for _, row, _ in running.rows[:1] if lease.give_up else ():  # any others make the same request
             self._pipeline.warnings.add(
                 f"{loaded.name_of(row)} keeps killing the engine, and becomes an error row."

@@ -7,6 +7,7 @@ import pytest
 
 from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
 from airflow_provider_rayllm.io.sources.files.source import FileSource
+from airflow_provider_rayllm.planner.reuse import Reuse
 from airflow_provider_rayllm.runtime import attempt
 from airflow_provider_rayllm.runtime.inference.tokenizer_pool import open_pool
 from airflow_provider_rayllm.spec.access import Access
@@ -28,6 +29,23 @@ def test_the_engine_starts_during_a_slow_scan_unless_a_column_looks_wrong(job, m
     job.write(5)
     assert job.run(input_column=column).rows_generated == 5 * starts
     assert (starts_so_far, job.model.starts()) == ([1] * starts, starts)
+
+
+@pytest.mark.parametrize("new", [1, 0])
+def test_the_engine_starts_during_slow_reuse_once_a_row_has_found_no_answer(job, mocker, new):
+    def carry_over_slowly(*arguments):
+        real_carry_over(*arguments)
+        time.sleep(0.8)
+        starts_so_far.append(job.model.starts())
+
+    job.write(5)
+    job.succeed()
+    real_carry_over, starts_so_far = Reuse.carry_over, []
+    mocker.patch.object(Reuse, "carry_over", carry_over_slowly)
+    mocker.patch.object(attempt, "_QUICK_PLAN_SECONDS", 0.05)
+    job.write(4, first=1 + new)
+    assert job.succeed().rows_generated == new
+    assert (starts_so_far, job.model.starts()) == ([1 + new], 1 + new)
 
 
 def test_the_pools_threads_give_the_ids_of_one_plain_tokenizer():

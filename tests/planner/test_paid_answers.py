@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_provider_rayllm.checkpoint.claim import Claim
+from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 from tests.support.http_server import serve
 from tests.support.jobs import questions, read_output, write_jsonl
 
@@ -202,6 +203,22 @@ def test_mending_a_file_turns_the_job_green(job):
     job.write(5)
     assert job.succeed().rows_generated == 2
     job.assert_each_row_once(5)
+
+
+def test_a_shard_that_is_mostly_reused_makes_only_its_new_rows_into_prompts(job, mocker):
+    settings = {"sampling_params": {"temperature": 0}, "max_failed_rows": 2, "max_engine_restarts": 9}
+    job.write(50)
+    job.succeed(**settings)
+    new = ["twice", '[{"role": "user"}]', None, "poison", "twice"]
+    job.write([*({"id": -1, "question": text} for text in new), *questions(50)])
+    job.model.configure(die_on="poison")
+    build = mocker.spy(PromptBuilder, "build")
+    summary = job.succeed(**settings)
+    assert {call.args[1]["question"] for call in build.call_args_list} == set(new)
+    assert [row["question"] for row in job.rows() if row["response_error"]] == [None, "poison"]
+    assert all(row["response"] == f"echo: {row['question']}" for row in job.rows() if row["response"])
+    assert job.model.answered().count("twice") == 1
+    assert "looks like messages" in str(summary.warnings)
 
 
 def test_an_edited_file_may_bring_a_column(job):
