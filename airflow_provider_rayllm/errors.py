@@ -72,9 +72,9 @@ class MissingInputError(InputError):
 class StaleOutputError(ConfigError):
     """The output holds answers to other settings or another input."""
 
-    def __init__(self, *args: object, code: ErrorCode | None = None, folder: str | None = None) -> None:
+    def __init__(self, *args: object, code: ErrorCode | None = None, folders: Iterable[str] = ()) -> None:
         super().__init__(*args, code=code)
-        self.folder = folder
+        self.folders = list(folders)
 
 
 class StorageError(RayLLMError):

@@ -33,9 +33,16 @@ FORM = {
         "Rows that have left the input leave the output too.",
     ),
     "retry_failed_rows": Param(False, type="boolean", description="Try the rows that have an error again."),
-    "max_failed_rows": optional(
-        "number",
-        "Publish a partition with up to this many failed rows: a count such as 10, or a share such as 0.05.",
+    "max_failed_rows": Param(
+        None,
+        type=[
+            "null",
+            "string",
+            "number",
+        ],  # forms send it as text, since a browser writes the number 1.0 as 1
+        description="Publish a partition with up to this many failed rows: a count such as 10, or a share "
+        "such as 0.05. 1 allows one row, and 1.0 allows all.",
+        pattern=r"^(\d+|0?\.\d+|1\.0+)$",
         minimum=0,
     ),
     "max_tokens": optional("integer", "Redo the answers that were cut off, with this limit.", minimum=1),

@@ -1,12 +1,11 @@
 """What a chunk holds beside the answer columns, and the sums over them."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayllm.checkpoint.documents import Totals, cause_of, most_frequent
+from airflow_provider_rayllm.checkpoint.documents import Totals, by_cause, cause_of
 
 # Chunks hold these beside the answer. They are not published.
 ROW, CACHED_TOKENS, DEDUPLICATED = "rayllm.row", "rayllm.cached_tokens", "rayllm.deduplicated"
@@ -110,5 +109,5 @@ def totals_of(saved: pa.Table) -> Totals:
         prompt_tokens=total(saved[f"{name}_prompt_tokens"]),
         generated_tokens=total(saved[f"{name}_generated_tokens"]),
         cached_tokens=total(saved[CACHED_TOKENS]),
-        errors=most_frequent(Counter(map(cause_of, errors))),
+        **by_cause(errors),
     )

@@ -14,6 +14,7 @@ from airflow_provider_rayllm.checkpoint.envelope import Document
 from airflow_provider_rayllm.checkpoint.layout import STAGED
 
 _MAX_CAUSES = 12
+_EXAMPLE_CHARACTERS = 400
 _OTHER_CAUSES = "other causes"
 # What differs between rows that failed for one reason: addresses, paths and numbers.
 _PARTICULARS = re.compile(r"\S*/\S+|\d[\d,.]*\d|\d")
@@ -40,6 +41,8 @@ class Totals(BaseModel):
     cached_tokens: int = 0
     errors: dict[str, int] = Field(default_factory=dict)
     """Failed rows by their most frequent causes."""
+    examples: dict[str, str] = Field(default_factory=dict)
+    """For each of those causes, the start of one row's error. Release 7d99990 stored none."""
 
     def __add__(self, other: Totals) -> Totals:
         return self._combine(other, 1)
@@ -49,15 +52,41 @@ class Totals(BaseModel):
 
     def _combine(self, other: Totals, sign: int) -> Totals:
         counts: dict[str, Any] = {
-            name: value + sign * getattr(other, name) for name, value in self if name != "errors"
+            name: value + sign * getattr(other, name) for name, value in self if isinstance(value, int)
         }
         errors = Counter(self.errors)
         errors.update({cause: sign * count for cause, count in other.errors.items()})
-        return Totals(**counts, errors=most_frequent(+errors))
+        causes, known = most_frequent(+errors), other.examples | self.examples
+        return Totals(**counts, errors=causes, examples={one: known[one] for one in causes if one in known})
+
+    def list_errors(self, most_characters: int) -> str:
+        """A line for each cause, with its count and an example."""
+        text, left = "", self.failed
+        for cause, count in self.errors.items():
+            line = f"\n  {count} x {self.examples.get(cause, cause)}"
+            if cause != _OTHER_CAUSES and len(text + line) <= most_characters:
+                text, left = text + line, left - count
+        return f"{text}\n  {left} x {_OTHER_CAUSES}" if left else text
 
     @staticmethod
     def sum(parts: Iterable[Totals]) -> Totals:
         return sum(parts, Totals())
+
+
+def by_cause(errors: Iterable[str]) -> dict[str, Any]:
+    """The ``errors`` and the ``examples`` of `Totals`."""
+    counts, firsts = Counter[str](), dict[str, str]()
+    for error in errors:
+        counts[cause := cause_of(error)] += 1
+        firsts.setdefault(cause, error)
+    causes = most_frequent(counts)
+    return {"errors": causes, "examples": {one: _one_line(firsts[one]) for one in causes if one in firsts}}
+
+
+def _one_line(error: str) -> str:
+    """It may quote a row, whose control characters a terminal would obey."""
+    text = "".join(one if one.isprintable() else " " for one in error[:_EXAMPLE_CHARACTERS])
+    return f"{text}..." if len(error) > _EXAMPLE_CHARACTERS else text
 
 
 def most_frequent(causes: Counter[str]) -> dict[str, int]:

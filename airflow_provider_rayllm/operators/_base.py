@@ -34,8 +34,10 @@ from airflow_provider_rayllm.operators._links import (
     RayJobLink,
     ReportLink,
     announce_error,
+    announce_job,
     announce_run,
     report_url,
+    task_run_name,
 )
 from airflow_provider_rayllm.operators._rendering import KeepsText
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -103,6 +105,7 @@ class JobOperator(KeepsText, BaseOperator):
         if event["verdict"] == "resubmit":
             with self._explaining_errors(context, watch.status):
                 self._submit_and_defer(context, *self._prepare(context, watch.deadline), previous=watch)
+        announce_job(context["ti"], watch)
         return self._finish(context, watch.status, watch.deadline)
 
     def on_kill(self) -> None:
@@ -117,8 +120,7 @@ class JobOperator(KeepsText, BaseOperator):
         work, connections = self._resolve()
         access = connections.access()
         instance = context["ti"]
-        index = f"[{instance.map_index}]" if instance.map_index not in (None, -1) else ""
-        task = f"{instance.dag_id}/{instance.run_id}/{instance.task_id}{index}"
+        task = task_run_name(instance)
         request = JobRequest(
             run=work if isinstance(work, JobSpec) else None,
             retry=work if isinstance(work, RetrySpec) else None,
@@ -139,7 +141,7 @@ class JobOperator(KeepsText, BaseOperator):
                 emit_progress(status.summary, self.dag_id, self.task_id)
 
         try:
-            return run_job(
+            status = run_job(
                 submission.request,
                 submission.secrets,
                 cluster,
@@ -150,6 +152,9 @@ class JobOperator(KeepsText, BaseOperator):
                 on_submit=lambda cluster, watch: self._on_submit(context, connections, cluster, watch),
                 is_cancelled=lambda: self._is_killed,
             )
+            if self._running:
+                announce_job(context["ti"], self._running[1])
+            return status
         except AirflowTaskTimeout:
             if self._running:
                 self._report(context, self._running[1].status)
@@ -182,6 +187,7 @@ class JobOperator(KeepsText, BaseOperator):
         job_url = cluster.job_url(watch.submission_id) if connections.ray_conn_id else None
         stores = StoreConnections.part_of(connections)
         announce_run(context["ti"], watch.status.summary.output_path, stores, job_url)
+        announce_job(context["ti"], watch)
 
     def _finish(self, context: Context, status: JobStatus, deadline: float | None = None) -> dict[str, Any]:
         summary = status.summary
@@ -194,7 +200,7 @@ class JobOperator(KeepsText, BaseOperator):
             if self.do_xcom_push and not self.multiple_outputs:  # task.output["output_path"] reads this key
                 context["ti"].xcom_push(key="output_path", value=summary.output_path)
             return summary.model_dump(mode="json")
-        error = f"{summary.error}\nThe report has more, and the retry form: {report_url(context['ti'])}"
+        error = f"{summary.error}\nThe report has more: {report_url(context['ti'])}"
         if not status.retryable:
             raise AirflowFailException(f"{error}\nAnother try would fail the same way.") from None
         if deadline and time.time() >= deadline:
@@ -206,9 +212,7 @@ class JobOperator(KeepsText, BaseOperator):
             self._log_line(describe_progress(status))
         emit_totals(status.summary, self.dag_id, self.task_id)
         if status.summary.error:
-            announce_error(
-                context["ti"], status.summary.error, status.summary.error_code, status.refused_folder
-            )
+            announce_error(context["ti"], status.summary.error, status.summary.error_code)
         if status.summary.state != "succeeded" and self.do_xcom_push:  # a task that raises returns nothing
             context["ti"].xcom_push(key=XCOM_RETURN_KEY, value=status.summary.model_dump(mode="json"))
 

@@ -7,15 +7,18 @@ from urllib.parse import quote
 
 from airflow.providers.common.compat.sdk import BaseOperatorLink, XCom, conf, redact
 
+from airflow_provider_rayllm.status.task_job import JOB_XCOM_KEY, TaskJob
+
 if TYPE_CHECKING:
     from airflow.providers.common.compat.sdk import BaseOperator, TaskInstanceKey
 
+    from airflow_provider_rayllm.client.cluster.watch import JobWatch
     from airflow_provider_rayllm.hooks._connections import StoreConnections
 
 RUN_XCOM_KEY = "rayllm_run"
 """Holds ``output_path``, the stores' connections and ``ray_job_url``, from the start of a try."""
 ERROR_XCOM_KEY = "rayllm_error"
-"""Holds the ``try_number``, ``error``, ``error_code`` and ``refused_folder`` of a try that failed."""
+"""Holds the ``try_number``, ``error`` and ``error_code`` of a try that failed."""
 
 
 class ReportLink(BaseOperatorLink):
@@ -47,9 +50,26 @@ def announce_run(instance: Any, output_path: str, stores: StoreConnections, ray_
         instance.xcom_push(key=RayJobLink().xcom_key, value=ray_job_url)
 
 
-def announce_error(instance: Any, error: str, code: str | None, refused_folder: str | None = None) -> None:
-    failure = {"error": redact(error), "error_code": code, "refused_folder": refused_folder}
-    instance.xcom_push(key=ERROR_XCOM_KEY, value={"try_number": instance.try_number, **failure})
+def announce_job(instance: Any, watch: JobWatch) -> None:
+    status = watch.status
+    job = TaskJob(
+        name=watch.metadata.get("rayllm_job"),
+        output_path=status.summary.output_path,
+        partitions=[*status.finished_partitions, *status.unfinished_partitions],
+        refused=status.refused_partitions,
+    )
+    instance.xcom_push(key=JOB_XCOM_KEY, value=job.model_dump())
+
+
+def announce_error(instance: Any, error: str, code: str | None) -> None:
+    failure = {"try_number": instance.try_number, "error": redact(error), "error_code": code}
+    instance.xcom_push(key=ERROR_XCOM_KEY, value=failure)
+
+
+def task_run_name(instance: Any) -> str:
+    """The same for every try."""
+    index = f"[{instance.map_index}]" if instance.map_index not in (None, -1) else ""
+    return f"{instance.dag_id}/{instance.run_id}/{instance.task_id}{index}"
 
 
 def report_url(instance: Any) -> str:

@@ -197,7 +197,7 @@ def decide(survey: Survey, job: Job, wanted: Wanted, follows_the_input: bool = T
 def refuse_outdated_files(job: Job, plan: Plan, folder: str) -> None:
     for why in filter(None, (why_outdated(file, plan, job.step) for file in plan.files if not file.is_gone)):
         text = f"{why}. Run the job itself again, which pays only for new requests."
-        raise StaleOutputError(text, code="input_changed", folder=folder)
+        raise StaleOutputError(text, code="input_changed", folders=[folder])
 
 
 def _go_back_if_needed(job: Job, wanted: Wanted, decision: Decision) -> None:
@@ -288,7 +288,7 @@ def refuse_to_replace(job: Job, decision: Decision, reasons: list[str], code: Er
     cost = "" if decision.answers_still_hold else "Replacing them means paying for every row again."
     folder = decision.layout.folder
     text = f"{folder} holds answers that this run would not give. What differs:\n{listed(reasons)}{cost}"
-    raise StaleOutputError(text, code=code, folder=folder)
+    raise StaleOutputError(text, code=code, folders=[folder])
 
 
 def listed(reasons: list[str]) -> str:

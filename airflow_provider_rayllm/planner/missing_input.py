@@ -16,6 +16,7 @@ from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.decide import Decision, refuse_to_replace
 from airflow_provider_rayllm.planner.file_shard import a_few_at_a_time, shards_of
+from airflow_provider_rayllm.planner.refusals import refusing_together
 from airflow_provider_rayllm.planner.shard_keys import keys_to_look_up
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.status.partitions import checkpointed_folders
@@ -124,9 +125,10 @@ def settle_missing_files(
                 decision.let_go(file)
         elif share < 0.5:  # a few common prompts are no sign of a compaction
             lost.setdefault(decision.partition.name, []).append(f"{file.path} is no longer in the input")
-    for decision in decisions:
-        if reasons := lost.get(decision.partition.name):
-            refuse_to_replace(job, decision, reasons, "input_missing")
+    refusing_together(
+        lambda one: refuse_to_replace(job, one, lost[one.partition.name], "input_missing"),
+        [decision for decision in decisions if decision.partition.name in lost],
+    )
 
 
 def _arrived_files(decision: Decision, plan: Plan) -> list[PlannedFile]:

@@ -29,6 +29,7 @@ from airflow_provider_rayllm.planner.missing_input import moved_partitions, sett
 from airflow_provider_rayllm.planner.overlaps import refuse_repartitioned_input
 from airflow_provider_rayllm.planner.preflight import check_columns, may_be_without_a_header
 from airflow_provider_rayllm.planner.redo import Retry
+from airflow_provider_rayllm.planner.refusals import refusing_together
 from airflow_provider_rayllm.planner.reuse import Reuse
 from airflow_provider_rayllm.planner.scans import Scans
 from airflow_provider_rayllm.planner.selection import fill_the_limit, select_rows
@@ -72,7 +73,7 @@ class Planner:
         self, partitions: list[InputPartition], on_new_rows: Callable[[int], None] = lambda rows: None
     ) -> list[Draft]:
         """Claims nothing."""
-        decisions, earlier, schema = map_calls(self._decide, partitions), [], pa.schema([])
+        decisions, earlier, schema = refusing_together(self._decide, partitions), [], pa.schema([])
         if self._follows_the_input:
             earlier = self._settle_the_input(decisions, on_new_rows)
             schema = self._scans.common_schema(decisions)

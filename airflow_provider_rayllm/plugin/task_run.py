@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from airflow.models.connection import Connection
+from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
@@ -18,6 +19,7 @@ from airflow_provider_rayllm.hooks._connections import StoreConnections
 from airflow_provider_rayllm.operators._links import ERROR_XCOM_KEY, RUN_XCOM_KEY
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.status.report.live import TaskTry
+from airflow_provider_rayllm.status.task_job import JOB_XCOM_KEY, TaskJob
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -41,13 +43,14 @@ class _Error(BaseModel):
     try_number: int
     error: str
     error_code: str | None = None
-    refused_folder: str | None = None
 
 
 def read_try(task: TaskKey) -> TaskTry | None:
     columns = TaskInstance.state, TaskInstance.try_number, TaskInstance.start_date, TaskInstance.end_date
     with create_session() as session:
         row = session.execute(select(*columns).filter_by(**task.model_dump())).first()
+        is_paused = session.scalar(select(DagModel.is_paused).filter_by(dag_id=task.dag_id))
+        run_state = session.scalar(select(DagRun.state).filter_by(dag_id=task.dag_id, run_id=task.run_id))
     if row is None:
         return None
     # Airflow wipes a try's XComs only when the next one starts.
@@ -56,11 +59,23 @@ def read_try(task: TaskKey) -> TaskTry | None:
         failure.model_dump(exclude={"try_number"}) if failure and failure.try_number == row.try_number else {}
     )
     started_at, ended_at = (date.timestamp() if date else 0 for date in (row.start_date, row.end_date))
-    return TaskTry(row.state, row.try_number, started_at, ended_at, **error)
+    return TaskTry(
+        row.state,
+        row.try_number,
+        started_at,
+        ended_at,
+        dag_is_paused=bool(is_paused),
+        dag_run_is_queued=run_state == "queued",
+        **error,
+    )
 
 
 def read_task_run(task: TaskKey) -> TaskRun | None:
     return _read_xcom(task, RUN_XCOM_KEY, TaskRun)
+
+
+def read_task_job(task: TaskKey) -> TaskJob | None:
+    return _read_xcom(task, JOB_XCOM_KEY, TaskJob)
 
 
 def read_failed_task(retry: TaskKey) -> TaskKey | None:

@@ -8,16 +8,18 @@ from fastapi.responses import HTMLResponse, Response, StreamingResponse
 
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.operators._links import task_run_name
 from airflow_provider_rayllm.plugin.task_run import (
     TaskKey,
     TaskRun,
     access_for,
     read_failed_task,
+    read_task_job,
     read_task_run,
     read_try,
 )
 from airflow_provider_rayllm.provider_info import RETRY_DAG_ID
-from airflow_provider_rayllm.status.overview import NoOutputError, read_overview
+from airflow_provider_rayllm.status.overview import NoOutputError
 from airflow_provider_rayllm.status.report.failed_rows import as_csv, read_failed_rows
 from airflow_provider_rayllm.status.report.live import LivePage
 from airflow_provider_rayllm.status.report.page import render_notice, render_report, render_retry_form
@@ -39,7 +41,7 @@ def show(task: TaskKey, view: Literal["report", "retry", "failed-rows"]) -> Resp
         access = access_for(run)
         storage = Storage(access)
         if view == "failed-rows":
-            rows = read_failed_rows(storage, read_overview(storage, run.output_path))
+            rows = read_failed_rows(storage, live.read_overview(storage, run.output_path))
             headers = {**_HEADERS, "Content-Disposition": 'attachment; filename="failed-rows.csv"'}
             return StreamingResponse(as_csv(rows), media_type="text/csv", headers=headers)
         if view == "retry":
@@ -48,10 +50,10 @@ def show(task: TaskKey, view: Literal["report", "retry", "failed-rows"]) -> Resp
         return _page(render_report(storage, run.output_path, s3_endpoint=access.s3.endpoint_url, live=live))
     except NoOutputError:
         text = (
-            f"The API server finds no checkpoints in {run.output_path}. A job writes there once it has "
-            "planned its work. A local folder must be mounted on the API server too."
+            f"The API server finds no checkpoints of this task in {run.output_path}. A job writes them once "
+            "it has planned its work. A local folder must be mounted on the API server too."
         )
-        return _page(render_notice("Nothing is written", text, live), 404)
+        return _page(render_notice("This task has written nothing", text, live), 404)
     except RayLLMError as error:
         return _page(render_notice("The API server cannot read the output", str(error), live), 502)
 
@@ -85,6 +87,8 @@ def _live_page(task: TaskKey, run: TaskRun | None) -> LivePage:
             "task": task.model_dump(),
             "failedTask": to_repair and to_repair.model_dump(),
         },
+        task_run=task_run_name(task),
+        job=read_task_job(task),
     )
 
 

@@ -20,6 +20,8 @@ from airflow_provider_rayllm.runtime.work import Saved
 
 log = logging.getLogger(__name__)
 
+_LISTED_CHARACTERS = 1700  # an error is cut at 2,000
+
 
 class TooManyFailedRowsError(RayLLMError):
     retryable = False
@@ -124,12 +126,9 @@ class PartitionAccount:
             return RayLLMError(text, code=cause.code or "shards_failed")
         allowed = allowed_failures(self.work.plan.spec.max_failed_rows, self.rows)
         if self.totals.failed > allowed:
-            causes_text = "; ".join(
-                f"{count} x {cause}" for cause, count in list(self.totals.errors.items())[:3]
-            )
             return TooManyFailedRowsError(
                 f"{self.totals.failed} of {self.rows} rows{where} failed, and max_failed_rows allows "
-                f"{allowed}: {causes_text}",
+                f"{allowed}:{self.totals.list_errors(_LISTED_CHARACTERS)}",
                 code="answers_cut_off"
                 if self.totals.failed - count_cut_off_unasked(self.totals) <= allowed
                 else None,

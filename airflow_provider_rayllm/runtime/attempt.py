@@ -12,7 +12,7 @@ from airflow_provider_rayllm.checkpoint.plan import decode_schema
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
 from airflow_provider_rayllm.errors import Cause, RayLLMError, StaleOutputError, code_of, describe
 from airflow_provider_rayllm.io.sources.locations import input_folders
-from airflow_provider_rayllm.io.storage.paths import normalize
+from airflow_provider_rayllm.io.storage.paths import normalize, relative_to
 from airflow_provider_rayllm.io.storage.proof import prove_conditional_writes
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.planner.inputs import may_hold_messages
@@ -73,6 +73,7 @@ class Attempt:
         self._request, self._access, self._connect, self._emit = request, access, connect, emit
         self._storage, self._meter = Storage(access), Meter(self._stop_if_the_tokens_cost_too_much)
         self._trackers: list[PartitionTracker] = []
+        self._partition_names: list[str] = []
         self._tasks: list[asyncio.Task[Any]] = []
         self._record: RunRecord | None = None
         self._stop_requested = asyncio.Event()
@@ -127,7 +128,8 @@ class Attempt:
             more = f"\n{len(errors) - 1} more partition(s) failed." if len(errors) > 1 and not error else ""
             cause = self._cause_of(error or errors[0])
             summary.end(state, cause.text + more, cause.code)
-            status.refused_folder = error.folder if isinstance(error, StaleOutputError) else None
+            if isinstance(error, StaleOutputError):
+                status.refused_partitions = [relative_to(one, summary.output_path) for one in error.folders]
             status.retryable = any(getattr(one, "retryable", True) for one in ([error] if error else errors))
         elif summary.projection:
             log.info(
@@ -137,6 +139,7 @@ class Attempt:
             log.info("Limited by %s. %s", summary.limited_by, summary.advice)
         status.phase, status.seconds_left = "", None
         status.finished_partitions = [one.work.name for one in self._partitions() if one.ended == "complete"]
+        status.unfinished_partitions = sorted({*self._partition_names} - {*status.finished_partitions})
         if self._record:
             await self._record.store(summary)
         self._emit(status)
@@ -163,6 +166,7 @@ class Attempt:
         await self._open_budget(spec.as_job())
         job = (await with_return_type(spec)).as_job()
         checked = await asyncio.to_thread(check_run, self._storage, job, self._access, self._request.task_run)
+        self._partition_names = [one.name for one in checked.partitions]
         warn_of_days_without_input(job, checked.partitions)
         model, scheduler = checked.model, Scheduler(job.sink.max_shard_retries)
         job = job.with_step(model.step)
@@ -234,6 +238,7 @@ class Attempt:
         resolve = partial(resolve_model, access=self._access)
         self._access.retry_timeout = Timeouts.parse(retry.overrides.get("timeouts", {})).storage
         groups = await asyncio.to_thread(plan_retry, self._storage, retry, resolve, time.time())
+        self._partition_names = [work.name for group in groups for work in group.partitions]
         await self._open_budget(groups[0].job)
         # All at once, so that those which wait their turn are not taken for abandoned.
         tracked = [
@@ -270,6 +275,8 @@ class Attempt:
                 model=job.step.model,
                 gpu_hour_price=price,
                 task_run=self._request.task_run,
+                job_name=self._request.job_name,
+                partitions=self._partition_names,
             )
             self._record = RunRecord(Storage(self._access, 0), self._meter, run)  # it is worth no waiting
             await self._record.store(summary)

@@ -18,7 +18,7 @@ _TIMELINE_POINTS = 300
 class RunRecord:
     def __init__(self, storage: Store, meter: Meter, run: Run) -> None:
         self._storage, self._meter, self._run = storage, meter, run
-        name = f"{int(run.started_at * 1000):015d}-{uuid.uuid4().hex[:8]}.run"
+        name = f"{int(run.started_at * 1000):015d}-{run.job_name or uuid.uuid4().hex[:8]}.run"
         self._path = join(Layout(run.summary.output_path).runs, name)
 
     @property
@@ -37,5 +37,5 @@ class RunRecord:
     async def store(self, summary: Summary) -> None:
         self._run.summary, self._run.phase = summary, self._meter.phase
         self.extend_timeline()
-        with suppress(StorageError):  # only the report needs it
+        with suppress(StorageError):  # without it, a sensor waits for the task's end
             await asyncio.to_thread(self._storage.write, self._path, self._run.sealed())

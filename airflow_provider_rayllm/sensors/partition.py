@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from airflow.providers.common.compat.sdk import (
@@ -23,10 +23,11 @@ from airflow.providers.common.compat.sdk import (
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError, did_you_mean
 from airflow_provider_rayllm.hooks._assets import emit_partition_events
 from airflow_provider_rayllm.hooks._connections import StoreConnections
-from airflow_provider_rayllm.hooks._task_states import task_states
+from airflow_provider_rayllm.hooks._task_states import task_states, task_tries
 from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.operators._arguments import optional, templatable
+from airflow_provider_rayllm.operators._base import JobOperator
 from airflow_provider_rayllm.operators._rendering import KeepsText
 from airflow_provider_rayllm.status.metrics import partition_name
 from airflow_provider_rayllm.status.readiness import PartitionWait, Verdict
@@ -46,8 +47,8 @@ class PartitionCheckpointSensor(KeepsText, BaseSensorOperator):
     :param partition: Its ``key=value`` folders below ``output_path``. By default, the whole output.
     :param min_share: Below 1, succeed as soon as this share of the rows is in published files.
     :param producer_task_id: The task of this DAG run that writes the partition. While it can still run,
-        a failure, or a result that an earlier run left, is waited out. Once it has ended without the
-        partition, the sensor fails.
+        a failure, or a result that an earlier run left, is waited out. Once it has ended without having
+        written or checked the partition, the sensor fails.
     :param aws_conn_id: For an output on S3. By default, boto3 finds its own keys.
     :param gcp_conn_id: The same for Google Cloud Storage.
     :param azure_conn_id: The same for Azure.
@@ -93,8 +94,8 @@ class PartitionCheckpointSensor(KeepsText, BaseSensorOperator):
     def poke(self, context: Context) -> PokeReturnValue:
         try:
             wait = self._wait(context)
-            states = task_states(self.dag_id, context.get("run_id", ""), wait.producer_task_id)
-            verdict = wait.check(self._storage, states)
+            producer = self.dag_id, context.get("run_id", ""), wait.producer_task_id
+            verdict = wait.check(self._storage, task_states(*producer), partial(task_tries, *producer))
         except RayLLMError as error:
             if error.retryable:
                 raise
@@ -146,7 +147,7 @@ class PartitionCheckpointSensor(KeepsText, BaseSensorOperator):
         output_path = self._connections.take_from(self.output_path)
         if not isinstance(output_path, str) or not optional(output_path):
             raise ConfigError(f"output_path is {self.output_path!r}. Give the output_path of the job.")
-        producer, since = optional(self.producer_task_id), 0.0
+        producer, since, is_ours = optional(self.producer_task_id), 0.0, False
         if producer:
             others = [task_id for task_id in self.dag.task_ids if task_id != self.task_id]
             if producer not in others:
@@ -154,8 +155,10 @@ class PartitionCheckpointSensor(KeepsText, BaseSensorOperator):
                 raise ConfigError(f"producer_task_id is {producer!r}, no other task of this DAG. {hint}")
             run = context["dag_run"]
             since = (run.start_date or run.run_after).timestamp()
+            kind = self.dag.get_task(producer).operator_class
+            is_ours = isinstance(kind, type) and issubclass(kind, JobOperator)
         name = partition_name(optional(self.partition) or "")
-        return PartitionWait(normalize(output_path), name, _share(self.min_share), producer, since)
+        return PartitionWait(normalize(output_path), name, _share(self.min_share), producer, since, is_ours)
 
     @cached_property
     def _connections(self) -> StoreConnections:

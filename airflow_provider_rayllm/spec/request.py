@@ -76,6 +76,8 @@ class JobRequest(StoreSettings):
     """Unix time at which the job stops itself, even if no client is left to stop it."""
     task_run: str | None = None
     """The same for all tries of one task run, which share ``max_gpu_hours`` and ``max_cost``."""
+    job_name: str | None = None
+    """Unique to this submission. The sensor and the report find the record of a task's job by it."""
     fixed_cluster: bool = False
     """The cluster cannot grow, so a job that does not fit fails at once."""
     origin: dict[str, str] = Field(default_factory=dict)

@@ -20,6 +20,7 @@ from airflow_provider_rayllm.status.partitions import (
 )
 from airflow_provider_rayllm.status.runs import Run
 from airflow_provider_rayllm.status.summary import Summary
+from airflow_provider_rayllm.status.task_job import OwnWork
 
 
 class NoOutputError(RayLLMError):
@@ -38,6 +39,16 @@ class Overview:
     """By the name of each failed shard."""
     latest_run: Run | None
     read_at: float
+    own: OwnWork | None = None
+    """Set if all of the above is of one task's partitions and attempts."""
+    other_partitions: int = 0
+    """How many that leaves out."""
+
+    @property
+    def is_a_finished_trial(self) -> bool:
+        stopped = [one for one in self.partitions if one.status == "stopped"]
+        is_done = self.summary.state == "stopped" and self.summary.shards_done == self.summary.shards_total
+        return is_done and all(one.progress.is_a_trial for one in stopped)
 
     @property
     def newest_partition(self) -> PartitionStatus:
@@ -77,22 +88,30 @@ class Overview:
             causes.update(partition.progress.totals.errors)
         return most_frequent(causes)
 
+    @property
+    def error_examples(self) -> dict[str, str]:
+        """By cause, where one is stored."""
+        totals = (one.progress.totals for one in reversed(self.partitions))
+        return {cause: error for one in totals for cause, error in one.examples.items()}
+
     def to_json(self) -> dict[str, Any]:
         summary = self.summary.model_dump(mode="json")
         return {**summary, "failed_shards": self.shard_causes, "partitions": self.metrics}
 
 
-def read_overview(storage: Store, output_path: str) -> Overview:
+def read_overview(storage: Store, output_path: str, own: OwnWork | None = None) -> Overview:
     """The cost grows with the partitions and the failed shards. No marker of a finished shard is read."""
     root = normalize(output_path)
-    partitions = read_all_partitions(storage, root)
+    partitions = stored = read_all_partitions(storage, root)
+    if own and own.partitions is not None:
+        partitions = [one for one in stored if one.name in own.partitions]
     if not partitions:
         raise NoOutputError(root)
     now = time.time()
     with_failures = [one for one in partitions if one.progress.shards_failed]
     found = map_calls(lambda one: read_failures(storage, one), with_failures)
     failures = {name: failure for some in found for name, failure in some.items()}
-    run = _latest_run(storage, root, partitions)
+    run = next(reversed(own.runs), None) if own else _latest_run(storage, root, partitions)
 
     summary = run.summary.model_copy() if run else Summary(output_path=root)
     fill_in_counts(summary, [one.progress for one in partitions], _causes(failures))
@@ -100,7 +119,7 @@ def read_overview(storage: Store, output_path: str) -> Overview:
     summary.output_path, summary.error, summary.error_code = root, whole["error"], whole["error_code"]
     summary.partitions_done = sum(one.status == "complete" for one in partitions)
     summary.state = "running" if any(one.has_a_live_job(now) for one in partitions) else _ENDS[whole["state"]]
-    return Overview(summary, partitions, failures, run, now)
+    return Overview(summary, partitions, failures, run, now, own, len(stored) - len(partitions))
 
 
 _ENDS: dict[str, Literal["succeeded", "failed", "stopped", "incomplete"]] = {

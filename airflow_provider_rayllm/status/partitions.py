@@ -118,14 +118,14 @@ def read_runs(storage: Store, output_path: str, partitions: list[PartitionStatus
     return sorted(runs, key=lambda run: run.started_at)
 
 
-def read_latest_run(storage: Store, folder: str) -> Run | None:
+def read_latest_run(storage: Store, folder: str, job_name: str = "") -> Run | None:
     """Of the attempts that were aimed at this very folder. Their names sort by start time."""
-    paths = _run_paths(storage, normalize(folder))
+    paths = [path for path in _run_paths(storage, normalize(folder)) if path.endswith(f"{job_name}.run")]
     return Run.load(storage, paths[-1]) if paths else None
 
 
 def read_own_runs(storage: Store, folder: str) -> list[Run]:
-    """The attempts that were aimed at this very folder."""
+    """The attempts that were aimed at this very folder, oldest first."""
     runs = map_calls(lambda path: Run.load(storage, path), _run_paths(storage, normalize(folder)))
     return list(filter(None, runs))
 

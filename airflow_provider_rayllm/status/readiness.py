@@ -1,14 +1,23 @@
 """Whether work that depends on a partition may start. Every mode of the sensor decides here."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from airflow_provider_rayllm.io.storage.paths import join
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.metrics import PartitionMetrics, read_metrics
-from airflow_provider_rayllm.status.partitions import read_latest_run
+from airflow_provider_rayllm.status.partitions import read_all_partitions, read_latest_run
+from airflow_provider_rayllm.status.task_job import TaskJob
 
 _ENDED_TASK_STATES = {"success", "failed", "upstream_failed", "skipped", "removed"}
+# In any other, a task's XComs may be those of a try that was cleared.
+STATES_WITH_A_JOB = {"running", "deferred", "up_for_retry", "success", "failed"}
+
+
+class ProducerTry(NamedTuple):
+    state: str | None
+    job: TaskJob | None
 
 
 @dataclass(frozen=True)
@@ -28,20 +37,36 @@ class PartitionWait:
     producer_task_id: str | None = None
     since: float = 0.0
     """The start of the DAG run. What is older was not written by this run's producer."""
+    producer_names_its_job: bool = False
+    """This provider's operators do. Of any other task, only the time tells what it has written."""
 
-    def check(self, storage: Store, producer_states: Collection[str | None] = ()) -> Verdict:
+    def check(
+        self,
+        storage: Store,
+        producer_states: Collection[str | None] = (),
+        read_tries: Callable[[], list[ProducerTry]] = list,
+    ) -> Verdict:
         """Read ``producer_states`` first: only then has a producer that ended written all that it will."""
         has_ended = bool(producer_states) and all(state in _ENDED_TASK_STATES for state in producer_states)
         may_write = self.producer_task_id is not None and not has_ended
-        metrics = read_metrics(storage, self.output_path, self.partition)
-        state, told = metrics["state"], _describe(metrics)
         producer = f"task {self.producer_task_id!r}"
-        has_share = state != "failed" and self.min_share < 1 and metrics["share"] >= self.min_share
+        metrics = read_metrics(storage, self.output_path, self.partition)
 
-        if state == "complete" or has_share:
-            if may_write and not self._is_current(storage, metrics):
-                advice = f"That is older than this run, and {producer} may redo it."
-                return Verdict("wait", f"{told} {advice}", metrics)
+        if (
+            self._suffices(metrics)
+            and self.producer_task_id
+            and {*producer_states} - {"removed"} != {"success"}
+        ):
+            if not self._is_current(storage, metrics, read_tries):
+                told = f"{_describe(metrics)} That is another run's result, and {producer}"
+                if may_write:
+                    return Verdict("wait", f"{told} may redo it.", metrics)
+                ends = ", ".join(sorted(map(str, {*producer_states} - {"success"})))
+                advice = "so it may be stale. Mend that task, then clear both tasks."
+                return Verdict("failed", f"{told} has ended ({ends}) without checking it, {advice}", metrics)
+            metrics = read_metrics(storage, self.output_path, self.partition)  # it may just have been claimed
+        state, told = metrics["state"], _describe(metrics)
+        if self._suffices(metrics):
             return Verdict("ready", told, metrics)
         if state == "failed" and may_write:
             return Verdict("wait", f"{told} Waiting, since {producer} may still try again.", metrics)
@@ -53,12 +78,39 @@ class PartitionWait:
             return Verdict("failed", f"{told} The {producer} has ended. {advice}", metrics)
         return Verdict("wait", told, metrics)
 
-    def _is_current(self, storage: Store, metrics: PartitionMetrics) -> bool:
-        if (metrics["updated_at"] or 0) >= self.since:
+    def _suffices(self, metrics: PartitionMetrics) -> bool:
+        has_share = self.min_share < 1 and metrics["share"] >= self.min_share
+        return metrics["state"] == "complete" or (has_share and metrics["state"] != "failed")
+
+    def _is_current(
+        self, storage: Store, metrics: PartitionMetrics, read_tries: Callable[[], list[ProducerTry]]
+    ) -> bool:
+        """Whether the producer has written the partition, or has planned its work and left it alone."""
+        if self.producer_names_its_job:
+            planned = [_planned_folders(storage, one) for one in read_tries() if one.state != "removed"]
+            if planned and None not in planned:
+                return True
+            folders = {folder for some in planned for folder in some or ()}
+        elif (metrics["updated_at"] or 0) >= self.since:
             return True
-        # A job records its run after it has claimed all that it will redo, and it left this partition alone.
-        run = read_latest_run(storage, self.output_path)
-        return run is not None and run.started_at >= self.since
+        else:
+            run = read_latest_run(storage, self.output_path)
+            names = run.partitions if run and run.started_at >= self.since else None
+            folders = {join(self.output_path, name) for name in names or ()}
+        parts = read_all_partitions(storage, metrics["path"]) if folders else []
+        return bool(parts) and all(one.layout.folder in folders for one in parts)
+
+
+def _planned_folders(storage: Store, this_try: ProducerTry) -> list[str] | None:
+    """``None`` until it has planned. A job records its run once it has claimed all that it will redo."""
+    state, job = this_try
+    if state == "success":
+        return [join(job.output_path, name) for name in job.partitions] if job else []
+    if not (job and job.name and (run := read_latest_run(storage, job.output_path, job.name))):
+        return None
+    if state == "running" and run.summary.state != "running":
+        return None  # a try that has just started still has the XComs of the one before
+    return [join(job.output_path, name) for name in run.partitions or ()]
 
 
 def _describe(metrics: PartitionMetrics) -> str:

@@ -14,6 +14,9 @@ class Run(Document):
     model: str
     gpu_hour_price: float | None = None
     task_run: str | None = None
+    job_name: str | None = None
+    partitions: list[str] | None = None
+    """All that it has planned, those that it left as they were too. Release 7d99990 did not list them."""
     phase: str = ""
     timeline: list[tuple[float, int, int]] = Field(default_factory=list)
     """Seconds since the start, with the rows and the generated tokens of this attempt so far."""

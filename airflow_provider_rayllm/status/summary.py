@@ -106,9 +106,11 @@ class JobStatus(BaseModel):
     """Whether another try could mend the failure."""
     finished_partitions: list[str] = Field(default_factory=list)
     """In the last status only: the complete partitions, as folders below ``output_path``."""
+    unfinished_partitions: list[str] = Field(default_factory=list)
+    """Likewise, the others that the job was to write."""
     is_a_trial: bool = False
-    refused_folder: str | None = None
-    """The partition whose stored answers the job would not replace."""
+    refused_partitions: list[str] = Field(default_factory=list)
+    """Those whose stored answers the job would not replace."""
 
     def to_line(self) -> str:
         return _STATUS_PREFIX + self.model_dump_json()

@@ -9,8 +9,8 @@ from asgiref.sync import sync_to_async
 
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.hooks._connections import StoreConnections
-from airflow_provider_rayllm.hooks._task_states import task_states
-from airflow_provider_rayllm.status.readiness import PartitionWait
+from airflow_provider_rayllm.hooks._task_states import task_states, task_tries
+from airflow_provider_rayllm.status.readiness import PartitionWait, ProducerTry
 from airflow_provider_rayllm.triggers import DataclassTrigger
 
 
@@ -38,12 +38,17 @@ class PartitionTrigger(DataclassTrigger):
     async def _watch(self) -> None:
         wait, storage, last_message = PartitionWait(**self.wait), None, None
         stores = StoreConnections(**{name: getattr(self, name) for name in StoreConnections.model_fields})
+        producer, loop = (self.dag_id, self.run_id, wait.producer_task_id), asyncio.get_running_loop()
+
+        def read_tries() -> list[ProducerTry]:
+            return asyncio.run_coroutine_threadsafe(sync_to_async(task_tries)(*producer), loop).result()
+
         while (seconds_left := self.deadline - time.time()) > 0:
             await asyncio.sleep(min(self.poke_interval, seconds_left))
-            # These two call the triggerer's supervisor, which works only from asgiref's threads.
+            # These, and read_tries, call the triggerer's supervisor, which works only from asgiref's threads.
             storage = storage or await sync_to_async(stores.storage)()
-            states = await sync_to_async(task_states)(self.dag_id, self.run_id, wait.producer_task_id)
-            verdict = await asyncio.to_thread(wait.check, storage, states)
+            states = await sync_to_async(task_states)(*producer)
+            verdict = await asyncio.to_thread(wait.check, storage, states, read_tries)
             if verdict.outcome != "wait":
                 return
             if verdict.message != last_message:

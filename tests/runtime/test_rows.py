@@ -61,7 +61,7 @@ def test_too_many_bad_rows_fail_the_task_for_good_and_a_higher_limit_costs_nothi
     status = job_status(**job.settings())
     assert (status.summary.state, status.retryable) == ("failed", False)
     assert (
-        "2 of 5 rows failed, and max_failed_rows allows 1: 2 x The column 'question' is null"
+        "2 of 5 rows failed, and max_failed_rows allows 1:\n  2 x The column 'question' is null"
         in status.summary.error
     )
     assert not (job.output / "_SUCCESS").exists()

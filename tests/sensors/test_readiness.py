@@ -103,6 +103,9 @@ def test_an_earlier_runs_result_counts_only_once_the_producer_has_passed_it_over
     since = time.time()
     assert outcome(producer=["queued"], since=since) == "wait"
     assert outcome(producer=["success"], since=since) == "ready"
+    assert outcome(producer=["failed"], since=since) == "failed"
+    Attempt(questions, output, partitions=[NEXT_DAY]).record_run()
+    assert outcome(producer=["running"], since=since) == "wait"
 
     Attempt(questions, output).record_run()
 

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from airflow_provider_rayllm.client.cluster.api import JobsApi
+from airflow_provider_rayllm.io.storage.router import Storage
 from tests.support.airflow_services import DagRun, wait_for
 from tests.support.browser import downloaded_text, log_in, open_as
 from tests.support.fake_engine import FakeModel
@@ -104,11 +105,18 @@ def test_a_user_who_may_read_only_some_dags_gets_their_reports_and_starts_nothin
     expect(page.locator("form [role=alert]")).to_contain_text("You may not run the DAG rayllm_retry")
 
 
-def test_the_form_for_an_output_on_s3_has_its_connection(airflow, backfill, page):
+def test_the_form_for_an_output_on_s3_has_its_connection_and_no_other_runs_day(
+    airflow, backfill, page, tmp_path
+):
+    other = Attempt(write_questions(tmp_path, ["day=9"], 1), backfill.output, Storage(backfill.bucket.access))
+    other.give_up("day=9", "failed", "It is another run's.")
     wait_for(lambda: airflow.api("GET", "/dags/rayllm_retry"), "the retry DAG")
     open_as(page, airflow, "admin", f"{backfill.report_url}&view=retry")
     expect(page.locator("[name=output_path]")).to_have_value(backfill.output)
     expect(page.locator("[name=aws_conn_id]")).to_have_value("sensed_s3")
+    expect(page.locator("[name=shards]")).to_have_value("day=1\nday=2")
+    page.get_by_role("link", name="Report").click()
+    expect(page.locator("#partitions .name")).to_have_text(["day=1", "day=2"])
 
 
 def test_a_token_that_the_browser_keeps_outside_its_cookies_serves_too(airflow, backfill, page):
@@ -172,3 +180,17 @@ def test_the_open_page_and_the_last_sensor_learn_that_the_job_was_stopped(
     sensor = backfill.run.task("deferred", 1)
     sensor.wait_for_state("failed")
     assert wait_for(sensor.xcom, "the metrics of the failed sensor")["state"] == "stopped"
+
+
+def test_a_later_run_with_a_wrong_path_lets_no_old_day_through_and_offers_no_form(
+    airflow, backfill, page, tmp_path
+):
+    run = airflow.trigger("sensed_backfill", model="any", input=tmp_path / "typo", output=backfill.output)
+
+    run.task("poke").wait_for_state("failed")
+
+    assert "without checking it" in run.task("poke").log()
+    open_as(page, airflow, "admin", run.task("answer").links()["Report"])
+    expect(page.locator("#lead .cause")).to_contain_text("typo")
+    expect(page.locator("#lead .action")).to_contain_text("Mend what the error names")
+    expect(page.locator("#open-form, #partitions")).to_have_count(0)

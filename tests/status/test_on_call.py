@@ -3,15 +3,17 @@
 import csv
 import json
 import re
+import runpy
 
 import pytest
 from playwright.sync_api import expect
 
 from airflow_provider_rayllm.remedies import REMEDIES
-from tests.support.airflow_services import connection_to
+from tests.support.airflow_services import REPOSITORY, connection_to
 from tests.support.browser import downloaded_text, log_in, open_as
 from tests.support.fake_engine import FakeModel
 from tests.support.jobs import questions, read_output, write_jsonl
+from tests.support.task_tries import run_try
 from tests.support.tls import tls_proxy, write_certificate
 
 pytestmark = pytest.mark.slow
@@ -93,3 +95,51 @@ def test_a_newcomer_repairs_a_backfill_and_pays_only_for_the_mended_rows(
     assert run.task("each_day.publish", 0).xcom() == DAY
     assert [row["id"] for row in read_output(replies) if row["reply"]] == list(range(6))
     assert len(model.answered()) == 6
+
+
+@pytest.mark.extended
+def test_changed_days_are_published_only_after_their_repair_whatever_other_runs_do(airflow, page, tmp_path):
+    model, tickets, replies = FakeModel(tmp_path / "model"), tmp_path / "tickets", tmp_path / "replies"
+    question = runpy.run_path(str(REPOSITORY / "dags" / "support_tickets.py"))["QUESTION"]
+    days, bad_rows = [DAY, "dt=2026-12-02"], [{"id": number, "question": None} for number in (8, 9)]
+
+    def daily(day, rows):
+        write_jsonl(tickets / day / "a.jsonl", rows)
+        paths = {"input_path": str(tickets / day), "output_path": str(replies / day)}
+        run_try({"model": model.path, **paths, **question}, "daily")
+
+    for day in days:
+        daily(day, questions(2))
+        (tickets / day / "a.jsonl").unlink()
+        write_jsonl(tickets / day / "b.jsonl", questions(3, first=20) + bad_rows)
+    run = airflow.trigger("rayllm_backfill", model=model.path, tickets=tickets, replies=replies)
+    for index in (0, 1):
+        run.task("each_day.publish", index).wait_for_state("upstream_failed")
+    assert "without checking it" in run.task("each_day.wait", 0).log()
+    daily("dt=2026-12-08", questions(7))
+    daily("dt=2026-12-09", questions(1) + bad_rows)
+
+    open_as(page, airflow, "admin", run.task("answer").links()["Report"])
+    expect(page.locator("h1")).to_have_text("failed An input file is gone")
+    expect(page.locator("#partitions .name")).to_have_text(days)
+    page.get_by_role("link", name="Open the retry form").click()
+    expect(page.locator("[name=shards]")).to_have_value("\n".join(days))
+    page.get_by_text("Other settings").click()
+    page.locator("[name=max_failed_rows]").fill("1.0")
+    page.locator("[name=ray_conn_id]").fill("ray")
+    page.get_by_role("button", name="Start the retry").click()
+    expect(page.locator("h1")).to_have_text("succeeded 10 rows done, 4 with an error")
+
+    page.get_by_role("link", name="Back to the task that failed").click()
+    expect(page.locator("h1")).to_contain_text("its output has been repaired since")
+    airflow.api("PATCH", "/dags/rayllm_backfill", json={"is_paused": True})
+    try:
+        page.get_by_role("button", name="Run the task again").click()
+        expect(page.locator("h1")).to_contain_text("its DAG is paused")
+        page.get_by_role("button", name="Unpause the DAG").click()
+        expect(page.locator("h1")).to_have_text("succeeded 10 rows done, 4 with an error")
+    finally:
+        airflow.api("PATCH", "/dags/rayllm_backfill", json={"is_paused": False})
+    run.wait_for_success()
+    assert [run.task("each_day.publish", index).xcom() for index in (0, 1)] == days
+    assert run.task("each_day.wait", 0).xcom()["rows_done"] == 5

@@ -13,8 +13,8 @@ from airflow_provider_rayllm.status.report.live import LivePage, TaskTry
 from airflow_provider_rayllm.status.report.page import render_notice, render_report
 from airflow_provider_rayllm.status.runs import Run
 from airflow_provider_rayllm.status.summary import Summary
-from tests.support.jobs import job_status
 from tests.support.outputs import Attempt, write_questions
+from tests.support.task_tries import run_try
 
 MARKUP = '"></p><script>document.title="ran"</script><img src="x">{{ 7 * 7 }}'
 
@@ -243,8 +243,8 @@ def test_a_tasks_page_leads_with_this_try_and_never_with_an_older_run(
 def test_a_task_that_failed_before_anything_was_written_shows_its_error():
     live = LivePage("answer", this_try=TaskTry("failed", error=f"There is no input at {MARKUP}."))
     page = render_notice("Nothing is written", "", live)
-    assert (
-        section(page, "lead") == f"failed The task failed There is no input at {MARKUP}. Run the task again"
+    assert section(page, "lead").startswith(
+        f"failed The task failed There is no input at {MARKUP}. What to do"
     )
 
 
@@ -254,12 +254,8 @@ def test_the_retry_for_changed_input_is_kept_to_the_partition_that_was_refused(j
     job.succeed()
     (job.input / "dt=2/a.jsonl").unlink()
     job.write(3, "dt=2/b.jsonl", first=2)
-    status = job_status(**job.settings())
-    failure = status.summary.model_dump(include={"error", "error_code"})
-    this_try = TaskTry("failed", **failure, refused_folder=status.refused_folder, **LATER)
-    live = LivePage("answer", this_try=this_try)
     assert f"rayllm retry {job.output} --overwrite --shard dt=2 " in section(
-        page_of(job.output, live=live), "lead"
+        page_of(job.output, live=run_try(job.settings())), "lead"
     )
 
 

@@ -161,3 +161,22 @@ def test_a_form_that_is_filled_in_as_advised_gives_a_retry_that_the_job_takes(ex
     retry = dashboard.job.request["retry"]
     assert RetrySpec.parse(retry).overrides.keys() == advised.keys()
     assert retry_job(**retry).state == "succeeded"
+
+
+@pytest.mark.usefixtures("ray_connection")
+@pytest.mark.parametrize(("typed", "state"), [("1.0", "succeeded"), ("1", "failed"), (2, "succeeded")])
+def test_the_form_tells_a_share_of_all_rows_from_one_row(example_dags, dashboard, job, typed, state):
+    job.write([{"question": None}, {"question": None}, {"question": "fine"}])
+    job.fail()
+    dag = example_dags["rayllm_retry"]
+    typed = copy.copy(dag.params.get_param("max_failed_rows")).resolve(typed)
+    form = {
+        **dag.params.dump(),
+        "max_failed_rows": typed,
+        "output_path": str(job.output),
+        "ray_conn_id": "ray",
+    }
+
+    TaskRun(copy.copy(dag.get_task("retry")), params=form).finish()
+
+    assert retry_job(**dashboard.job.request["retry"]).state == state

@@ -100,6 +100,7 @@ class Attempt:
             model=self.spec.model,
             gpu_hour_price=gpu_hour_price,
             timeline=list(timeline),
+            partitions=list(self._work),
             phase=phase,
         )
         self.storage.write(

@@ -57,7 +57,8 @@ def _lines(overview: Overview, advice: Advice) -> Iterator[str]:
     yield from _partition_table(overview)
     if causes := overview.row_causes:
         yield from ("", "Rows with an error:")
-        yield from (f"  {count:>7,}  {cause}" for cause, count in causes.items())
+        examples = overview.error_examples
+        yield from (f"  {count:>7,}  {examples.get(cause, cause)}" for cause, count in causes.items())
     if overview.failures:
         yield from ("", "Failed shards:")
         yield from (f"  {name}: {cause}" for name, cause in overview.shard_causes.items())
@@ -71,7 +72,7 @@ def _partition_table(overview: Overview) -> Iterator[str]:
 
     rows = [["PARTITION", "STATE", "ROWS", "ERRORS", "SHARDS", ""]]
     for one in overview.metrics:
-        note = clipped(one["error"] or "", 300)
+        note = clipped((one["error"] or "").partition(":\n")[0], 300)  # without its list, which follows
         if one["state"] == "silent":
             note = f"no sign of its job for {duration(overview.read_at - (one['updated_at'] or 0))}"
         elif one["shards_failed"]:

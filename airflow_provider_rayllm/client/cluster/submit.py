@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -109,10 +110,12 @@ def _find_or_submit(
         metadata = {
             "rayllm_task": owner.task,
             "rayllm_attempt": owner.attempt,
+            "rayllm_job": uuid.uuid4().hex[:16],
             "rayllm_output": request.output_path,
             "rayllm_deadline": str(request.deadline or ""),
         }
-        runtime_env = upload_job(api, request, submission.secrets)
+        named = request.model_copy(update={"job_name": metadata["rayllm_job"]})
+        runtime_env = upload_job(api, named, submission.secrets)
         entrypoint = f"exec {shlex.quote(python_of(api, runtime_env))} -m {_DRIVER}"
         if api.submit(submission_id, entrypoint, runtime_env, metadata):
             log(f"Submitted Ray job {submission_id}.")

@@ -40,12 +40,7 @@ def advise(storage: Store, overview: Overview) -> Advice:
     headline = _headline(overview, state, states["failed"], has_too_many)
     if states["silent"] and state != "silent":
         headline += f"; the job of {counted(states['silent'], 'partition')} has gone silent"
-    trials = [one for one in overview.partitions if one.progress.is_a_trial and one.status == "stopped"]
-    if (
-        len(trials) == states["stopped"]
-        and state == "stopped"
-        and summary.shards_done == summary.shards_total
-    ):
+    if overview.is_a_finished_trial:
         action = "Run the job without limit and sample. It keeps these answers."
         return Advice(state, f"A trial of {counted(summary.rows_total, 'row')} is done", action=action)
     if not (summary.shards_failed or states["failed"] or states["stopped"] or states["silent"]):
@@ -67,18 +62,25 @@ def advise(storage: Store, overview: Overview) -> Advice:
     return Advice(state, headline, cause, action, retry_for(remedy, overview), remedy.settings, code)
 
 
-def retry_for(remedy: Remedy, overview: Overview, refused_folder: str | None = None) -> dict[str, Any] | None:
-    """``overwrite`` drops the answers to files that are gone, so it is kept to the partitions concerned."""
-    if not (remedy.retry and remedy.retry.get("overwrite")) or len(overview.partitions) == 1:
+def retry_for(remedy: Remedy, overview: Overview) -> dict[str, Any] | None:
+    """``overwrite`` drops the answers to files that are gone, so it is kept to the partitions concerned.
+
+    So is a task's retry. With none concerned, it would succeed and leave the task's own work undone.
+    """
+    overwrites = bool(remedy.retry and remedy.retry.get("overwrite"))
+    if remedy.retry is None or not (overview.own or (overwrites and len(overview.partitions) > 1)):
         return remedy.retry
     idle = [one for one in overview.partitions if not one.has_a_live_job(overview.read_at)]
     concerned = (
-        [one for one in idle if one.layout.folder == refused_folder]
+        [one for one in idle if overview.own and one.name in overview.own.refused]
         or [one for one in idle if one.status != "complete"]
-        or [one for one in idle if one.progress.totals.failed]
+        or [one for one in idle if one.progress.totals.failed and remedy.retry.get("retry_failed_rows")]
     )
+    if not concerned:
+        return None
     names = [one.name for one in concerned]
-    return {**remedy.retry, "shards": names if all(names) else []}
+    has_to_name_them = all(names) and (overwrites or overview.other_partitions)
+    return {**remedy.retry, "shards": names} if has_to_name_them else remedy.retry
 
 
 def command_for(storage: Store, overview: Overview, retry: dict[str, Any], s3_endpoint: str | None) -> str:

@@ -1,8 +1,9 @@
 """Numbers and times as people read them."""
 
+import math
 from datetime import UTC, datetime
 
-__all__ = ["clipped", "counted", "duration", "moment", "number", "percent", "short_number"]
+__all__ = ["clipped", "cost", "counted", "duration", "moment", "number", "percent", "short_number"]
 
 
 def number(value: float) -> str:
@@ -16,6 +17,11 @@ def short_number(value: float) -> str:
         if value >= size:
             return f"{value / size:.1f}{letter}"
     return number(value)
+
+
+def cost(value: float) -> str:
+    """A trial's is a fraction of a cent."""
+    return f"{value:,.2f}" if value >= 0.1 else f"{value:.{1 - math.floor(math.log10(value))}f}"
 
 
 def counted(count: int, noun: str) -> str:

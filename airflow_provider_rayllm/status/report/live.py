@@ -3,15 +3,22 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.remedies import advice_line, remedy_for
-from airflow_provider_rayllm.status.overview import Overview
+from airflow_provider_rayllm.status.overview import Overview, read_overview
 from airflow_provider_rayllm.status.report.advice import Advice, retry_for
+from airflow_provider_rayllm.status.task_job import TaskJob, read_own_work
 
 _FAILED = ("failed", "up_for_retry")
 _NO_CAUSE = (
     "The task left no cause. It was marked failed, or its process was ended, or Airflow could not start it "
     "or render its templates. Its log says which."
 )
+_MEND_IT = (
+    "Mend what the error names, in the task's settings, its connections or its input. Then run the task "
+    "again. It pays for no saved answer twice."
+)
+_UNPAUSE = "Unpause the DAG. That also lets its other runs start, those that are due by its schedule too."
 
 
 @dataclass(frozen=True)
@@ -22,11 +29,16 @@ class TaskTry:
     ended_at: float = 0
     error: str | None = None
     error_code: str | None = None
-    refused_folder: str | None = None
+    dag_is_paused: bool = False
+    dag_run_is_queued: bool = False
 
     @property
     def has_failed(self) -> bool:
         return self.state in _FAILED
+
+    @property
+    def waits_for_unpausing(self) -> bool:
+        return self.dag_is_paused and self.state in (None, "scheduled", "up_for_retry")
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,13 @@ class LivePage:
     """The report of the task that this one is a retry for."""
     for_the_script: dict[str, Any] = field(default_factory=dict)
     """What the page needs to call Airflow's API, with the visitor's own rights."""
+    task_run: str | None = None
+    job: TaskJob | None = None
+
+    def read_overview(self, storage: Store, output_path: str) -> Overview:
+        """Of this task's own partitions and attempts."""
+        own = read_own_work(storage, output_path, self.task_run, self.job) if self.task_run else None
+        return read_overview(storage, output_path, own)
 
     @property
     def refresh_seconds(self) -> int:
@@ -52,7 +71,11 @@ def lead_with(task: TaskTry, overview: Overview | None = None, output: Advice | 
     written_at = overview.newest_partition.updated_at if overview else 0
     own = output if written_at >= task.started_at else None
     if task.state == "success":
-        return output if output and output.state == "succeeded" else Advice("succeeded", "The task succeeded")
+        if output and output.state == "succeeded":
+            return output
+        if output and overview and overview.is_a_finished_trial:
+            return replace(output, state="succeeded")
+        return Advice("succeeded", "The task succeeded")
     if task.state in ("running", "deferred"):
         if own and own.state in ("running", "silent"):
             return own
@@ -60,21 +83,42 @@ def lead_with(task: TaskTry, overview: Overview | None = None, output: Advice | 
     if task.state in ("upstream_failed", "skipped", "removed"):
         return Advice("stopped", f"The task did not run: its state is {task.state.replace('_', ' ')}")
     if not task.has_failed:
-        return Advice("waiting", f"The task is {(task.state or 'not scheduled yet').replace('_', ' ')}")
+        return _why_it_waits(task)
 
     code = own.error_code if own and not task.error else task.error_code
     cause = (task.error or (own and own.cause) or _NO_CAUSE).removesuffix(advice_line(code)).rstrip()
-    lead = Advice("failed", "The task failed", cause)
+    lead = Advice("failed", "The task failed", cause, _MEND_IT if task.error else None)
     if remedy := remedy_for(code):
-        retry = retry_for(remedy, overview, task.refused_folder) if overview else None
+        retry = retry_for(remedy, overview) if overview else None
         lead = Advice("failed", remedy.title, cause, remedy.advice, retry, remedy.settings)
+    if task.waits_for_unpausing:
+        headline = f"{lead.headline}, and Airflow will not try again while the DAG is paused"
+        return replace(lead, headline=headline, action=_UNPAUSE, retry=None)
     if task.state == "up_for_retry":
         return replace(lead, headline=f"{lead.headline}, and Airflow will try again", retry=None)
-    if output and written_at > task.ended_at and (lead.retry is not None or not task.error):
+    a_retry_mends_it = not task.error or (remedy and remedy.retry is not None)
+    if overview and output and a_retry_mends_it and _was_taken_up_since(task, overview):
         if output.state == "succeeded":
-            action = "Run the task again. It finds its work done, turns green, and lets later tasks start."
+            action = "Run the task again. It does whatever is left, and then lets later tasks start."
             return Advice("failed", "The task failed, and its output has been repaired since", cause, action)
         if output.state == "running":
             action = "Wait for that job to end, then run the task again."
             return Advice("failed", "The task failed, and a job is writing to its output now", cause, action)
     return lead
+
+
+def _why_it_waits(task: TaskTry) -> Advice:
+    if task.waits_for_unpausing:
+        return Advice("stopped", "The task cannot start, since its DAG is paused", action=_UNPAUSE)
+    if task.state is None and task.dag_run_is_queued:
+        action = "If that lasts, let another run of the DAG end: it allows only `max_active_runs` at once."
+        return Advice("waiting", "The task's DAG run is queued", action=action)
+    return Advice("waiting", f"The task is {(task.state or 'not scheduled yet').replace('_', ' ')}")
+
+
+def _was_taken_up_since(task: TaskTry, overview: Overview) -> bool:
+    """A try that claimed nothing has left old results in place, which look as complete as repaired ones."""
+    rewritten = {one.name for one in overview.partitions if one.updated_at > task.ended_at}
+    if (own := overview.own) and not own.has_planned:
+        return bool(own.refused) and own.refused <= rewritten
+    return bool(rewritten)

@@ -25,6 +25,7 @@ from airflow_provider_rayllm.status.report.files import load_plan
 from airflow_provider_rayllm.status.report.grid import read_grid
 from airflow_provider_rayllm.status.report.live import LivePage, lead_with
 from airflow_provider_rayllm.status.report.samples import read_error_examples, read_samples
+from airflow_provider_rayllm.status.summary import Projection
 
 _FAILED_ROWS_SHOWN, _FILES_SEARCHED, _FAILED_ROWS_IN_A_FILE = 25, 256, 10_000
 
@@ -37,8 +38,8 @@ def render_report(
     gpu_hour_price: float | None = None,
     live: LivePage | None = None,
 ) -> str:
-    overview = read_overview(storage, output_path)
-    runs = read_runs(storage, output_path, overview.partitions)
+    overview = live.read_overview(storage, output_path) if live else read_overview(storage, output_path)
+    runs = overview.own.runs if overview.own else read_runs(storage, output_path, overview.partitions)
     plan = load_plan(storage, overview.newest_partition)
     prices = [gpu_hour_price or run.gpu_hour_price for run in runs]
     fallback_price = next(filter(None, reversed(prices)), None)
@@ -66,13 +67,14 @@ def render_report(
         grid=read_grid(storage, overview),
         shard_causes=overview.shards_by_cause,
         row_causes=overview.row_causes,
-        error_examples=read_error_examples(storage, overview),
+        error_examples=overview.error_examples | read_error_examples(storage, overview),
         samples=read_samples(storage, overview),
         runs=runs,
         chart=overview.latest_run and throughput_chart(overview.latest_run),
         gpu_hours=sum(gpu_hours),
         idle_gpu_hours=sum(run.summary.idle_gpu_seconds for run in runs) / 3600,
         cost=cost,
+        projection=_projection(overview, gpu_hour_price),
     )
 
 
@@ -84,12 +86,26 @@ def render_notice(title: str, text: str, live: LivePage, *, login_url: str | Non
 
 def render_retry_form(storage: Store, output_path: str, live: LivePage, fields: dict[str, Any]) -> str:
     """The page's script draws the retry DAG's own parameters, and fills in ``fields`` and the advice's."""
-    overview = read_overview(storage, output_path)
+    overview = live.read_overview(storage, output_path)
     lead = advice = advise(storage, overview)
     if live.this_try and live.this_try.has_failed:
         lead = lead_with(live.this_try, overview, advice)
-    values = {"output_path": overview.summary.output_path, **(lead.retry or {}), **fields}
+        if lead.retry is None:
+            text = "A retry only repeats the job that is stored with the output, which would not help here."
+            return _render("notice.html", title="No retry", text=text, live=live, lead=lead, login_url=None)
+    own = {"shards": [one.name for one in overview.partitions]} if overview.other_partitions else {}
+    values = {"output_path": overview.summary.output_path, **own, **(lead.retry or {}), **fields}
     return _render("retry.html", live=live, lead=lead, values=values)
+
+
+def _projection(overview: Overview, gpu_hour_price: float | None) -> Projection | None:
+    """Only while the output is still that trial's."""
+    found = overview.summary.projection
+    if not (found and any(one.progress.is_a_trial for one in overview.partitions)):
+        return None
+    if gpu_hour_price and found.gpu_hours:
+        return found.model_copy(update={"cost": found.gpu_hours * gpu_hour_price})
+    return found
 
 
 def _download_in_the_page(storage: Store, overview: Overview) -> str:

@@ -59,7 +59,7 @@ async function download(link) {
 }
 
 document.addEventListener("click", (event) => {
-  const action = { copy, clear: runTheTaskAgain, ...(isInAirflow && { download }) }[event.target.id];
+  const action = { copy, clear: runTheTaskAgain, unpause, ...(isInAirflow && { download }) }[event.target.id];
   if (!action) return;
   event.preventDefault();
   act(event.target, () => action(event.target));

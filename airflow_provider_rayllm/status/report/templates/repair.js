@@ -32,6 +32,11 @@ async function runTheTaskAgain() {
   location.reload();
 }
 
+async function unpause() {
+  await callAirflow("PATCH", ["dags", airflow().task.dag_id], { is_paused: false });
+  location.reload();
+}
+
 // A parameter's input, and the function that reads its value back.
 function inputFor(name, schema, value) {
   const type = [schema.type].flat().find((one) => one !== "null");
