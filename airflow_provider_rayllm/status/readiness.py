@@ -48,15 +48,12 @@ class PartitionWait:
     ) -> Verdict:
         """Read ``producer_states`` first: only then has a producer that ended written all that it will."""
         has_ended = bool(producer_states) and all(state in _ENDED_TASK_STATES for state in producer_states)
+        has_succeeded = {*producer_states} - {"removed"} == {"success"}
         may_write = self.producer_task_id is not None and not has_ended
         producer = f"task {self.producer_task_id!r}"
         metrics = read_metrics(storage, self.output_path, self.partition)
 
-        if (
-            self._suffices(metrics)
-            and self.producer_task_id
-            and {*producer_states} - {"removed"} != {"success"}
-        ):
+        if self._suffices(metrics) and self.producer_task_id and not has_succeeded:
             if not self._is_current(storage, metrics, read_tries):
                 told = f"{_describe(metrics)} That is another run's result, and {producer}"
                 if may_write:

@@ -26,7 +26,7 @@ class TaskJob(BaseModel, defer_build=True):
 @dataclass(frozen=True)
 class OwnWork:
     partitions: frozenset[str] | None
-    """``None`` if the record of the attempt does not list them."""
+    """``None`` for all, where nothing tells which."""
     runs: list[Run]
     """Of all the task's tries, oldest first."""
     has_planned: bool

@@ -80,6 +80,14 @@ def test_a_task_that_succeeded_keeps_its_own_figures_when_a_later_one_fails(job)
 
 
 @pytest.mark.usefixtures("days")
+def test_a_task_that_found_its_work_done_shows_its_days_and_nobody_elses_speed(job):
+    live = run_try(job.settings(partitions=["dt=1"]))
+    page = page_of(job.output, live=live)
+    assert (section(page, "lead"), section(page, "time")) == ("succeeded 2 rows done", None)
+    assert lead_of(job, replace(live, job=None)) == "succeeded 4 rows done"
+
+
+@pytest.mark.usefixtures("days")
 def test_one_retry_takes_all_changed_days_and_no_other_runs_failed_day(job):
     replace_the_files(job)
     daily(job, "dt=3", BAD_ROWS)

@@ -59,6 +59,8 @@ class LivePage:
     def read_overview(self, storage: Store, output_path: str) -> Overview:
         """Of this task's own partitions and attempts."""
         own = read_own_work(storage, output_path, self.task_run, self.job) if self.task_run else None
+        if own and not own.partitions and self.this_try and self.this_try.state == "success":
+            own = replace(own, partitions=None)  # it did not say which, and no error is there to show instead
         return read_overview(storage, output_path, own)
 
     @property
