@@ -35,13 +35,11 @@ FORM = {
     "retry_failed_rows": Param(False, type="boolean", description="Try the rows that have an error again."),
     "max_failed_rows": Param(
         None,
-        type=[
-            "null",
-            "string",
-            "number",
-        ],  # forms send it as text, since a browser writes the number 1.0 as 1
+        # Forms send it as text, since a browser writes the number 1.0 as 1.
+        type=["null", "string", "number"],
         description="Publish a partition with up to this many failed rows: a count such as 10, or a share "
         "such as 0.05. 1 allows one row, and 1.0 allows all.",
+        examples=["10", "0.05", "1.0"],  # without them, Airflow's own dialog would read the text as JSON
         pattern=r"^(\d+|0?\.\d+|1\.0+)$",
         minimum=0,
     ),

@@ -111,7 +111,7 @@ def lead_with(task: TaskTry, overview: Overview | None = None, output: Advice | 
 
 def _why_it_waits(task: TaskTry) -> Advice:
     if task.waits_for_unpausing:
-        return Advice("stopped", "The task cannot start, since its DAG is paused", action=_UNPAUSE)
+        return Advice("paused", "The task cannot start, since its DAG is paused", action=_UNPAUSE)
     if task.state is None and task.dag_run_is_queued:
         action = "If that lasts, let another run of the DAG end: it allows only `max_active_runs` at once."
         return Advice("waiting", "The task's DAG run is queued", action=action)

@@ -52,6 +52,7 @@ function inputFor(name, schema, value) {
   }[type] ?? [String, String];
   const kind = read === Number ? { type: "number", step: type === "integer" ? 1 : "any", min: schema.minimum ?? "" } : {};
   const input = element(type === "array" ? "textarea" : "input", { name, ...kind, value: value == null ? "" : show(value) });
+  if (type === "array") input.rows = Math.min(Math.max(value?.length ?? 0, 2), 12);
   return [input, () => (input.value.trim() ? read(input.value.trim()) : null)];
 }
 
