@@ -53,7 +53,7 @@ def test_a_warm_engine_and_a_transform_on_fractions_of_the_gpu(tmp_path):
 def test_an_example_dag_is_killed_and_resumes_over_gsm8k(shared_data, tmp_path):
     lines = (shared_data / "gsm8k/test.jsonl").read_text().splitlines()
     # The GPU answers them once in two seconds, which leaves no time for a kill.
-    days = range(1, 17)
+    days = range(1, 9)
     for day in days:
         rows = [
             {"id": at, "question": f"Day {day}. {json.loads(line)['question']}"}

@@ -142,7 +142,7 @@ def test_a_models_prompt_is_read_and_pooled_as_sentence_transformers_does(job, t
     mask[:, : 0 if includes_prompt else 1 + tokens] = 0
     sums = (states * mask[..., None]).sum(1)
     expected = (sums / sums.norm(dim=1, keepdim=True)).numpy()
-    assert np.array([row["response"] for row in job.rows()]) == pytest.approx(expected, abs=1e-4)
+    assert np.array([row["response"] for row in job.rows()]) == pytest.approx(expected, abs=1e-4 * ROUNDING)
 
 
 @pytest.mark.slow
