@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from airflow_provider_rayllm.runtime.transform.inferencer import VLLMBatchInferencer
     from airflow_provider_rayllm.spec.checkpoint import CheckpointConfig
+    from airflow_provider_rayllm.spec.checks import AccuracyCheck, DriftCheck, ShareCheck
     from airflow_provider_rayllm.spec.engine import LoRAConfig, vLLMEngineConfig
     from airflow_provider_rayllm.spec.placement import PlacementGroupConfig
     from airflow_provider_rayllm.spec.prompts import (
@@ -25,14 +26,17 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AccuracyCheck",
     "ChatConfig",
     "CheckpointConfig",
+    "DriftCheck",
     "LLMConfig",
     "LoRAConfig",
     "MultimodalConfig",
     "PlacementGroupConfig",
     "RawPromptConfig",
     "SamplingParams",
+    "ShareCheck",
     "SharedPrefixConfig",
     "VLLMBatchInferencer",
     "vLLMConfig",
@@ -41,14 +45,17 @@ __all__ = [
 
 # Airflow imports this module for every DAG file that it parses, so names load on first use.
 _MODULE_OF = {
+    "AccuracyCheck": "spec.checks",
     "ChatConfig": "spec.prompts",
     "CheckpointConfig": "spec.checkpoint",
+    "DriftCheck": "spec.checks",
     "LLM": "tasks.row_function.llm",
     "LoRAConfig": "spec.engine",
     "MultimodalConfig": "spec.prompts",
     "PlacementGroupConfig": "spec.placement",
     "RawPromptConfig": "spec.prompts",
     "SamplingParams": "spec.sampling",
+    "ShareCheck": "spec.checks",
     "SharedPrefixConfig": "spec.prompts",
     "VLLMBatchInferencer": "runtime.transform.inferencer",
     "vLLMEngineConfig": "spec.engine",

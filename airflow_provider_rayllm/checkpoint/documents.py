@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from airflow_provider_rayllm.checkpoint.envelope import Document
+from airflow_provider_rayllm.checkpoint.envelope import GATED_FORMAT, Document, seal
 from airflow_provider_rayllm.checkpoint.layout import STAGED
+from airflow_provider_rayllm.checkpoint.review import Review
 
 _MAX_CAUSES = 12
 _EXAMPLE_CHARACTERS = 400
@@ -116,7 +117,7 @@ class State(Document):
 
     epoch: int
     attempt: str
-    status: Literal["running", "complete", "failed", "stopped"]
+    status: Literal["running", "complete", "failed", "stopped", "held"]
     plan: str
     fingerprint: str
     progress: Progress
@@ -130,6 +131,17 @@ class State(Document):
     """The name of those files' plan, while they are untouched."""
     interrupted: bool = False
     """Some attempt never said that it had ended, so it could still wake up and write."""
+    is_gated: bool = False
+    """New files are staged until checks or an approval let them through, whether they replace any or not."""
+    review: Review | None = None
+    """Of the plan's files, once all of them are there."""
+    earlier_review: Review | None = None
+    """Until then, the last one, whose reasons still count if the files turn out the same."""
+
+    def sealed(self) -> bytes:
+        if self.is_gated and self.status != "complete":
+            return seal(self.model_dump_json().encode(), GATED_FORMAT)
+        return super().sealed()
 
 
 class Success(Document):

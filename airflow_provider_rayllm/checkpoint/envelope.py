@@ -10,10 +10,13 @@ from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.storage.store import Store
 
 FORMAT_VERSION = 1
+GATED_FORMAT = 2
+"""Of a state whose files are held back. Release 7d99990 would pay for them again, and publish them."""
 
 
-def seal(body: bytes) -> bytes:
-    header = {"rayllm_format": FORMAT_VERSION, "sha256": _checksum(FORMAT_VERSION, body)}
+def seal(body: bytes, version: int | None = None) -> bytes:
+    version = version or FORMAT_VERSION
+    header = {"rayllm_format": version, "sha256": _checksum(version, body)}
     return json.dumps(header).encode() + b"\n" + body
 
 
@@ -27,9 +30,9 @@ def unseal(data: bytes, path: str) -> bytes | None:
             return None
     except (ValueError, KeyError, TypeError):
         return None
-    if version > FORMAT_VERSION:
+    if version > (newest := max(FORMAT_VERSION, GATED_FORMAT)):
         raise ConfigError(
-            f"{path} has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}. "
+            f"{path} has checkpoint format {version}, and this release reads up to {newest}. "
             "Upgrade airflow-provider-rayllm.",
             code="newer_format",
         )

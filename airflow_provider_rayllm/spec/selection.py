@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, PositiveInt, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveInt, field_validator
 from pydantic_core import to_jsonable_python
 
 from airflow_provider_rayllm.spec.base import Settings, Steers
@@ -10,10 +10,38 @@ from airflow_provider_rayllm.spec.base import Settings, Steers
 Condition = tuple[str, Literal["=", "==", "!=", "<", "<=", ">", ">=", "in", "not in"], JsonValue]
 
 
+def _accept_one_list(conditions: Any) -> Any:
+    conditions = to_jsonable_python(conditions)  # dates and sets travel as JSON
+    match conditions:
+        case [[str(), *_], *_]:
+            return [conditions]
+        case [str(), *_]:
+            raise ValueError('expected a list of conditions, such as [("lang", "=", "en")]')
+    return conditions
+
+
+def _check_the_values(groups: list[list[Condition]]) -> list[list[Condition]]:
+    for column, operator, value in (condition for group in groups for condition in group):
+        if operator.endswith("in") != isinstance(value, list) or value is None:
+            wanted = "a list" if operator.endswith("in") else "one value, and not None"
+            raise ValueError(f"{column} {operator} takes {wanted}")
+        if isinstance(value, list):
+            value.sort(key=repr)  # a set has another order in each process
+    return groups
+
+
+Conditions = Annotated[
+    list[Annotated[list[Condition], Field(min_length=1)]],
+    BeforeValidator(_accept_one_list),
+    AfterValidator(_check_the_values),
+]
+"""A row must meet all conditions of one of the groups."""
+
+
 class Selection(Settings):
     """None of these changes an answer, so answers outlive them. A plan compares them apart from the rest."""
 
-    filters: Steers[list[Annotated[list[Condition], Field(min_length=1)]] | None] = None
+    filters: Steers[Conditions | None] = None
     """Conditions such as ``[("lang", "=", "en")]`` that a row must all meet, or a list of such lists of which
     it must meet one. A change needs ``overwrite``, and reuses the answers."""
     keep_columns: Steers[list[str] | None] = None
@@ -25,25 +53,8 @@ class Selection(Settings):
 
     @field_validator("filters", mode="before")
     @classmethod
-    def _accept_one_list(cls, filters: Any) -> Any:
-        filters = to_jsonable_python(filters)  # dates and sets travel as JSON
-        match filters:
-            case [[str(), *_], *_]:
-                return [filters]
-            case [str(), *_]:
-                raise ValueError('expected a list of conditions, such as [("lang", "=", "en")]')
+    def _take_none_for_empty(cls, filters: Any) -> Any:
         return filters or None
-
-    @field_validator("filters")
-    @classmethod
-    def _check_the_values(cls, filters: list[list[Condition]] | None) -> Any:
-        for column, operator, value in (condition for group in filters or () for condition in group):
-            if operator.endswith("in") != isinstance(value, list) or value is None:
-                wanted = "a list" if operator.endswith("in") else "one value, and not None"
-                raise ValueError(f"{column} {operator} takes {wanted}")
-            if isinstance(value, list):
-                value.sort(key=repr)  # a set has another order in each process
-        return filters
 
     @property
     def selection(self) -> dict[str, Any]:

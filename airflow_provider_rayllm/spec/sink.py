@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from airflow_provider_rayllm.spec.base import Answers, Paths, PathText, Steers
 from airflow_provider_rayllm.spec.checkpoint import CheckpointSettings
+from airflow_provider_rayllm.spec.checks import Checks
 from airflow_provider_rayllm.spec.tables import OutputTable
 
 
@@ -26,6 +27,10 @@ class SinkSettings(CheckpointSettings):
     max_failed_rows: Steers[int | float | None] = None
     """How many error rows a partition may have and still succeed: a count, or a share such as 0.05. By
     default 1%, rounded up, but never all of its rows."""
+    checks: Steers[Checks] = Field(default_factory=list)
+    """What each partition must pass before it is published. See docs/safe-changes.md#check."""
+    publish: Steers[bool] = True
+    """``False`` holds each partition back until someone publishes it. See docs/safe-changes.md#publish."""
     max_shard_retries: Steers[int] = Field(2, ge=0)
     """How often a shard is tried again when the store refuses to read or publish it."""
 

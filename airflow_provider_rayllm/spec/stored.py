@@ -28,6 +28,8 @@ class StoredJob(BaseModel, extra="allow"):
     keep_replaced_days: float = 7
     max_failed_rows: int | float | None
     checkpoint_config: _Checkpoints
+    checks: list[dict[str, Any]] = []
+    publish: bool = True
 
     @model_validator(mode="after")
     def _forget_secrets(self) -> Self:
@@ -36,6 +38,11 @@ class StoredJob(BaseModel, extra="allow"):
             if part and isinstance(catalog := part.get("catalog"), dict):
                 part["catalog"] = {name: one for name, one in catalog.items() if may_be_stored(name, one)}
         return self
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether a partition's files wait, out of sight, for checks or for an approval."""
+        return bool(self.checks) or not self.publish
 
     @property
     def selection(self) -> Selection:

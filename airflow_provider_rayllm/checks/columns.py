@@ -1,0 +1,105 @@
+"""The output's columns and fields that checks name, and their cells in any output format."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from airflow_provider_rayllm.checkpoint.files import PartitionFiles
+from airflow_provider_rayllm.checkpoint.plan import decode_schema
+from airflow_provider_rayllm.errors import ConfigError, did_you_mean
+from airflow_provider_rayllm.io.columns import find_column
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.io.storage.values import is_text
+
+
+class Column:
+    """One value for each row."""
+
+    def __init__(self, files: PartitionFiles, name: str | None) -> None:
+        """By default, the answer."""
+        plan, schema = files.plan, files.schema
+        self.name = name = name or plan.spec.output_column
+        first, *fields = [name] if find_column(name, schema.names) else name.split(".")
+        if (top := find_column(first, schema.names)) is None:
+            if find_column(first, plan.input_columns):
+                way = "Write Parquet" if plan.spec.output_format == "openai" else "Add it to keep_columns"
+                raise ConfigError(f"Checks read the output, which leaves out the column {first!r}. {way}.")
+            raise ConfigError(f"It has no column {first!r}. {did_you_mean(first, schema.names)}")
+        kind = schema.field(top).type
+        for field in fields:
+            if field not in (names := _fields_of(kind)):
+                raise ConfigError(f"{name} has no field {field!r}. {did_you_mean(field, names)}")
+            kind = kind.field(field).type
+        if types.is_nested(kind):
+            way = f"a field, such as {name}.{_fields_of(kind)[0]}" if _fields_of(kind) else "another column"
+            raise ConfigError(f"{name} holds several values in each row, and a check takes one. Name {way}.")
+        self.path, self.type = (top, *fields), _plain(kind)
+        answers = decode_schema(plan.answer_schema)
+        errors = (one for one in answers.names if one.endswith("_error") and top in answers.names)
+        own = [one for one in errors if one != top and f"{top}_".startswith(one.removesuffix("error"))]
+        self.error = max(own, key=len, default=None)
+        """The column with the errors of the answer that this is a part of."""
+        probabilities = f"{top}_probabilities"
+        self.labels = _fields_of(answers.field(probabilities).type) if probabilities in answers.names else []
+        """All that it can hold, if it is the answer of ``classify``."""
+
+    @property
+    def is_a_number(self) -> bool:
+        return bool(types.is_integer(self.type) or types.is_floating(self.type))
+
+    def cells(self, batch: pa.Table) -> pa.Array:
+        """NaN is null, as it is in JSON."""
+        cells = batch[self.path[0]].combine_chunks()
+        for field in self.path[1:]:
+            cells = pc.struct_field(cells, [field])
+        if types.is_decimal(cells.type):  # the direct cast is not always the nearest float
+            cells = cells.cast(pa.string())
+        if self.is_a_number or self.type == pa.string():
+            cells = cells.cast(self.type)
+        return pc.if_else(pc.is_nan(cells), None, cells) if types.is_floating(self.type) else cells
+
+    def is_good(self, batch: pa.Table) -> pa.Array:
+        """For each row, whether its answer has no error."""
+        return batch[self.error].combine_chunks().is_null() if self.error else pa.repeat(True, len(batch))
+
+
+def _fields_of(kind: pa.DataType) -> list[str]:
+    return [field.name for field in kind] if types.is_struct(kind) else []
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    if types.is_dictionary(kind):
+        return _plain(kind.value_type)
+    if is_text(kind) or types.is_null(kind):
+        return pa.string()
+    return pa.float64() if types.is_decimal(kind) else kind
+
+
+def read(storage: Store, files: PartitionFiles, columns: Iterable[Column]) -> Iterator[tuple[int, pa.Table]]:
+    """Each shard's number, and its rows with only what ``columns`` take."""
+    plan, is_json = files.plan, files.plan.sink.extension == ".jsonl"
+    paths = [path for one in columns for path in (one.path, (one.error,)) if path[0]]
+    wanted = _narrowed(pa.struct(files.schema), paths, is_json)
+    in_the_path = {field.name for field in wanted} - set(files.stored_schema.names)
+    stored = [field for field in wanted if field.name not in in_the_path]
+    if plan.spec.output_format == "openai" or not stored:  # that format is read by its answer's name
+        answer = decode_schema(plan.answer_schema).field(0)
+        stored = [answer, *(field for field in stored if field.name != answer.name)]
+    for number in sorted(files.done):
+        batch = plan.sink.answers(files.read(storage, number), pa.schema(stored))
+        for key in in_the_path:
+            value = pa.scalar(plan.partition_values[key], pa.string())
+            batch = batch.append_column(key, pa.repeat(value, len(batch)))
+        yield number, batch
+
+
+def _narrowed(kind: pa.DataType, paths: Sequence[Sequence[str | None]], is_json: bool) -> pa.DataType:
+    if not types.is_struct(kind):
+        is_native = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+        return pa.string() if types.is_decimal(kind) or (is_json and not is_native) else _plain(kind)
+    below = {field.name: [path[1:] for path in paths if path[0] == field.name] for field in kind}
+    return pa.struct(
+        [(one.name, _narrowed(one.type, below[one.name], is_json)) for one in kind if below[one.name]]
+    )
