@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 ErrorCode = Literal[
     "too_many_failed_rows",
     "answers_cut_off",
+    "check_failed",
     "kept_answers_at_risk",
     "input_changed",
     "input_missing",
@@ -79,6 +80,13 @@ class StaleOutputError(ConfigError):
 
 class StorageError(RayLLMError):
     """A disk or a bucket refused a call."""
+
+
+class CheckFailedError(RayLLMError):
+    """The answers are stored, so another try would measure the same."""
+
+    retryable = False
+    code = "check_failed"
 
 
 class RowError(RayLLMError):

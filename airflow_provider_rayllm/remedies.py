@@ -36,6 +36,12 @@ REMEDIES = {
         "`max_tokens` to 1024 in the task and run it again.",
         retry={"max_tokens": 4096},
     ),
+    "check_failed": Remedy(
+        "A check failed",
+        "If the answers are wrong, the task's owner mends the prompt or the input. If the check is wrong, "
+        "change it and run the task again, which loads no model. To publish all the same, run "
+        "`rayllm publish OUTPUT --reason TEXT`, and clear the task.",
+    ),
     "kept_answers_at_risk": Remedy(
         "Kept answers would be lost",
         "Undo the change that the error lists and run it again, or give the task another `output_path`.",

@@ -124,7 +124,9 @@ def docstrings(kind: type[Settings]) -> dict[str, str]:
 def classes_below(kind: type[Settings], names: list[str]) -> Iterator[tuple[type[Settings], Effect]]:
     """Each with the effect of the field that holds it, which counts where its own fields declare none."""
     for name in names:
-        for member in members(kind.model_fields[name].annotation):
+        found = members(kind.model_fields[name].annotation)
+        found += [item for one in found if get_origin(one) is list for item in members(get_args(one)[0])]
+        for member in found:
             if is_nested(member):
                 yield member, kind.declared_effect(name) or Effect.CHANGES_ANSWERS
                 yield from classes_below(member, list(member.model_fields))

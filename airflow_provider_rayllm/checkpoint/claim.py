@@ -29,6 +29,7 @@ from airflow_provider_rayllm.checkpoint.replacement import (
     delete_stale_files,
     replace_files,
 )
+from airflow_provider_rayllm.checkpoint.review import Review
 from airflow_provider_rayllm.errors import Cause
 from airflow_provider_rayllm.io.storage.local import TEMPORARY_PREFIX
 from airflow_provider_rayllm.io.storage.paths import join, name_of
@@ -45,6 +46,9 @@ class Claim:
         self.plan, self.store, self.layout = plan, AnswerStore(storage, found.layout, plan), found.layout
         self.fence = Fence(storage, found.layout, uuid.uuid4().hex)
         self._storage, self._found, self._lock = storage, found, threading.Lock()
+        # A run that drops its checks stages too, so that it leaves the published files as they are.
+        self.is_gated = plan.spec.is_gated or bool(found.plan and found.plan.spec.is_gated)
+        self.earlier_review = found.state.review or found.state.earlier_review if found.state else None
         self._state = State(
             epoch=1,
             attempt=self.fence.attempt,
@@ -52,7 +56,10 @@ class Claim:
             plan=self.fence.attempt,
             fingerprint=plan.fingerprint,
             progress=plan.progress_at_the_start(),
+            is_gated=self.is_gated,
+            earlier_review=self.earlier_review if self.is_gated else None,
             stale_files=replaces
+            or self.is_gated
             or (found.has_parts and not (found.state and found.plan and found.plan.rows)),
         )
 
@@ -68,6 +75,7 @@ class Claim:
         """Give a complete partition this plan, which has the same shards. It keeps ``_SUCCESS`` meanwhile."""
         assert self._found.state
         self._state.stale_files = False
+        self._state.review, self._state.earlier_review = self._found.state.review, None
         self._storage.write(self.layout.plan(self.fence.attempt), self.plan.sealed())
         self._swap_in_the_state()
         self._storage.delete(self.layout.plan(self._found.state.plan))
@@ -79,6 +87,13 @@ class Claim:
         was_free = self._swap_in_the_state() == ABSENT
         # Nobody publishes without a claim, so a folder that was empty and never claimed is empty still.
         return Inventory() if was_free and self._found.is_untouched else self._prepare()
+
+    def take_to_publish(self, review: Review) -> None:
+        """The claim itself holds the review and its reasons, so that they outlive a kill."""
+        assert self._found.state
+        self._state.progress = self._found.state.progress
+        self._state.review, self._state.earlier_review = review, None
+        self.take()
 
     def _swap_in_the_state(self) -> str:
         """The version that it replaced."""
@@ -125,8 +140,9 @@ class Claim:
     def _prepare(self) -> Inventory:
         """Leave replaced files as they are, with their ``_SUCCESS``, unless none is worth keeping."""
         inventory = take_inventory(self._storage, self.layout, self.plan)
-        stages = self._state.stale_files and self._has_files_to_keep(inventory)
-        if inventory.damaged or not stages:
+        stages = self.is_gated or (self._state.stale_files and self._has_files_to_keep(inventory))
+        staged_markers = (self.layout.marker(shard.number, is_staged=True) for shard in inventory.damaged)
+        if not stages or any(path not in inventory.marker_files for path in staged_markers):
             self._withdraw_success()
         for shard in inventory.damaged:
             log.warning("%s is missing or damaged, and is redone.", self._describe(shard))
@@ -198,6 +214,10 @@ class Claim:
         )
         if not self.is_staging:
             self._withdraw_success()
+
+    def hold(self, progress: Progress) -> None:
+        """The files stay staged, until someone publishes them."""
+        self.update(status="held", progress=progress)
 
     def complete(self, progress: Progress, keep_chunks: bool) -> None:
         self.swap_in_staged_files()

@@ -24,7 +24,9 @@ def replace_files(fence: Fence, plan: Plan, heartbeat: Callable[[], None]) -> di
     if any(shard.number not in inventory.done for _, shard in plan.shards()):
         fence.check()
         raise lost
-    fence.delete([storage.stat(layout.success)])
+    staged = [shard for _, shard in plan.shards() if inventory.done[shard.number].is_staged]
+    if staged or inventory.stale_parts:  # neither, if only a check has changed
+        fence.delete([storage.stat(layout.success)])
     delete_stale_files(fence, inventory)  # first, so that a reader never gets old and new answers mixed
 
     def copy(shard: Shard) -> Marker:
@@ -35,7 +37,6 @@ def replace_files(fence: Fence, plan: Plan, heartbeat: Callable[[], None]) -> di
             raise lost
         return put(fence, shard, plan.part_name(shard), data, marker, may_stage=False)
 
-    staged = [shard for _, shard in plan.shards() if inventory.done[shard.number].is_staged]
     for batch in in_batches(staged, lambda shard: inventory.done[shard.number].size, _BYTES_AT_ONCE):
         with _BATCHES_AT_ONCE:
             inventory.done |= zip((shard.number for shard in batch), map_calls(copy, batch), strict=True)

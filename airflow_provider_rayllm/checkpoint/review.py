@@ -1,10 +1,13 @@
 """What the checks found in a partition's files, and who published those. It is a part of the state."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
+from airflow_provider_rayllm.checkpoint.layout import shard_name
+from airflow_provider_rayllm.errors import CheckFailedError
 
 
 class ShownRow(BaseModel):
@@ -13,6 +16,10 @@ class ShownRow(BaseModel):
     """In the shard's output file, from 0."""
     cells: dict[str, str | None]
     """What was asked, and what the check looked at, each cut short."""
+
+    def described(self) -> str:
+        cells = ", ".join(f"{name}={cell!r}" for name, cell in self.cells.items())
+        return f"{shard_name('', self.shard)}, row {self.row + 1}: {cells}"
 
 
 class Grown(BaseModel, ser_json_inf_nan="strings"):
@@ -92,3 +99,27 @@ class Review(BaseModel):
     def id(self) -> str:
         """Of what an approval is given to: the files, and the checks that they fail."""
         return digest(self.files, [one.name for one in self.results if one.is_an_error])[:12]
+
+
+def refusal_of(review: Review, where: str) -> CheckFailedError | None:
+    """The findings come first, since a long error is cut short."""
+    if not (misses := [one for one in review.results if one.blocks]):
+        return None
+    lines = [one.described(where) for one in misses]
+    lines.append("The answers are kept, and what was published before stays as it is.")
+    for miss in (one for one in misses if one.examples):
+        lines += [f"Some rows that fail {miss.name!r}:", *(f"  {row.described()}" for row in miss.examples)]
+    return CheckFailedError("\n".join(lines))
+
+
+def worst_results(reviews: Mapping[str, Review]) -> list[tuple[str, CheckResult]]:
+    """Each check's result in the partition where it did worst, with that partition's name."""
+    by_check: dict[str, list[tuple[str, CheckResult]]] = {}
+    for name, review in reviews.items():
+        for result in review.results:
+            by_check.setdefault(result.name, []).append((name, result))
+    order = {False: 0, True: 1, None: 2}
+    return [
+        min(found, key=lambda pair: (not pair[1].blocks, order[pair[1].passed], pair[1].margin))
+        for found in by_check.values()
+    ]

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_MOST_VALUES, _BINS = 4096, 10
-_LONGEST_KEPT, _LONGEST_LABEL = 500, 60
+_MOST_VALUES, _BINS = 2048, 10
+_LONGEST_KEPT, _LONGEST_LABEL = 200, 60
 
 
 @dataclass
@@ -42,6 +42,12 @@ class Distribution:
         self._coarsen(max(self.dropped_bits, other.dropped_bits))
         self._add_numbers(other.numbers_without(self.dropped_bits))
 
+    def remove(self, part: "Distribution") -> None:
+        """One that was merged in."""
+        self.rows, self.nulls = self.rows - part.rows, self.nulls - part.nulls
+        self.labels -= part.labels
+        self.numbers -= part.numbers_without(self.dropped_bits)
+
     def _add_labels(self, counts: Counter[str]) -> None:
         self.labels.update({label: count for label, count in counts.items() if len(label) <= _LONGEST_KEPT})
         if len(self.labels) > _MOST_VALUES:
@@ -69,7 +75,7 @@ class Distribution:
 
     def shares_of_labels(self) -> dict[Hashable, float]:
         """``None`` stands for null, and ``...`` for the rare ones."""
-        counts = {**self.labels, None: self.nulls, ...: self.rows - self.nulls - self.labels.total()}
+        counts = {**self.labels, None: self.nulls, ...: max(self.rows - self.nulls - self.labels.total(), 0)}
         return {label: count / self.rows for label, count in counts.items()}
 
 

@@ -10,6 +10,8 @@ from airflow.sdk import Asset, AssetAlias
 
 from airflow_provider_rayllm.io.storage.paths import is_remote, join, split_bucket
 
+METRICS_IN_EVENTS = {"rows_total", "rows_generated", "rows_failed", "rows_truncated"}
+
 
 def emit_partition_events(
     context: Context, output_path: str, partitions: Sequence[str], metrics: Mapping[str, Any]

@@ -1,5 +1,7 @@
 """A job's figures, for Airflow's StatsD or OpenTelemetry metrics."""
 
+import re
+
 from airflow.providers.common.compat.sdk import Stats
 
 from airflow_provider_rayllm.status.summary import Summary
@@ -21,3 +23,9 @@ def emit_totals(summary: Summary, dag_id: str, task_id: str) -> None:
     tags = {"dag_id": dag_id, "task_id": task_id}
     Stats.incr("rayllm.rows_generated", summary.rows_generated, tags=tags)
     Stats.incr("rayllm.gpu_seconds", round(summary.gpu_seconds), tags=tags)
+    for check in summary.checks:
+        name = re.sub(r"[^\w-]", "_", check.name, flags=re.ASCII)  # Airflow drops a metric with other signs
+        for kind, value in (("check_value", check.value), ("check_passed", check.passed)):
+            if value is not None:
+                Stats.gauge(f"rayllm.{kind}.{dag_id}.{task_id}.{name}", float(value))
+                Stats.gauge(f"rayllm.{kind}", float(value), tags=tags | {"check": name})

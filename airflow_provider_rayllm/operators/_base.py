@@ -25,7 +25,7 @@ from airflow_provider_rayllm.client.cluster.run import run_job
 from airflow_provider_rayllm.client.cluster.submit import Owner, Submission, submit_or_attach
 from airflow_provider_rayllm.client.cluster.watch import JobWatch
 from airflow_provider_rayllm.errors import RayLLMError, describe, did_you_mean
-from airflow_provider_rayllm.hooks._assets import emit_partition_events
+from airflow_provider_rayllm.hooks._assets import METRICS_IN_EVENTS, emit_partition_events
 from airflow_provider_rayllm.hooks._connections import Connections, StoreConnections
 from airflow_provider_rayllm.hooks._metrics import emit_progress, emit_totals
 from airflow_provider_rayllm.hooks.ray_job import cluster_of
@@ -49,7 +49,8 @@ from airflow_provider_rayllm.triggers.job import RayJobTrigger
 # The trigger ends the task at the deadline. Airflow does so this much later, if no triggerer is running.
 _DEFERRAL_GRACE_SECONDS = 120
 _EMBEDDED_POLL_SECONDS = 1.0
-_METRICS_IN_ASSET_EVENTS = {"rows_total", "rows_generated", "rows_failed", "rows_truncated"}
+REVIEW_IDS_XCOM_KEY = "rayllm_review_ids"
+"""`JobStatus.review_ids`, by which a later task publishes nothing but what this one has left."""
 
 
 class JobOperator(KeepsText, BaseOperator):
@@ -193,12 +194,10 @@ class JobOperator(KeepsText, BaseOperator):
         summary = status.summary
         self._report(context, status)
         if summary.state == "succeeded":
-            if status.is_a_trial and not status.finished_partitions:
+            if (status.is_a_trial or status.review) and not status.finished_partitions:
                 self.outlets = []  # Airflow gives an event to each asset that a succeeded task still names
-            metrics = summary.model_dump(include=_METRICS_IN_ASSET_EVENTS)
+            metrics = summary.model_dump(include=METRICS_IN_EVENTS)
             emit_partition_events(context, summary.output_path, status.finished_partitions, metrics)
-            if self.do_xcom_push and not self.multiple_outputs:  # task.output["output_path"] reads this key
-                context["ti"].xcom_push(key="output_path", value=summary.output_path)
             return summary.model_dump(mode="json")
         error = f"{summary.error}\nThe report has more: {report_url(context['ti'])}"
         if not status.retryable:
@@ -211,9 +210,16 @@ class JobOperator(KeepsText, BaseOperator):
         if status.summary.rows_total:
             self._log_line(describe_progress(status))
         emit_totals(status.summary, self.dag_id, self.task_id)
+        if status.review:
+            context["ti"].xcom_push(key="review", value=status.review)
+            context["ti"].xcom_push(key=REVIEW_IDS_XCOM_KEY, value=status.review_ids)
+        is_a_success = status.summary.state == "succeeded"
+        # task.output["output_path"] reads this key. A task that publishes past a failed check needs it too.
+        if self.do_xcom_push and (not self.multiple_outputs if is_a_success else status.review):
+            context["ti"].xcom_push(key="output_path", value=status.summary.output_path)
         if status.summary.error:
             announce_error(context["ti"], status.summary.error, status.summary.error_code)
-        if status.summary.state != "succeeded" and self.do_xcom_push:  # a task that raises returns nothing
+        if not is_a_success and self.do_xcom_push:  # a task that raises returns nothing
             context["ti"].xcom_push(key=XCOM_RETURN_KEY, value=status.summary.model_dump(mode="json"))
 
     @contextmanager

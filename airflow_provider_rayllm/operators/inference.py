@@ -83,6 +83,8 @@ class VLLMBatchInferenceOperator(JobOperator):
         "max_gpu_hours",
         "max_cost",
         "max_failed_rows",
+        "checks",
+        "publish",
         "num_workers",
         "gpus_per_worker",
         "accelerator_type",
@@ -152,6 +154,8 @@ class VLLMBatchInferenceOperator(JobOperator):
             settings[name] = _AFTER_RENDERING.get(name, without_empty_values)(structured(settings[name]))
         for name in settings.keys() & _WITH_PATHS:
             settings[name] = connections.take_from(settings[name])
+        if isinstance(settings["checks"], list | tuple):
+            settings["checks"] = [_with_a_plain_baseline(check, connections) for check in settings["checks"]]
         if settings["partitions"] == {}:
             settings["partitions"] = None
         if connections.endpoint_conn_id:
@@ -159,6 +163,11 @@ class VLLMBatchInferenceOperator(JobOperator):
         spec = JobSpec.parse(settings)
         check_prompt(spec)  # refuses here what the cluster would refuse
         return spec, connections
+
+
+def _with_a_plain_baseline(check: Any, connections: Connections) -> Any:
+    is_of_drift = isinstance(check, dict) and check.get("type") == "drift" and "against" in check
+    return check | {"against": connections.take_from(check["against"])} if is_of_drift else check
 
 
 def _with_address(endpoint: Any, conn_id: str) -> Any:

@@ -10,12 +10,15 @@ from functools import partial
 import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore
+from airflow_provider_rayllm.checkpoint.files import PartitionFiles
+from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, encode_schema
 from airflow_provider_rayllm.checkpoint.table.commits import TableCommits
 from airflow_provider_rayllm.io.sources.contract import InputPartition, source_at
 from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.baselines import BaselineReader
 from airflow_provider_rayllm.planner.decide import Decision, decide, refuse_outdated_files
 from airflow_provider_rayllm.planner.deletions import (
     announce_deletions,
@@ -25,6 +28,7 @@ from airflow_provider_rayllm.planner.deletions import (
 from airflow_provider_rayllm.planner.earlier_outputs import Output, earlier_outputs
 from airflow_provider_rayllm.planner.file_shard import shards_of
 from airflow_provider_rayllm.planner.fingerprint import settings_to_store
+from airflow_provider_rayllm.planner.labels import require_labels
 from airflow_provider_rayllm.planner.missing_input import moved_partitions, settle_missing_files
 from airflow_provider_rayllm.planner.overlaps import refuse_repartitioned_input
 from airflow_provider_rayllm.planner.preflight import check_columns, may_be_without_a_header
@@ -58,6 +62,7 @@ class Planner:
         self._stored = retry.stored if retry else job.stored()
         self._listed_inputs = {normalize(path): path for path in job.source.input_paths}
         self._follows_the_input = retry is None or retry.follows_the_input
+        self._baselines = retry.baselines if retry else BaselineReader(storage)
         self._looked_up: str | None = None
         if self._follows_the_input:  # otherwise the input may be gone
             source = source_at(storage, job.source.input_paths, job.source.input_options)
@@ -152,6 +157,7 @@ class Planner:
             is_unchanged
             and (complete := already_complete(self._storage, name, found, self._job.sink.max_failed_rows))
             and not (self._retry and any(map(self._retry.has_rows_to_redo, complete.done.values())))
+            and self._is_reviewed(found.layout, complete)
             and (table is None or table.holds(found.layout, complete.plan, complete.done))
         ):
             return complete
@@ -161,7 +167,22 @@ class Planner:
             refuse_outdated_files(self._job, found.plan, found.layout.folder)
             plan = found.plan.model_copy(update={"spec": self._stored})
         only = self._retry.only if self._retry and is_unchanged else None
-        return NextPlan(name, found, plan, decision.replaces, only)
+        if is_unchanged and found.plan:
+            plan.accepted_failures = found.plan.accepted_failures
+        baselines = self._baselines.read_for(PartitionFiles(found.layout, plan, {}))
+        return NextPlan(name, found, plan, decision.replaces, only, baselines=baselines)
+
+    def _is_reviewed(self, layout: Layout, complete: PartitionWork) -> bool:
+        """Whether its stored verdict is on these checks, these files and these baselines."""
+        before, now, review = complete.plan.spec, self._stored, complete.review
+        if (before.checks, before.publish) != (now.checks, now.publish):
+            return False
+        if not now.is_gated:
+            return True
+        files = PartitionFiles(layout, complete.plan, complete.done)
+        if review is None or review.files != files.mark:
+            return False
+        return bool(self._retry) or review.baselines == self._baselines.mark_for(files)
 
     def _plan_of(self, decision: Decision, common_schema: pa.Schema) -> Plan:
         step, stored, partition = self._job.step, decision.found.plan, decision.partition
@@ -209,6 +230,7 @@ class Planner:
         storage, job = self._storage, self._job
         if job.source.leaves_out_rows:
             select_rows(storage, job, plans, sum(one.rows_kept for one in decisions))
+        require_labels(storage, job, [PartitionFiles(one.layout, plan, {}) for one, plan in plans])
         for one, plan in plans:
             one.retire_names(plan)
             protect_files_without_a_plan(storage, job, one, plan)

@@ -16,6 +16,7 @@ from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, al
 from airflow_provider_rayllm.checkpoint.table.commits import TableCommits
 from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.baselines import BaselineReader
 from airflow_provider_rayllm.planner.inputs import require_unchanged
 from airflow_provider_rayllm.planner.shard_keys import pass_on_keys
 from airflow_provider_rayllm.planner.work import NextPlan, PartitionWork
@@ -36,6 +37,7 @@ class Retry:
     follows_the_input: bool
     refuse_other_answers: Callable[[], None]
     open_table: Callable[[Store, OutputTable], TableCommits]
+    baselines: BaselineReader
 
     def has_rows_to_redo(self, marker: Marker) -> bool:
         spec, totals = self.spec, marker.totals

@@ -24,6 +24,7 @@ from airflow_provider_rayllm.errors import (
 from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartition
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.baselines import BaselineReader
 from airflow_provider_rayllm.planner.inputs import find_input
 from airflow_provider_rayllm.planner.model import ResolvedModel
 from airflow_provider_rayllm.planner.planner import Draft, Planner
@@ -84,6 +85,7 @@ def plan_retry(
             follows_the_input=now is not None,
             refuse_other_answers=lambda: once(plan.fingerprint, check),
             open_table=lambda _, table: once(table.model_dump_json(), partial(TableCommits, storage, table)),
+            baselines=once("baselines", partial(BaselineReader, storage)),
         )
         planner = Planner(
             storage, _aimed_at(one, job), Wanted(plan.settings, plan.adapters), plan.origin, argument

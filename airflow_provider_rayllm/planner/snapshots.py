@@ -99,10 +99,12 @@ def _pinned(
 
 
 def _was_cut_short(partition: PartitionStatus, plan: Plan) -> bool:
-    """A finished trial was not, nor a run with too many failed rows, which are mended in the table."""
+    """A finished trial was not, nor a held result, nor a run with too many failed rows to publish."""
     progress = partition.progress
     if partition.status == "running" or progress.shards_done < progress.shards_total:
         return True
+    if partition.review and partition.state and partition.state.stale_files:
+        return False
     allowed = allowed_failures(plan.spec.max_failed_rows, plan.rows)
     return not progress.is_a_trial and progress.totals.failed <= allowed
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore
-from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.layout import STAGED, Layout
 from airflow_provider_rayllm.checkpoint.output_state import (
     OutputState,
     published_plan,
@@ -54,4 +54,8 @@ def _has_answers(storage: Store, found: OutputState) -> bool:
         return found.has_parts or bool(found.fingerprint and storage.list_tree(found.layout.chunks(None)))
     if found.plan.empty_part and found.claims_to_be_complete:
         return False
-    return found.has_parts or bool(AnswerStore(storage, found.layout, found.plan).chunks.paths())
+    return bool(
+        found.has_parts
+        or AnswerStore(storage, found.layout, found.plan).chunks.paths()
+        or storage.list_folder(join(found.layout.folder, STAGED.rstrip("/"))).files
+    )

@@ -13,10 +13,12 @@ from airflow_provider_rayllm.checkpoint.documents import Failure, Marker, Totals
 from airflow_provider_rayllm.checkpoint.fence import TRIES, CompletedMeanwhileError, SupersededError
 from airflow_provider_rayllm.checkpoint.output_state import Inventory, OutputState, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, allowed_failures
+from airflow_provider_rayllm.checkpoint.review import Review
 from airflow_provider_rayllm.errors import Cause, ErrorCode, RayLLMError, StorageError
 from airflow_provider_rayllm.io.storage.proof import prove_conditional_writes
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.baselines import Baselines
 
 
 @dataclass
@@ -34,6 +36,8 @@ class PartitionWork:
     """As in `Failure`."""
     reused: int = 0
     """How many of the saved rows this attempt has carried over from other shards or outputs."""
+    baselines: Baselines = field(default_factory=Baselines)
+    review: Review | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class NextPlan:
     reused: int = 0
     stays_complete: PartitionWork | None = None
     """Set if the plan has the same shards as that of the complete partition."""
+    baselines: Baselines = field(default_factory=Baselines)
 
 
 def already_complete(
@@ -63,7 +68,7 @@ def already_complete(
         return None
     if failed > max(allowed_failures(max_failed_rows, found.plan.rows), found.plan.accepted_failures):
         return None
-    return PartitionWork(name, found.plan, done)
+    return PartitionWork(name, found.plan, done, review=found.state.review if found.state else None)
 
 
 def claim_all(storage: Store, draft: Callable[[], list[NextPlan | PartitionWork]]) -> list[PartitionWork]:
@@ -135,7 +140,9 @@ def _claim(storage: Store, draft: NextPlan) -> PartitionWork:
 
 def _work_under(claim: Claim, draft: NextPlan, inventory: Inventory) -> PartitionWork:
     plan, only = draft.plan, draft.only
-    work = PartitionWork(draft.name, plan, inventory.done, claim, reused=draft.reused)
+    work = PartitionWork(
+        draft.name, plan, inventory.done, claim, reused=draft.reused, baselines=draft.baselines
+    )
     may_have_chunks = draft.reused or not draft.found.is_untouched or plan.spec.checkpoint_config.path
     with_chunks = set(map(key_of, claim.store.chunks.paths() if may_have_chunks else []))
     forgiven = []

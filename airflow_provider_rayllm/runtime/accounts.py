@@ -10,6 +10,7 @@ from typing import Literal
 from airflow_provider_rayllm.checkpoint.answers import count_cut_off_unasked
 from airflow_provider_rayllm.checkpoint.documents import Marker, Progress, Totals
 from airflow_provider_rayllm.checkpoint.fence import SupersededError
+from airflow_provider_rayllm.checkpoint.files import PartitionFiles
 from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.checkpoint.plan import allowed_failures
 from airflow_provider_rayllm.errors import Cause, RayLLMError
@@ -83,8 +84,10 @@ class PartitionAccount:
         self.pending: dict[int, ShardAccount] = {}
         self.running: set[int] = set()
         self.lost_a_worker = False
+        self.unpublished: PartitionFiles | None = None
+        """Its files, if a check or ``publish=False`` holds them back."""
         self.error: RayLLMError | None = None
-        self.ended: Literal["complete", "tried", "failed", "stopped", "superseded"] | None = None
+        self.ended: Literal["complete", "tried", "held", "failed", "stopped", "superseded"] | None = None
         if work.claim is None:
             self.ended = "complete"
             return
@@ -124,7 +127,8 @@ class PartitionAccount:
             cause = causes[0][0] if causes else Cause("")
             text = f"{unfinished} of {self.shards} shards failed{where}. {cause.text}"
             return RayLLMError(text, code=cause.code or "shards_failed")
-        allowed = allowed_failures(self.work.plan.spec.max_failed_rows, self.rows)
+        plan = self.work.plan
+        allowed = max(allowed_failures(plan.spec.max_failed_rows, self.rows), plan.accepted_failures)
         if self.totals.failed > allowed:
             return TooManyFailedRowsError(
                 f"{self.totals.failed} of {self.rows} rows{where} failed, and max_failed_rows allows "

@@ -12,7 +12,7 @@ from airflow_provider_rayllm.checkpoint.plan import decode_schema
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
 from airflow_provider_rayllm.errors import Cause, RayLLMError, StaleOutputError, code_of, describe
 from airflow_provider_rayllm.io.sources.locations import input_folders
-from airflow_provider_rayllm.io.storage.paths import normalize, relative_to
+from airflow_provider_rayllm.io.storage.paths import join, normalize, relative_to
 from airflow_provider_rayllm.io.storage.proof import prove_conditional_writes
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.planner.inputs import may_hold_messages
@@ -46,7 +46,8 @@ from airflow_provider_rayllm.spec.job import Job, JobSpec
 from airflow_provider_rayllm.spec.pool import Timeouts
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
-from airflow_provider_rayllm.status.partitions import fill_in_counts, read_own_runs
+from airflow_provider_rayllm.status.approval import approval_text
+from airflow_provider_rayllm.status.partitions import fill_in_checks, fill_in_counts, read_own_runs
 from airflow_provider_rayllm.status.runs import Run
 from airflow_provider_rayllm.status.summary import JobStatus, Summary
 from airflow_provider_rayllm.tasks import task_of
@@ -140,10 +141,21 @@ class Attempt:
         status.phase, status.seconds_left = "", None
         status.finished_partitions = [one.work.name for one in self._partitions() if one.ended == "complete"]
         status.unfinished_partitions = sorted({*self._partition_names} - {*status.finished_partitions})
+        if gated := [one for one in self._partitions() if one.work.plan.spec.is_gated]:
+            await self._add_the_review(status, gated)
         if self._record:
             await self._record.store(summary)
         self._emit(status)
         return status
+
+    async def _add_the_review(self, status: JobStatus, gated: list[PartitionAccount]) -> None:
+        reviews = {one.work.name: one.work.review for one in gated if one.work.review}
+        waiting = {one.work.name: one.unpublished for one in gated if one.unpublished}
+        for name in (one.work.name for one in gated):
+            folder = join(status.summary.output_path, name)
+            status.review_ids[folder] = reviews[name].id if name in reviews else ""
+        text = await asyncio.to_thread(approval_text, self._storage, status.summary, reviews, waiting)
+        status.review = self._access.secrets.redact(text)
 
     def _cause_of(self, error: BaseException) -> Cause:
         return Cause(self._access.secrets.redact(describe(error)), code_of(error))
@@ -348,6 +360,8 @@ class Attempt:
         summary.rows_generated = sum(totals.rows - totals.failed - totals.deduplicated for totals in fresh)
         summary.rows_done = min(summary.rows_total, summary.rows_done + self._meter.unsaved_rows)
         summary.partitions_done = sum(partition.ended == "complete" for partition in partitions)
+        summary.partitions_held = sum(partition.unpublished is not None for partition in partitions)
+        fill_in_checks(summary, {partition.work.name: partition.work.review for partition in partitions})
         self._meter.fill_in(summary)
         if self._price or self._token_prices or self._meter.token_cost:
             summary.cost = round(self._meter.token_cost + summary.gpu_seconds / 3600 * (self._price or 0), 9)

@@ -11,11 +11,14 @@ from typing import Literal
 from airflow_provider_rayllm.checkpoint.completion import Completion
 from airflow_provider_rayllm.checkpoint.documents import Marker, Progress
 from airflow_provider_rayllm.checkpoint.fence import SupersededError
+from airflow_provider_rayllm.checkpoint.files import PartitionFiles
+from airflow_provider_rayllm.checkpoint.review import refusal_of
 from airflow_provider_rayllm.errors import Cause, RayLLMError, StorageError
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.planner.file_shard import FileShard, a_few_at_a_time
 from airflow_provider_rayllm.planner.work import PartitionWork
 from airflow_provider_rayllm.runtime.accounts import PartitionAccount, ShardAccount
+from airflow_provider_rayllm.runtime.gate import needs_an_approval, review_files, warn_of_results
 from airflow_provider_rayllm.runtime.scheduler import Scheduler
 from airflow_provider_rayllm.runtime.work import RowsMissingError
 from airflow_provider_rayllm.waiting import wait_at_most
@@ -46,6 +49,9 @@ class PartitionTracker:
         self._refreshing, self._finishing = (ThreadPoolExecutor(_CALLS_AT_ONCE) for _ in range(2))
         for shard in self.pending_shards():
             scheduler.add(shard)
+        for work in partitions:
+            if work.review:  # it is complete
+                warn_of_results(work.review, work.name or "the output")
 
     def pending_shards(self) -> list[ShardAccount]:
         return [shard for partition in self.partitions for shard in partition.pending.values()]
@@ -174,14 +180,29 @@ class PartitionTracker:
         partition.work.claim.update(progress=progress)
 
     def _finish(self, partition: PartitionAccount, progress: Progress) -> None:
-        claim = partition.work.claim
+        work, claim = partition.work, partition.work.claim
         assert claim
         self._record_failures(partition)
         error = partition.verdict()
-        if any(one.ended != "complete" for one in self._heirs_of(partition)):
+        good_ends = ("complete",) if claim.plan.spec.publish else ("complete", "held")
+        if any(one.ended not in good_ends for one in self._heirs_of(partition)):
             error = RayLLMError(
                 f"{claim.layout.folder} keeps its rows until their new partition is complete."
             )
+        if not error and claim.plan.spec.is_gated:
+            files, where = (
+                PartitionFiles(claim.layout, claim.plan, work.done),
+                work.name or claim.layout.folder,
+            )
+            work.review = review = review_files(claim, files, work.baselines)
+            claim.update(review=review, earlier_review=None)
+            warn_of_results(review, where)
+            if error := refusal_of(review, where):
+                partition.unpublished = files
+            elif needs_an_approval(claim, files):
+                claim.hold(progress)
+                partition.ended, partition.unpublished = "held", files
+                return log.info("%s is held back, with the id %s: %d rows.", where, review.id, partition.rows)
         if not error:
             error = self._completion.prepare(claim, claim.swap_in_staged_files() or partition.work.done)
         if error:

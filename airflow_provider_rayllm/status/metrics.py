@@ -1,8 +1,9 @@
 """One partition's state as plain JSON: the sensor's XCom, and an entry of ``rayllm status --json``."""
 
 import time
-from typing import get_args
+from typing import Any, get_args
 
+from airflow_provider_rayllm.checkpoint.review import worst_results
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.storage.paths import join, normalize
 from airflow_provider_rayllm.io.storage.store import Store
@@ -28,6 +29,10 @@ class PartitionMetrics(Counts):
     error: str | None
     error_code: str | None
     updated_at: float | None
+    checks: list[dict[str, Any]]
+    """As in the summary, each with the ``reason`` for which it was published past a miss."""
+    review_id: str | None
+    published_by: str | None
 
 
 def metrics_of(name: str, path: str, parts: list[PartitionStatus], now: float) -> PartitionMetrics:
@@ -42,6 +47,8 @@ def metrics_of(name: str, path: str, parts: list[PartitionStatus], now: float) -
     )
     published = sum(one.progress.rows_published for one in parts) if is_readable else 0
     ended = next((one for one in stored if one.error and one.status == state), None)
+    reviews = {one.name: one.review for one in parts if one.review}
+    review = parts[0].review if len(parts) == 1 else None
     return PartitionMetrics(
         partition=name,
         path=path,
@@ -51,6 +58,11 @@ def metrics_of(name: str, path: str, parts: list[PartitionStatus], now: float) -
         error=ended.error if ended else None,
         error_code=ended.error_code if ended else None,
         updated_at=stored[0].updated_at if stored else None,
+        checks=[
+            one.model_dump(include={"name", "value", "passed", "reason"}) for _, one in worst_results(reviews)
+        ],
+        review_id=review.id if review else None,
+        published_by=review.published_by if review else None,
     )
 
 

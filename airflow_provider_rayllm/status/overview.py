@@ -13,6 +13,7 @@ from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.metrics import PartitionMetrics, metrics_of
 from airflow_provider_rayllm.status.partitions import (
     PartitionStatus,
+    fill_in_checks,
     fill_in_counts,
     read_all_partitions,
     read_failures,
@@ -118,14 +119,17 @@ def read_overview(storage: Store, output_path: str, own: OwnWork | None = None) 
     whole = metrics_of("", root, partitions, now)
     summary.output_path, summary.error, summary.error_code = root, whole["error"], whole["error_code"]
     summary.partitions_done = sum(one.status == "complete" for one in partitions)
+    summary.partitions_held = sum(one.is_held_back for one in partitions)
+    fill_in_checks(summary, {one.name: one.review for one in partitions})
     summary.state = "running" if any(one.has_a_live_job(now) for one in partitions) else _ENDS[whole["state"]]
     return Overview(summary, partitions, failures, run, now, own, len(stored) - len(partitions))
 
 
-_ENDS: dict[str, Literal["succeeded", "failed", "stopped", "incomplete"]] = {
+_ENDS: dict[str, Literal["succeeded", "failed", "stopped", "incomplete", "held"]] = {
     "complete": "succeeded",
     "failed": "failed",
     "stopped": "stopped",
+    "held": "held",
     "silent": "incomplete",
     "missing": "incomplete",
 }

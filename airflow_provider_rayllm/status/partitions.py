@@ -1,7 +1,7 @@
 """Reads how far an output is. Nothing here writes, and nothing needs pyarrow."""
 
 import json
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypedDict
@@ -9,24 +9,25 @@ from typing import Literal, TypedDict
 from airflow_provider_rayllm.checkpoint.documents import Failure, Progress, State, Totals
 from airflow_provider_rayllm.checkpoint.envelope import unseal
 from airflow_provider_rayllm.checkpoint.layout import CHECKPOINT_FOLDER, Layout, shard_name
+from airflow_provider_rayllm.checkpoint.review import Review, worst_results
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.io.storage.paths import join, name_of, normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.runs import Run
-from airflow_provider_rayllm.status.summary import MAX_LISTED, Summary
+from airflow_provider_rayllm.status.summary import MAX_LISTED, CheckSummary, Summary
 
 SILENCE_SECONDS = 120
 
 # By urgency: a partition with sub-partitions has the first of these that any of them has.
-PartitionState = Literal["failed", "running", "silent", "stopped", "missing", "complete"]
+PartitionState = Literal["failed", "running", "silent", "stopped", "missing", "held", "complete"]
 
 
 @dataclass(frozen=True)
 class PartitionStatus:
     name: str
     layout: Layout
-    status: Literal["missing", "running", "complete", "failed", "stopped"]
+    status: Literal["missing", "running", "complete", "failed", "stopped", "held"]
     state: State | None
 
     @property
@@ -36,6 +37,15 @@ class PartitionStatus:
     @property
     def updated_at(self) -> float:
         return self.state.updated_at if self.state else 0
+
+    @property
+    def review(self) -> Review | None:
+        return self.state.review if self.state else None
+
+    @property
+    def is_held_back(self) -> bool:
+        """By ``publish=False``, or by a failed check."""
+        return self.status == "held" or bool(self.review and any(one.blocks for one in self.review.results))
 
     def marker_paths(self, storage: Store) -> list[str]:
         return [file.path for file in storage.list_folder(self.layout.markers).files]
@@ -177,6 +187,11 @@ def counts_of(partitions: list[Progress]) -> Counts:
         shards_done=sum(one.shards_done for one in partitions),
         shards_failed=sum(one.shards_failed for one in partitions),
     )
+
+
+def fill_in_checks(summary: Summary, reviews: Mapping[str, Review | None]) -> None:
+    worst = worst_results({name: review for name, review in reviews.items() if review})
+    summary.checks = [CheckSummary(name=one.name, value=one.value, passed=one.passed) for _, one in worst]
 
 
 def fill_in_counts(summary: Summary, partitions: list[Progress], failures: dict[str, str]) -> Summary:

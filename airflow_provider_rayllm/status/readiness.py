@@ -114,6 +114,8 @@ def _describe(metrics: PartitionMetrics) -> str:
     path, state = metrics["path"], metrics["state"]
     if state == "missing":
         return f"{path} has not been written."
+    if state == "held":
+        return f"{path} is answered, but held back until someone publishes it."
     if state == "failed":
         return f"{path} failed: {(metrics['error'] or 'no cause was recorded').rstrip('.')}."
     if state == "stopped" and metrics["error"] and not metrics["share"]:  # such as that this is only a trial

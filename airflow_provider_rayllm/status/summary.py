@@ -23,6 +23,14 @@ class Projection(BaseModel):
     cost: float | None = None
 
 
+class CheckSummary(BaseModel):
+    """In the partition where it did worst. The last two are ``None`` if there was nothing to measure."""
+
+    name: str
+    value: float | None
+    passed: bool | None
+
+
 class Summary(BaseModel):
     """A few kB of strict JSON at any job size.
 
@@ -32,7 +40,7 @@ class Summary(BaseModel):
 
     model_config = ConfigDict(defer_build=True)
 
-    state: Literal["running", "succeeded", "failed", "stopped", "incomplete"] = "running"
+    state: Literal["running", "succeeded", "failed", "stopped", "incomplete", "held"] = "running"
     output_path: str
     rows_total: int = 0
     rows_done: int = 0
@@ -78,6 +86,9 @@ class Summary(BaseModel):
     shards_failed: int = 0
     partitions_total: int = 0
     partitions_done: int = 0
+    partitions_held: int = 0
+    """Answered in full, and held back by a check or by ``publish=False``."""
+    checks: list[CheckSummary] = Field(default_factory=list)
     failed_shards: dict[str, str] = Field(default_factory=dict)
     """The first few, each with its cause. ``rayllm status`` lists them all."""
     error: str | None = None
@@ -108,6 +119,10 @@ class JobStatus(BaseModel):
     """In the last status only: the complete partitions, as folders below ``output_path``."""
     unfinished_partitions: list[str] = Field(default_factory=list)
     """Likewise, the others that the job was to write."""
+    review: str | None = None
+    """In the last status of a job with checks or ``publish=False``: its result in Markdown."""
+    review_ids: dict[str, str] = Field(default_factory=dict)
+    """With that, each partition's folder and `Review.id`, which is empty if it is unfinished."""
     is_a_trial: bool = False
     refused_partitions: list[str] = Field(default_factory=list)
     """Those whose stored answers the job would not replace."""

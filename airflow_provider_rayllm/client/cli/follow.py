@@ -49,11 +49,16 @@ def run_and_report(work: JobSpec | RetrySpec, args: argparse.Namespace) -> int:
 def format_summary(summary: Summary) -> str:
     """One line for each field that has something to say."""
     apart = {"error", "first_request_at", "seconds_by_phase", "failed_shards", "warnings", "accelerations"}
-    fields = summary.model_dump(exclude=apart)
+    fields = summary.model_dump(exclude={*apart, "checks"})
     fields["cost"] = summary.cost and f"{summary.cost:,.4f}"  # a trial's is a fraction of a cent
     shown = {name: value for name, value in fields.items() if value or name.startswith("rows_")}
     lines = [f"{name:<22}{_format_value(value)}" for name, value in shown.items()]
     lines += [f"{name:<22}{state}" for name, state in summary.accelerations.items()]
+    for check in summary.checks:
+        outcome = {True: "passed", False: "failed", None: "was skipped"}[check.passed]
+        lines.append(
+            f"check: {check.name} {outcome}" + ("" if check.value is None else f", at {check.value:g}")
+        )
     lines += [f"warning: {text}" for text in summary.warnings]
     return "\n".join([*lines, *(f"failed: {name}: {cause}" for name, cause in summary.failed_shards.items())])
 

@@ -16,6 +16,7 @@ COMMANDS = [
     "preview",
     "status",
     "retry",
+    "publish",
     "report",
     "engines",
     "bench",

@@ -48,6 +48,13 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         metavar="PATH",
         help="an earlier output to take answers from; may be repeated",
     )
+    parser.add_argument(
+        "--no-publish",
+        dest="publish",
+        action="store_false",
+        default=None,
+        help="hold the result back for `rayllm publish`",
+    )
     parser.add_argument("--limit", type=int, metavar="N", help="a trial of the first N rows")
     parser.add_argument("--sample", type=float, metavar="SHARE", help="a trial of a share, such as 0.01")
     parser.add_argument(
@@ -62,7 +69,9 @@ def _run(args: argparse.Namespace) -> int:
     from airflow_provider_rayllm.client.cli.follow import run_and_report
     from airflow_provider_rayllm.spec.job import JobSpec
 
-    settings = load_settings(args) | given(args, "reuse_from", "limit", "sample", "keep_warm", "max_cost")
+    settings = load_settings(args) | given(
+        args, "reuse_from", "limit", "sample", "keep_warm", "max_cost", "publish"
+    )
     missing = [flag for name, flag in _REQUIRED_FLAGS.items() if is_missing(name, settings)]
     # A name that the spec does not know may be a misspelling of a missing one, and has the better message.
     if missing and settings.keys() <= JobSpec.model_fields.keys():

@@ -77,6 +77,10 @@ def _partition_table(overview: Overview) -> Iterator[str]:
             note = f"no sign of its job for {duration(overview.read_at - (one['updated_at'] or 0))}"
         elif one["shards_failed"]:
             note = f"{one['shards_failed']:,} failed"
+        if one["state"] == "held" or one["error_code"] == "check_failed":
+            note = f"id {one['review_id']}  {note}"
+        elif reasons := [check["reason"] for check in one["checks"] if check["reason"]]:
+            note = f"{one['published_by']} published it past a check: {clipped(reasons[0], 300)}"
         counts = [count.format_map(one) for count in _COUNTS]
         rows.append([one["partition"] or ".", one["state"], *counts, note])
     widths = [max(len(row[column]) for row in rows) for column in range(5)]

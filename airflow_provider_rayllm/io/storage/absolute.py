@@ -17,6 +17,8 @@ def make_paths_absolute(spec: InferenceSpec) -> None:
             spec.output_table.path = normalize(spec.output_table.path)
         spec.output_path = normalize(spec.output_path)
         spec.reuse_from = [normalize(path) for path in spec.reuse_paths] or None
+        for check in (one for one in spec.checks if one.type == "drift"):
+            check.against = normalize(check.against)
     if spec.checkpoint_config.path:
         spec.checkpoint_config.path = normalize(spec.checkpoint_config.path)
     if not spec.endpoint:

@@ -1,6 +1,6 @@
 """The settings of a transform."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
@@ -12,6 +12,15 @@ from airflow_provider_rayllm.spec.inference import InferenceSpec
 class TransformSpec(InferenceSpec):
     id_column: Answers[str | None] = None
     """Names each row for the checkpoint and for its seed."""
+
+    @classmethod
+    def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name in (name for name in ("checks", "publish") if data.get(name) is not None):
+            raise ValueError(
+                f"a transform hands each block on at once, so it cannot hold answers back. Remove {name}, or "
+                "run the job over files, with the operator or `rayllm run`."
+            )
+        return super()._normalize(data)
 
     @model_validator(mode="after")
     def _require_a_checkpoint_path(self) -> Self:

@@ -47,6 +47,9 @@ def advise(storage: Store, overview: Overview) -> Advice:
         if states["missing"] and state != "running":
             action = "Run the original job again. It keeps every shard that is whole."
             return Advice(state, headline, action=action)
+        if state == "held":
+            action = "Approve it in Airflow, or run `rayllm publish` on this output."
+            return Advice(state, headline, action=action)
         if summary.rows_failed and state == "succeeded":
             retry = retry_for(REMEDIES["too_many_failed_rows"], overview)
             return Advice(state, headline, action=REDO_FAILED_ROWS, retry=retry)
@@ -108,6 +111,10 @@ def _headline(overview: Overview, state: str, failed_partitions: int, has_too_ma
     partitions = f"{failed_partitions:,} of {counted(summary.partitions_total, 'partition')}"
     if state == "succeeded":
         return f"{rows} done{f', {summary.rows_failed:,} with an error' if summary.rows_failed else ''}"
+    if state == "held":
+        return f"{rows} answered, and {counted(summary.partitions_held, 'partition')} held back"
+    if state == "failed" and summary.error_code == "check_failed":
+        return f"A check failed, and holds back {counted(summary.partitions_held, 'partition')}"
     if state == "running":
         failed = shards if summary.shards_failed else f"{partitions} failed" if failed_partitions else ""
         answered = percent(summary.rows_done, summary.rows_total)

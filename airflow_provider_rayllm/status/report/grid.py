@@ -21,6 +21,7 @@ _STATES_BY_URGENCY = (
     "running",
     "silent",
     "stopped",
+    "held",
     "missing",
     "waiting",
     "unpublished",
@@ -117,7 +118,7 @@ def _shard_cells(storage: Store, partition: PartitionStatus, overview: Overview)
         if shard_name(partition.name, number) in overview.failures:
             return "failed"
         if partition.layout.marker(number) in markers:
-            return "unpublished" if partition.status == "failed" else "complete"
+            return "unpublished" if partition.status in ("failed", "held") else "complete"
         return "running" if number in running else "waiting"
 
     numbers = sorted(shard.number for _, shard in plan.shards()) if plan else []

@@ -1,0 +1,141 @@
+"""The operator that publishes what a job has held back."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from os import PathLike
+from typing import Any
+
+from airflow.providers.common.compat.sdk import AirflowException, AirflowFailException, BaseOperator, Context
+
+from airflow_provider_rayllm.errors import ConfigError, RayLLMError
+from airflow_provider_rayllm.hooks._assets import METRICS_IN_EVENTS, emit_partition_events
+from airflow_provider_rayllm.hooks._connections import StoreConnections
+from airflow_provider_rayllm.io.storage.paths import is_within, normalize, relative_to
+from airflow_provider_rayllm.operators._arguments import optional, templatable, without_empty_values
+from airflow_provider_rayllm.operators._base import REVIEW_IDS_XCOM_KEY, JobOperator
+from airflow_provider_rayllm.operators._lineage import lineage
+from airflow_provider_rayllm.operators._links import RUN_XCOM_KEY, ReportLink, announce_run
+from airflow_provider_rayllm.operators._rendering import KeepsText
+from airflow_provider_rayllm.remedies import advice_line
+from airflow_provider_rayllm.status.partitions import fill_in_checks, fill_in_counts
+from airflow_provider_rayllm.status.summary import Summary
+
+__all__ = ["PublishOutputOperator"]
+
+
+class PublishOutputOperator(KeepsText, BaseOperator):
+    """Publish what ``publish=False`` or a failed check has held back: files, table, ``_SUCCESS`` and assets.
+
+    After a task that answered, it publishes that task's partitions, and only as that task left them.
+    Otherwise it publishes all that is held. It runs on the worker, and needs no Ray.
+
+    :param output_path: The output of that task, or one of its partitions.
+    :param reason: Publish past a failed check. It is stored with the check's result.
+    :param aws_conn_id: For an output on S3. By default, that of the task that answered.
+    :param gcp_conn_id: The same for Google Cloud Storage.
+    :param azure_conn_id: The same for Azure.
+    """
+
+    template_fields: Sequence[str] = ("output_path", "reason", "aws_conn_id", "gcp_conn_id", "azure_conn_id")
+    operator_extra_links = (ReportLink(),)
+    ui_color = JobOperator.ui_color
+
+    def __init__(
+        self,
+        *,
+        output_path: str | PathLike[str],
+        reason: str | None = None,
+        aws_conn_id: str | None = None,
+        gcp_conn_id: str | None = None,
+        azure_conn_id: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.output_path = templatable(output_path)
+        self.reason = reason
+        self.aws_conn_id = aws_conn_id
+        self.gcp_conn_id = gcp_conn_id
+        self.azure_conn_id = azure_conn_id
+
+    def get_openlineage_facets_on_start(self) -> Any:
+        return lineage([], self.output_path)
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        try:
+            return self._publish(context)
+        except RayLLMError as error:
+            kind = AirflowException if error.retryable else AirflowFailException
+            raise kind(f"{error}{advice_line(error.code)}") from None
+
+    def _publish(self, context: Context) -> dict[str, Any]:
+        from airflow_provider_rayllm.client.publishing import Approval, publish_output  # loads pyarrow
+
+        instance: Any = context["ti"]
+        given = {name: getattr(self, name) for name in StoreConnections.model_fields}
+        stores = StoreConnections.parse(without_empty_values(given))
+        if not optional(self.output_path):
+            raise ConfigError("output_path is empty. Did the task that answers fail before it had a result?")
+        root = normalize(stores.take_from(self.output_path))
+        jobs, seen = self._jobs_before(instance, root, stores)
+        announce_run(instance, root, stores, ray_job_url=None)
+        approval = Approval(
+            by=f"{instance.dag_id}/{instance.run_id}/{instance.task_id}",
+            reason=str(optional(self.reason) or "").strip() or None,
+            partitions=[name for name, _ in seen] if jobs else None,
+            ids={review_id for _, review_id in seen} if jobs else None,
+            given_at=self._approved_at(instance, jobs),
+        )
+        partitions = publish_output(stores.storage(), root, approval, lambda line: self.log.info("%s", line))
+        summary = Summary(state="succeeded", output_path=root)
+        fill_in_counts(summary, [one.progress for one in partitions], {})
+        fill_in_checks(summary, {one.name: one.review for one in partitions})
+        complete = [one.name for one in partitions if one.status == "complete"]
+        summary.partitions_done = len(complete)
+        if not complete:
+            self.outlets = []  # Airflow gives an event to each asset that a succeeded task still names
+        emit_partition_events(context, root, complete, summary.model_dump(include=METRICS_IN_EVENTS))
+        if self.do_xcom_push and not self.multiple_outputs:
+            instance.xcom_push(key="output_path", value=root)
+        return summary.model_dump(mode="json")
+
+    def _jobs_before(
+        self, instance: Any, root: str, stores: StoreConnections
+    ) -> tuple[set[str], list[tuple[str, str]]]:
+        """The tasks that wrote to ``root``, and each partition's name with the id that they left it with."""
+        jobs, seen = set[str](), list[tuple[str, str]]()
+        for task in self._upstream_of_kind(JobOperator):
+            for run in _pull(instance, task.task_id, RUN_XCOM_KEY):
+                path = normalize(run["output_path"])
+                if is_within(path, root) or is_within(root, path):
+                    jobs.add(task.task_id)
+                    for name in StoreConnections.model_fields:
+                        setattr(stores, name, getattr(stores, name) or run.get(name))
+            for ids in _pull(instance, task.task_id, REVIEW_IDS_XCOM_KEY):
+                seen += [(relative_to(path, root), one) for path, one in ids.items() if is_within(path, root)]
+        if jobs and not seen:
+            raise ConfigError(
+                f"The task {min(jobs)!r} has left nothing to publish in {root}. Give it publish=False, and "
+                "let it finish."
+            )
+        return jobs, seen
+
+    def _approved_at(self, instance: Any, jobs: set[str]) -> float | None:
+        """A task that was cleared alone has a new result behind an old approval."""
+        from airflow.providers.standard.operators.hitl import HITLOperator
+
+        times = []
+        for task in self._upstream_of_kind(HITLOperator):
+            if jobs & task.get_flat_relative_ids(upstream=True):
+                response = instance.xcom_pull(task_ids=task.task_id, map_indexes=instance.map_index) or {}
+                times += [datetime.fromisoformat(str(at)) for at in [response.get("responded_at")] if at]
+        return max(times).timestamp() if times else None
+
+    def _upstream_of_kind(self, kind: type) -> list[Any]:
+        tasks = self.get_flat_relatives(upstream=True) if self.has_dag() else []
+        return [task for task in tasks if issubclass(getattr(task, "operator_class", type(task)), kind)]
+
+
+def _pull(instance: Any, task_id: str, key: str) -> list[dict[str, Any]]:
+    """A mapped task has one value for each index."""
+    found = instance.xcom_pull(task_ids=task_id, key=key)
+    return [found] if isinstance(found, dict) else list(filter(None, found or ()))
