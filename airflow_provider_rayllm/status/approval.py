@@ -21,7 +21,7 @@ def approval_text(
 ) -> str:
     """``reviews`` and the files that are ``waiting`` to be published go by their partition's name."""
     rows = sum(files.plan.rows for files in waiting.values())
-    what = f"{rows:,} rows are held back" if waiting else "Nothing is held back"
+    what = f"Held back: {rows:,} of {summary.rows_total:,} rows" if waiting else "Nothing is held back"
     lines = [f"**{what}** in {_code(summary.output_path)}.", ""]
     lines += [f"- {_code(name or '.')}: id {_code(reviews[name].id)}" for name in list(waiting)[:_LISTED]]
     lines += [f"- and {len(waiting) - _LISTED:,} more partitions"] * (len(waiting) > _LISTED)

@@ -1,6 +1,6 @@
 """What the product costs around an engine that answers at once. These are figures, not tests.
 
-python -m tests.benchmarks.overhead rate function scale reuse files lag
+python -m tests.benchmarks.overhead rate function scale reuse checks files lag
 """
 
 import asyncio
@@ -13,17 +13,21 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from random import Random
+from unittest import mock
 
 import psutil
 
+from airflow_provider_rayllm.checkpoint.claim import Claim
 from airflow_provider_rayllm.client.bench.models import BenchTokenizer
 from airflow_provider_rayllm.client.bench.workloads import WORKLOADS
 from airflow_provider_rayllm.client.cluster.embedded import embedded_ray
 from airflow_provider_rayllm.client.cluster.run import run_job
 from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
+from airflow_provider_rayllm.planner import planner
+from airflow_provider_rayllm.runtime import tracker
 from airflow_provider_rayllm.runtime.inference.pipeline import Pipeline
 from airflow_provider_rayllm.runtime.inference.tokenizer_pool import open_pool
 from airflow_provider_rayllm.spec.access import Access
@@ -35,6 +39,12 @@ from tests.support.injection import inject
 
 TOKENIZER = BenchTokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
 WORDS = TOKENIZER.one_token_words()
+_STEPS_OF_CHECKS = [
+    (planner.BaselineReader, "read_for"),
+    (planner, "require_labels"),
+    (tracker, "review_files"),
+    (Claim, "swap_in_staged_files"),
+]
 
 
 def spec_for(folder, tokenize=True):
@@ -124,6 +134,51 @@ def reuse(folder):
             )
 
 
+def checks(folder):
+    """All three kinds on every row, with the worst case for each: answers that all differ."""
+    measured = []
+
+    def timed(owner, name):
+        def call(*arguments):
+            began, used = time.monotonic(), time.thread_time()
+            result = original(*arguments)
+            measured.append((time.monotonic() - began, time.thread_time() - used))
+            return result
+
+        original = getattr(owner, name)
+        return mock.patch.object(owner, name, call)
+
+    random, model = Random(0), FakeModel(folder / "model", log=False, max_sequences=1024)
+    for rows in (100_000, 1_000_000):
+        texts = (" ".join(random.choices(WORDS, k=20)) for _ in range(rows))
+        (source := folder / f"{rows}.jsonl").write_text("")
+        with source.open("a") as file:
+            file.writelines(json.dumps({"question": one, "label": f"echo: {one}"}) + "\n" for one in texts)
+        settings = {"model": model.path, "input_path": source, "input_column": "question"}
+        settings["output_format"] = os.environ.get("FORMAT", "parquet")
+        wanted = [
+            {"type": "share", "where": [("response", "!=", "")], "at_least": 0.98},
+            {"type": "accuracy", "against": "label", "at_least": 0.9},
+            {"type": "drift", "against": folder / f"plain{rows}", "at_most": 0.1},
+        ]
+        for name, more in (("plain", {}), ("checked", {"checks": wanted})):
+            measured.clear()
+            Path("/proc/self/clear_refs").write_text("5")
+            with ExitStack() as stack:
+                for owner, step in _STEPS_OF_CHECKS:
+                    stack.enter_context(timed(owner, step))
+                used = time.process_time()
+                summary = jobs.run_job(**settings, **more, output_path=folder / f"{name}{rows}")
+            assert summary.state == "succeeded", summary.error
+            peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+            print(
+                f"checks: {rows:,} rows, {name}: {summary.total_seconds} s, {time.process_time() - used:.1f} s "
+                f"of CPU, peak {peak:.0f} MiB; the checks' own steps: {sum(one[0] for one in measured):.2f} s, "
+                f"{sum(one[1] for one in measured):.2f} s of CPU",
+                flush=True,
+            )
+
+
 def files(folder):
     for number in range(10_000):
         jobs.write_jsonl(folder / "in" / f"{number:05d}.jsonl", jobs.questions(2, 2 * number))
@@ -178,4 +233,6 @@ if __name__ == "__main__":
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for name in sys.argv[1:]:
         with tempfile.TemporaryDirectory() as scratch:
-            {one.__name__: one for one in (rate, function, scale, reuse, files, lag)}[name](Path(scratch))
+            {one.__name__: one for one in (rate, function, scale, reuse, checks, files, lag)}[name](
+                Path(scratch)
+            )

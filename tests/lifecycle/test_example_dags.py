@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.airflow_jobs import listening_addresses
-from tests.support.airflow_services import REPOSITORY
+from tests.support.airflow_services import REPOSITORY, wait_for
 from tests.support.engines import TEXT_MODEL, needs_vllm
 from tests.support.fake_engine import FakeModel
 from tests.support.jobs import questions, read_output, write_jsonl
@@ -82,8 +82,40 @@ def the_extract_dag_writes_a_struct(airflow, tmp_path, model=None):
     assert list(row["fields"]) == ["topic", "subject"]
 
 
+def _decided(airflow, tmp_path, choice):
+    """A run of the approval DAG that has ended, with the sources of its asset events."""
+    model = FakeModel(tmp_path / "model")
+    write_jsonl(tmp_path / "in" / "dt=1" / "a.jsonl", questions(3))
+    places = {"tickets": tmp_path / "in", "replies": tmp_path / "out", "baseline": tmp_path / "none"}
+    run = airflow.trigger("rayllm_approve", model=model.path, **places)
+    path = f"{run.path}/taskInstances/approve/-1/hitlDetails"
+    run.task("approve").wait_for_state("awaiting_input", "deferred")
+    assert "` echo: " in wait_for(lambda: airflow.api("GET", path), "the request")["body"]
+    assert run.task("answer").xcom()["checks"][0] == {"name": "answered", "value": 1, "passed": True}
+    assert not list((tmp_path / "out").glob("*/part-*"))
+    airflow.api("PATCH", path, json={"chosen_options": [choice], "params_input": {}})
+    run.wait_for_success()
+    events = airflow.api("GET", "/assets/events", params={"source_run_id": run.run_id})["asset_events"]
+    return run, [(event["source_task_id"], event["extra"]["partitions"]) for event in events]
+
+
+def the_approval_dag_publishes_what_is_approved(airflow, tmp_path):
+    _, events = _decided(airflow, tmp_path, "Approve")
+    assert events == [("publish", ["dt=1"])]
+    assert len(read_output(tmp_path / "out")) == 3
+    assert (tmp_path / "out" / "dt=1" / "_SUCCESS").exists()
+
+
+def the_approval_dag_publishes_nothing_that_is_rejected(airflow, tmp_path):
+    run, events = _decided(airflow, tmp_path, "Reject")
+    assert (run.task("publish").info()["state"], events) == ("skipped", [])
+    assert not list((tmp_path / "out").glob("*/part-*"))
+
+
 CASES = [
     the_extract_dag_writes_a_struct,
+    the_approval_dag_publishes_what_is_approved,
+    the_approval_dag_publishes_nothing_that_is_rejected,
     a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_failed_row,
     the_snapshot_dag_pays_only_for_the_tickets_that_changed,
     the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them,

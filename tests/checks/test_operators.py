@@ -1,0 +1,97 @@
+"""Checks and publishing, as tasks."""
+
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import pytest
+from airflow.providers.common.compat.sdk import AirflowFailException
+from airflow.providers.standard.operators.hitl import ApprovalOperator
+from airflow.sdk import DAG, Asset
+
+from airflow_provider_rayllm import DriftCheck, ShareCheck
+from airflow_provider_rayllm.hooks import _metrics
+from airflow_provider_rayllm.operators import PublishOutputOperator, VLLMBatchInferenceOperator
+from tests.support.airflow_tasks import TaskRun
+from tests.support.jobs import job_status, questions
+
+ASSET = Asset("replies")
+
+
+class Tasks:
+    """The job runs in this process, and its status goes through the operator."""
+
+    def __init__(self, job, reason=None, **settings):
+        with DAG("d"):
+            self._answer = VLLMBatchInferenceOperator(
+                task_id="answer", outlets=[ASSET], **job.settings(**settings)
+            )
+            self._publish = PublishOutputOperator(
+                task_id="publish", output_path=job.output, reason=reason, outlets=[ASSET]
+            )
+            self._answer >> ApprovalOperator(task_id="approve", subject="?") >> self._publish
+        self.xcom = {"approve": {}}
+
+    def answer(self, **variables):
+        run = TaskRun(self._answer, **variables)
+        self.xcom["answer"] = run.xcom
+        self._answer._wait = lambda _, submission, __: job_status(**submission.request.run.model_dump())
+        run.start()
+        return run
+
+    def approve(self, ago=timedelta()):
+        self.xcom["approve"]["return_value"] = {"responded_at": datetime.now(UTC) - ago}
+
+    def publish(self):
+        run = TaskRun(self._publish)
+        run.context["ti"].xcom_pull = lambda task_ids, key="return_value", **_: self.xcom[task_ids].get(key)
+        run.start()
+        return run
+
+
+def test_the_asset_event_comes_from_the_task_that_publishes_its_own_partitions(job):
+    job.write(2, "dt=1/a.jsonl")
+    job.write(2, "dt=2/a.jsonl")
+    job.succeed(publish=False, partitions="dt=1")
+    tasks = Tasks(job, publish=False, partitions="dt=2")
+    answer = tasks.answer()
+    assert answer.operator.outlets == []
+    assert "Held back: 2 of 2 rows" in answer.xcom["review"]
+    tasks.approve()
+    for _ in range(2):  # as after a kill before Airflow heard of the first
+        assert tasks.publish().context["outlet_events"][ASSET].extra["partitions"] == ["dt=2"]
+    assert [path.parent.name for path in job.output.glob("*/_SUCCESS")] == ["dt=2"]
+
+
+@pytest.mark.parametrize("by_the_same_task", [False, True])
+def test_a_result_that_changed_after_its_approval_is_refused(job, by_the_same_task):
+    job.write(2)
+    tasks = Tasks(job, publish=False)
+    tasks.answer()
+    tasks.approve()
+    job.write(questions(3))
+    tasks.answer() if by_the_same_task else job.succeed(publish=False)
+    with pytest.raises(AirflowFailException, match="has changed since it was looked at"):
+        tasks.publish()
+    assert not list(job.output.glob("part-*"))
+
+
+def test_a_miss_fails_without_a_retry_and_reaches_xcom_and_the_metrics(job, monkeypatch):
+    gauges = {}
+    stats = SimpleNamespace(
+        gauge=lambda name, value, **_: gauges.update({name: value}), incr=lambda *_, **__: 0
+    )
+    monkeypatch.setattr(_metrics, "Stats", stats)
+    job.write(4)
+    checks = [
+        ShareCheck(where=[("id", "<", 1)], at_least=0.9, name="low ids"),
+        DriftCheck(against=f"{job.folder}/{{{{ day }}}}", at_most=0.1),
+    ]
+    tasks = Tasks(job, reason="as agreed", checks=checks)
+    with pytest.raises(AirflowFailException, match=r"0\.25, and must be at least 0\.9"):
+        tasks.answer(day="monday")
+    summary = tasks.xcom["answer"]["return_value"]
+    assert summary["checks"][0] == {"name": "low ids", "value": 0.25, "passed": False}
+    assert f"{job.folder}/monday has no published answers" in summary["warnings"][0]
+    assert [gauges[f"rayllm.check_{kind}.d.answer.low_ids"] for kind in ("value", "passed")] == [0.25, 0]
+    assert "It was published all the same: 'as agreed'" in tasks.publish().log.getvalue()
+    job.assert_each_row_once(4)
