@@ -131,7 +131,7 @@ class PublishOutputOperator(KeepsText, BaseOperator):
         return max(times).timestamp() if times else None
 
     def _upstream_of_kind(self, kind: type) -> list[Any]:
-        tasks = self.get_flat_relatives(upstream=True) if self.has_dag() else []
+        tasks = self.get_flat_relatives(upstream=True)
         return [task for task in tasks if issubclass(getattr(task, "operator_class", type(task)), kind)]
 
 

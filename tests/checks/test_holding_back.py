@@ -113,6 +113,15 @@ def test_a_held_first_run_is_published_by_nobody_else(job, capsys):
     assert job.succeed(publish=False).partitions_held == 0
 
 
+def test_a_table_that_refuses_is_found_before_any_file_is_published(job):
+    job.write(4)
+    job.succeed(publish=False, output_table=(table := Delta(job.folder)).as_output)
+    table.append(tickets([9]))
+    assert (publish(job), visible(job), metrics(job)["state"]) == (1, {}, "held")
+    table.delete("id = 9")
+    assert (publish(job), table.read().num_rows) == (0, 4)
+
+
 def test_a_new_check_on_a_finished_output_is_measured_without_an_engine(job):
     job.write(8)
     job.succeed()
