@@ -87,8 +87,6 @@ class Review(BaseModel):
     """`PartitionFiles.mark`: the results hold for these files alone."""
     baselines: str = ""
     """A mark of the outputs that drift was measured from."""
-    since: float
-    """When these files were first found as they are now."""
     results: list[CheckResult] = Field(default_factory=list)
     """In the order of the plan's ``checks``."""
     published_by: str | None = None

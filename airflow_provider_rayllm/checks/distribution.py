@@ -75,7 +75,11 @@ class Distribution:
 
     def shares_of_labels(self) -> dict[Hashable, float]:
         """``None`` stands for null, and ``...`` for the rare ones."""
-        counts = {**self.labels, None: self.nulls, ...: max(self.rows - self.nulls - self.labels.total(), 0)}
+        counts: dict[Any, int] = {
+            **self.labels,
+            None: self.nulls,
+            ...: max(self.rows - self.nulls - self.labels.total(), 0),
+        }
         return {label: count / self.rows for label, count in counts.items()}
 
 

@@ -28,7 +28,6 @@ class Approval:
     """By default, all that are held."""
     ids: Collection[str] | None = None
     """Of the reviews that were seen."""
-    given_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,8 @@ def publish_output(
     """
     chosen = _choose(read_all_partitions(storage, output_path), output_path, approval, log)
     held = map_calls(lambda one: _inspect(storage, one, approval), [one for one in chosen if _is_held(one)])
+    if not held:
+        log(f"Nothing is left to publish in {output_path}.")
     _rehearse(storage, held)
     completion = Completion()
     for one in sorted(held, key=lambda one: bool(one.files.plan.moved_to)):
@@ -87,16 +88,16 @@ def _choose(
         named = [
             one for one in named if _is_held(one) or (one.review and one.review.published_by == approval.by)
         ]
-    for one in named if approval.partitions is not None else ():
-        _refuse_if_unseen(one.layout, one.review, approval)
+    else:
+        for one in named:
+            _refuse_if_unseen(one.layout, one.review, approval)
     return list({one.name: one for one in named}.values())
 
 
 def _refuse_if_unseen(layout: Layout, review: Review | None, approval: Approval) -> None:
-    has_another_id = approval.ids is not None and (review is None or review.id not in approval.ids)
-    if has_another_id or (review and approval.given_at and review.since > approval.given_at):
+    if approval.ids is not None and (review is None or review.id not in approval.ids):
         raise ConfigError(
-            f"{layout.folder} has changed since it was looked at, so nothing is published. Look at it again: "
+            f"{layout.folder} was answered again since it was looked at, so nothing is published. Look at it again: "
             "in Airflow, clear the task that answers together with those after it."
         )
 

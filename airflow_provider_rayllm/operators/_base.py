@@ -29,6 +29,7 @@ from airflow_provider_rayllm.hooks._assets import METRICS_IN_EVENTS, emit_partit
 from airflow_provider_rayllm.hooks._connections import Connections, StoreConnections
 from airflow_provider_rayllm.hooks._metrics import emit_progress, emit_totals
 from airflow_provider_rayllm.hooks.ray_job import cluster_of
+from airflow_provider_rayllm.operators._approvals import announce_review
 from airflow_provider_rayllm.operators._arguments import without_empty_values
 from airflow_provider_rayllm.operators._links import (
     RayJobLink,
@@ -49,8 +50,6 @@ from airflow_provider_rayllm.triggers.job import RayJobTrigger
 # The trigger ends the task at the deadline. Airflow does so this much later, if no triggerer is running.
 _DEFERRAL_GRACE_SECONDS = 120
 _EMBEDDED_POLL_SECONDS = 1.0
-REVIEW_IDS_XCOM_KEY = "rayllm_review_ids"
-"""`JobStatus.review_ids`, by which a later task publishes nothing but what this one has left."""
 
 
 class JobOperator(KeepsText, BaseOperator):
@@ -211,8 +210,7 @@ class JobOperator(KeepsText, BaseOperator):
             self._log_line(describe_progress(status))
         emit_totals(status.summary, self.dag_id, self.task_id)
         if status.review:
-            context["ti"].xcom_push(key="review", value=status.review)
-            context["ti"].xcom_push(key=REVIEW_IDS_XCOM_KEY, value=status.review_ids)
+            announce_review(self, context["ti"], status)
         is_a_success = status.summary.state == "succeeded"
         # task.output["output_path"] reads this key. A task that publishes past a failed check needs it too.
         if self.do_xcom_push and (not self.multiple_outputs if is_a_success else status.review):

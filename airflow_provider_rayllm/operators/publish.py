@@ -1,7 +1,6 @@
 """The operator that publishes what a job has held back."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from os import PathLike
 from typing import Any
 
@@ -11,8 +10,9 @@ from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.hooks._assets import METRICS_IN_EVENTS, emit_partition_events
 from airflow_provider_rayllm.hooks._connections import StoreConnections
 from airflow_provider_rayllm.io.storage.paths import is_within, normalize, relative_to
+from airflow_provider_rayllm.operators._approvals import REVIEW_IDS_XCOM_KEY, relatives_of_kind
 from airflow_provider_rayllm.operators._arguments import optional, templatable, without_empty_values
-from airflow_provider_rayllm.operators._base import REVIEW_IDS_XCOM_KEY, JobOperator
+from airflow_provider_rayllm.operators._base import JobOperator
 from airflow_provider_rayllm.operators._lineage import lineage
 from airflow_provider_rayllm.operators._links import RUN_XCOM_KEY, ReportLink, announce_run
 from airflow_provider_rayllm.operators._rendering import KeepsText
@@ -76,14 +76,13 @@ class PublishOutputOperator(KeepsText, BaseOperator):
         if not optional(self.output_path):
             raise ConfigError("output_path is empty. Did the task that answers fail before it had a result?")
         root = normalize(stores.take_from(self.output_path))
-        jobs, seen = self._jobs_before(instance, root, stores)
+        seen = self._left_by_earlier_tasks(instance, root, stores)
         announce_run(instance, root, stores, ray_job_url=None)
         approval = Approval(
             by=f"{instance.dag_id}/{instance.run_id}/{instance.task_id}",
             reason=str(optional(self.reason) or "").strip() or None,
-            partitions=[name for name, _ in seen] if jobs else None,
-            ids={review_id for _, review_id in seen} if jobs else None,
-            given_at=self._approved_at(instance, jobs),
+            partitions=[name for name, _ in seen] or None,
+            ids={review_id for _, review_id in seen} or None,
         )
         partitions = publish_output(stores.storage(), root, approval, lambda line: self.log.info("%s", line))
         summary = Summary(state="succeeded", output_path=root)
@@ -98,12 +97,12 @@ class PublishOutputOperator(KeepsText, BaseOperator):
             instance.xcom_push(key="output_path", value=root)
         return summary.model_dump(mode="json")
 
-    def _jobs_before(
+    def _left_by_earlier_tasks(
         self, instance: Any, root: str, stores: StoreConnections
-    ) -> tuple[set[str], list[tuple[str, str]]]:
-        """The tasks that wrote to ``root``, and each partition's name with the id that they left it with."""
+    ) -> list[tuple[str, str]]:
+        """Each partition's name with its id. Their connections fill the gaps in ``stores``."""
         jobs, seen = set[str](), list[tuple[str, str]]()
-        for task in self._upstream_of_kind(JobOperator):
+        for task in relatives_of_kind(self, JobOperator, upstream=True):
             for run in _pull(instance, task.task_id, RUN_XCOM_KEY):
                 path = normalize(run["output_path"])
                 if is_within(path, root) or is_within(root, path):
@@ -117,22 +116,7 @@ class PublishOutputOperator(KeepsText, BaseOperator):
                 f"The task {min(jobs)!r} has left nothing to publish in {root}. Give it publish=False, and "
                 "let it finish."
             )
-        return jobs, seen
-
-    def _approved_at(self, instance: Any, jobs: set[str]) -> float | None:
-        """A task that was cleared alone has a new result behind an old approval."""
-        from airflow.providers.standard.operators.hitl import HITLOperator
-
-        times = []
-        for task in self._upstream_of_kind(HITLOperator):
-            if jobs & task.get_flat_relative_ids(upstream=True):
-                response = instance.xcom_pull(task_ids=task.task_id, map_indexes=instance.map_index) or {}
-                times += [datetime.fromisoformat(str(at)) for at in [response.get("responded_at")] if at]
-        return max(times).timestamp() if times else None
-
-    def _upstream_of_kind(self, kind: type) -> list[Any]:
-        tasks = self.get_flat_relatives(upstream=True)
-        return [task for task in tasks if issubclass(getattr(task, "operator_class", type(task)), kind)]
+        return seen
 
 
 def _pull(instance: Any, task_id: str, key: str) -> list[dict[str, Any]]:

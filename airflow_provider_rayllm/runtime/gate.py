@@ -28,7 +28,7 @@ _FILES_AT_ONCE = threading.Semaphore(4)  # many partitions can end together
 
 def review_files(claim: Claim, files: PartitionFiles, baselines: Baselines) -> Review:
     """Every check is measured anew. Only a reason outlives that, for the same miss of the same files."""
-    review = Review(files=files.mark, baselines=baselines.mark, since=time.time())
+    review = Review(files=files.mark, baselines=baselines.mark)
     if files.plan.rows and files.plan.spec.checks:
         review.results = _measure(claim, files, baselines)
     else:
@@ -39,7 +39,6 @@ def review_files(claim: Claim, files: PartitionFiles, baselines: Baselines) -> R
         for result in (one for one in review.results if one.is_an_error):
             result.reason = accepted.get((result.name, result.finding))
         review.published_by, review.published_at = earlier.published_by, earlier.published_at
-        review.since = earlier.since if earlier.id == review.id else review.since
     return review
 
 

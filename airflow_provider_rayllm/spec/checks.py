@@ -90,7 +90,7 @@ Check = Annotated[
 
 def _named(checks: list[Check]) -> list[Check]:
     """The second share without a name is ``share_2``."""
-    seen, named = Counter[str](), []
+    seen, named = Counter[str](), list[Check]()
     for check in checks:
         seen[check.type] += check.name is None
         name = check.name or check.type + (f"_{seen[check.type]}" if seen[check.type] > 1 else "")

@@ -206,7 +206,7 @@ def test_a_result_that_has_changed_since_it_was_seen_is_not_published(job, capsy
     job.write(1, "b.jsonl", first=4)
     job.succeed(publish=False)
     assert (publish(job, "--expect", seen), visible(job)) == (1, {})
-    assert "has changed since it was looked at" in capsys.readouterr().err
+    assert "was answered again since it was looked at" in capsys.readouterr().err
     next(job.output.glob("_rayllm/staged/*.part")).write_bytes(b"other")
     assert (publish(job), visible(job)) == (1, {})
     job.succeed(publish=False)

@@ -1,7 +1,7 @@
 """Checks and publishing, as tasks."""
 
-from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from airflow.providers.common.compat.sdk import AirflowFailException
@@ -10,7 +10,7 @@ from airflow.sdk import DAG, Asset
 
 from airflow_provider_rayllm import DriftCheck, ShareCheck
 from airflow_provider_rayllm.hooks import _metrics
-from airflow_provider_rayllm.operators import PublishOutputOperator, VLLMBatchInferenceOperator
+from airflow_provider_rayllm.operators import PublishOutputOperator, VLLMBatchInferenceOperator, _approvals
 from tests.support.airflow_tasks import TaskRun
 from tests.support.jobs import job_status, questions
 
@@ -29,17 +29,18 @@ class Tasks:
                 task_id="publish", output_path=job.output, reason=reason, outlets=[ASSET]
             )
             self._answer >> ApprovalOperator(task_id="approve", subject="?") >> self._publish
-        self.xcom = {"approve": {}}
+        self.xcom, self._approval = {}, None
 
     def answer(self, **variables):
         run = TaskRun(self._answer, **variables)
         self.xcom["answer"] = run.xcom
         self._answer._wait = lambda _, submission, __: job_status(**submission.request.run.model_dump())
-        run.start()
+        with mock.patch.object(_approvals, "task_states", return_value=[self._approval]):
+            run.start()
         return run
 
-    def approve(self, ago=timedelta()):
-        self.xcom["approve"]["return_value"] = {"responded_at": datetime.now(UTC) - ago}
+    def approve(self):
+        self._approval = "success"
 
     def publish(self):
         run = TaskRun(self._publish)
@@ -70,7 +71,7 @@ def test_a_result_that_changed_after_its_approval_is_refused(job, by_the_same_ta
     tasks.approve()
     job.write(questions(3))
     tasks.answer() if by_the_same_task else job.succeed(publish=False)
-    with pytest.raises(AirflowFailException, match="has changed since it was looked at"):
+    with pytest.raises(AirflowFailException, match="was answered again since it was looked at"):
         tasks.publish()
     assert not list(job.output.glob("part-*"))
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.airflow_jobs import listening_addresses
-from tests.support.airflow_services import REPOSITORY, wait_for
+from tests.support.airflow_services import ENDED, REPOSITORY, wait_for
 from tests.support.engines import TEXT_MODEL, needs_vllm
 from tests.support.fake_engine import FakeModel
 from tests.support.jobs import questions, read_output, write_jsonl
@@ -82,7 +82,7 @@ def the_extract_dag_writes_a_struct(airflow, tmp_path, model=None):
     assert list(row["fields"]) == ["topic", "subject"]
 
 
-def _decided(airflow, tmp_path, choice):
+def _decided(airflow, tmp_path, choice, meanwhile=lambda run: None):
     """A run of the approval DAG that has ended, with the sources of its asset events."""
     model = FakeModel(tmp_path / "model")
     write_jsonl(tmp_path / "in" / "dt=1" / "a.jsonl", questions(3))
@@ -93,15 +93,16 @@ def _decided(airflow, tmp_path, choice):
     assert "` echo: " in wait_for(lambda: airflow.api("GET", path), "the request")["body"]
     assert run.task("answer").xcom()["checks"][0] == {"name": "answered", "value": 1, "passed": True}
     assert not list((tmp_path / "out").glob("*/part-*"))
+    meanwhile(run)
     airflow.api("PATCH", path, json={"chosen_options": [choice], "params_input": {}})
-    run.wait_for_success()
+    run.task("publish").wait_for_state(*ENDED)
     events = airflow.api("GET", "/assets/events", params={"source_run_id": run.run_id})["asset_events"]
     return run, [(event["source_task_id"], event["extra"]["partitions"]) for event in events]
 
 
 def the_approval_dag_publishes_what_is_approved(airflow, tmp_path):
-    _, events = _decided(airflow, tmp_path, "Approve")
-    assert events == [("publish", ["dt=1"])]
+    run, events = _decided(airflow, tmp_path, "Approve")
+    assert events == [("publish", ["dt=1"])], run.task("publish").log()
     assert len(read_output(tmp_path / "out")) == 3
     assert (tmp_path / "out" / "dt=1" / "_SUCCESS").exists()
 
@@ -132,6 +133,18 @@ def outcomes(airflow, tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_on_the_fake_engine(case, outcomes):
     outcomes[case].result()
+
+
+@pytest.mark.extended
+def test_an_approval_does_not_cover_a_task_that_was_cleared_behind_it(airflow, tmp_path):
+    def answer_more(run):
+        write_jsonl(tmp_path / "in" / "dt=1" / "b.jsonl", questions(1, first=3))
+        run.task("answer").clear()
+        run.task("answer").wait_for_state("success", attempt=2)
+
+    run, events = _decided(airflow, tmp_path, "Approve", answer_more)
+    assert "was answered again since it was looked at" in run.task("publish").log()
+    assert (events, list((tmp_path / "out").glob("*/part-*"))) == ([], [])
 
 
 @needs_vllm

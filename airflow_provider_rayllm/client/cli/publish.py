@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import getpass
+import os
 
 from airflow_provider_rayllm.client.cli.options import access_from_environment
 
@@ -34,6 +34,7 @@ def _publish(args: argparse.Namespace) -> int:
     from airflow_provider_rayllm.io.storage.router import Storage
 
     names = args.partition and [name.strip("/") for name in args.partition]
-    approval = Approval(getpass.getuser(), (args.reason or "").strip() or None, names, args.expect)
+    user = os.environ.get("USER") or f"user {os.getuid()}"  # in a container it may have no name
+    approval = Approval(user, (args.reason or "").strip() or None, names, args.expect)
     publish_output(Storage(access_from_environment()), normalize(args.output), approval, print)
     return 0
