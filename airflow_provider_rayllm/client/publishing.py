@@ -97,8 +97,8 @@ def _choose(
 def _refuse_if_unseen(layout: Layout, review: Review | None, approval: Approval) -> None:
     if approval.ids is not None and (review is None or review.id not in approval.ids):
         raise ConfigError(
-            f"{layout.folder} was answered again since it was looked at, so nothing is published. Look at it again: "
-            "in Airflow, clear the task that answers together with those after it."
+            f"{layout.folder} was answered again since it was looked at, so nothing is published. "
+            "Look at it again: in Airflow, clear the task that answers together with those after it."
         )
 
 

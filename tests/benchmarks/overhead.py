@@ -140,9 +140,9 @@ def checks(folder):
 
     def timed(owner, name):
         def call(*arguments):
-            began, used = time.monotonic(), time.thread_time()
+            began, used = time.monotonic(), time.process_time()
             result = original(*arguments)
-            measured.append((time.monotonic() - began, time.thread_time() - used))
+            measured.append((name, time.monotonic() - began, time.process_time() - used))
             return result
 
         original = getattr(owner, name)
@@ -151,8 +151,7 @@ def checks(folder):
     random, model = Random(0), FakeModel(folder / "model", log=False, max_sequences=1024)
     for rows in (100_000, 1_000_000):
         texts = (" ".join(random.choices(WORDS, k=20)) for _ in range(rows))
-        (source := folder / f"{rows}.jsonl").write_text("")
-        with source.open("a") as file:
+        with (source := folder / f"{rows}.jsonl").open("w") as file:
             file.writelines(json.dumps({"question": one, "label": f"echo: {one}"}) + "\n" for one in texts)
         settings = {"model": model.path, "input_path": source, "input_column": "question"}
         settings["output_format"] = os.environ.get("FORMAT", "parquet")
@@ -171,10 +170,10 @@ def checks(folder):
                 summary = jobs.run_job(**settings, **more, output_path=folder / f"{name}{rows}")
             assert summary.state == "succeeded", summary.error
             peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+            own = ", ".join(f"{step} {wall:.2f} s ({cpu:.2f} of CPU)" for step, wall, cpu in measured)
             print(
-                f"checks: {rows:,} rows, {name}: {summary.total_seconds} s, {time.process_time() - used:.1f} s "
-                f"of CPU, peak {peak:.0f} MiB; the checks' own steps: {sum(one[0] for one in measured):.2f} s, "
-                f"{sum(one[1] for one in measured):.2f} s of CPU",
+                f"checks: {rows:,} rows, {name}: {summary.total_seconds} s "
+                f"({time.process_time() - used:.1f} of CPU), peak {peak:.0f} MiB; {own}",
                 flush=True,
             )
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 
+import pyarrow as pa
 import pytest
 
 from airflow_provider_rayllm import ShareCheck
@@ -116,7 +117,7 @@ def test_a_held_first_run_is_published_by_nobody_else(job, capsys):
 def test_a_table_that_refuses_is_found_before_any_file_is_published(job):
     job.write(4)
     job.succeed(publish=False, output_table=(table := Delta(job.folder)).as_output)
-    table.append(tickets([9]))
+    table.append(pa.Table.from_pylist([{"id": 9}], table.read().schema))
     assert (publish(job), visible(job), metrics(job)["state"]) == (1, {}, "held")
     table.delete("id = 9")
     assert (publish(job), table.read().num_rows) == (0, 4)
