@@ -103,7 +103,9 @@ class PublishOutputOperator(KeepsText, BaseOperator):
         """Each partition's name with its id. Their connections fill the gaps in ``stores``."""
         jobs, seen = set[str](), list[tuple[str, str]]()
         for task in relatives_of_kind(self, JobOperator, upstream=True):
-            for run in _pull(instance, task.task_id, RUN_XCOM_KEY):
+            if not (runs := _pull(instance, task.task_id, RUN_XCOM_KEY)):
+                jobs.add(task.task_id)  # it has not run, so what is held is another run's
+            for run in runs:
                 path = normalize(run["output_path"])
                 if is_within(path, root) or is_within(root, path):
                     jobs.add(task.task_id)

@@ -76,6 +76,15 @@ def test_a_result_that_changed_after_its_approval_is_refused(job, by_the_same_ta
     assert not list(job.output.glob("part-*"))
 
 
+def test_a_task_that_never_ran_vouches_for_nothing(job):
+    job.write(2)
+    job.succeed(publish=False)
+    tasks = Tasks(job, publish=False)
+    tasks.xcom["answer"] = {}
+    with pytest.raises(AirflowFailException, match="has left nothing to publish"):
+        tasks.publish()
+
+
 def test_a_miss_fails_without_a_retry_and_reaches_xcom_and_the_metrics(job, monkeypatch):
     gauges = {}
     stats = SimpleNamespace(
