@@ -193,10 +193,11 @@ class JobOperator(KeepsText, BaseOperator):
         summary = status.summary
         self._report(context, status)
         if summary.state == "succeeded":
-            if (status.is_a_trial or status.review) and not status.finished_partitions:
+            published = status.finished_partitions if status.may_publish else []
+            if (status.is_a_trial or status.review) and not published:
                 self.outlets = []  # Airflow gives an event to each asset that a succeeded task still names
             metrics = summary.model_dump(include=METRICS_IN_EVENTS)
-            emit_partition_events(context, summary.output_path, status.finished_partitions, metrics)
+            emit_partition_events(context, summary.output_path, published, metrics)
             return summary.model_dump(mode="json")
         error = f"{summary.error}\nThe report has more: {report_url(context['ti'])}"
         if not status.retryable:

@@ -14,7 +14,7 @@ from airflow_provider_rayllm.operators._approvals import REVIEW_IDS_XCOM_KEY, re
 from airflow_provider_rayllm.operators._arguments import optional, templatable, without_empty_values
 from airflow_provider_rayllm.operators._base import JobOperator
 from airflow_provider_rayllm.operators._lineage import lineage
-from airflow_provider_rayllm.operators._links import RUN_XCOM_KEY, ReportLink, announce_run
+from airflow_provider_rayllm.operators._links import RUN_XCOM_KEY, ReportLink, announce_run, task_run_name
 from airflow_provider_rayllm.operators._rendering import KeepsText
 from airflow_provider_rayllm.remedies import advice_line
 from airflow_provider_rayllm.status.partitions import fill_in_checks, fill_in_counts
@@ -79,7 +79,7 @@ class PublishOutputOperator(KeepsText, BaseOperator):
         seen = self._left_by_earlier_tasks(instance, root, stores)
         announce_run(instance, root, stores, ray_job_url=None)
         approval = Approval(
-            by=f"{instance.dag_id}/{instance.run_id}/{instance.task_id}",
+            by=task_run_name(instance),
             reason=str(optional(self.reason) or "").strip() or None,
             partitions=[name for name, _ in seen] or None,
             ids={review_id for _, review_id in seen} or None,

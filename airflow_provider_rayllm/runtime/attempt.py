@@ -149,6 +149,7 @@ class Attempt:
         return status
 
     async def _add_the_review(self, status: JobStatus, gated: list[PartitionAccount]) -> None:
+        status.may_publish = any(one.work.plan.spec.publish for one in self._partitions())
         reviews = {one.work.name: one.work.review for one in gated if one.work.review}
         waiting = {one.work.name: one.unpublished for one in gated if one.unpublished}
         for name in (one.work.name for one in gated):

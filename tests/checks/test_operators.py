@@ -61,6 +61,7 @@ def test_the_asset_event_comes_from_the_task_that_publishes_its_own_partitions(j
     for _ in range(2):  # as after a kill before Airflow heard of the first
         assert tasks.publish().context["outlet_events"][ASSET].extra["partitions"] == ["dt=2"]
     assert [path.parent.name for path in job.output.glob("*/_SUCCESS")] == ["dt=2"]
+    assert Tasks(job, publish=False, partitions="dt=2").answer().operator.outlets == []
 
 
 @pytest.mark.parametrize("by_the_same_task", [False, True])

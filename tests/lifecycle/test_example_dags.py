@@ -93,6 +93,9 @@ def _decided(airflow, tmp_path, choice, meanwhile=lambda run: None):
     assert "` echo: " in wait_for(lambda: airflow.api("GET", path), "the request")["body"]
     assert run.task("answer").xcom()["checks"][0] == {"name": "answered", "value": 1, "passed": True}
     assert not list((tmp_path / "out").glob("*/part-*"))
+    # Airflow fails a task that is answered before its scheduler has heard that it paused.
+    paused = f"Finished: dag_id=rayllm_approve, task_id=approve, run_id={run.run_id}"
+    wait_for(lambda: paused in (airflow.home / "scheduler.log").read_text(), "the scheduler")
     meanwhile(run)
     airflow.api("PATCH", path, json={"chosen_options": [choice], "params_input": {}})
     run.task("publish").wait_for_state(*ENDED)
