@@ -14,7 +14,7 @@ from airflow_provider_rayllm.operators._approvals import REVIEW_IDS_XCOM_KEY, re
 from airflow_provider_rayllm.operators._arguments import optional, templatable, without_empty_values
 from airflow_provider_rayllm.operators._base import JobOperator
 from airflow_provider_rayllm.operators._lineage import lineage
-from airflow_provider_rayllm.operators._links import RUN_XCOM_KEY, ReportLink, announce_run, task_run_name
+from airflow_provider_rayllm.operators._links import RUN_XCOM_KEY, task_run_name
 from airflow_provider_rayllm.operators._rendering import KeepsText
 from airflow_provider_rayllm.remedies import advice_line
 from airflow_provider_rayllm.status.partitions import fill_in_checks, fill_in_counts
@@ -37,7 +37,6 @@ class PublishOutputOperator(KeepsText, BaseOperator):
     """
 
     template_fields: Sequence[str] = ("output_path", "reason", "aws_conn_id", "gcp_conn_id", "azure_conn_id")
-    operator_extra_links = (ReportLink(),)
     ui_color = JobOperator.ui_color
 
     def __init__(
@@ -77,7 +76,6 @@ class PublishOutputOperator(KeepsText, BaseOperator):
             raise ConfigError("output_path is empty. Did the task that answers fail before it had a result?")
         root = normalize(stores.take_from(self.output_path))
         seen = self._left_by_earlier_tasks(instance, root, stores)
-        announce_run(instance, root, stores, ray_job_url=None)
         approval = Approval(
             by=task_run_name(instance),
             reason=str(optional(self.reason) or "").strip() or None,
