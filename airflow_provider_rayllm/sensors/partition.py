@@ -29,6 +29,7 @@ from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.operators._arguments import optional, templatable
 from airflow_provider_rayllm.operators._base import JobOperator
 from airflow_provider_rayllm.operators._rendering import KeepsText
+from airflow_provider_rayllm.operators.publish import PublishOutputOperator
 from airflow_provider_rayllm.status.metrics import partition_name
 from airflow_provider_rayllm.status.readiness import PartitionWait, Verdict
 from airflow_provider_rayllm.triggers.partition import PartitionTrigger
@@ -156,7 +157,7 @@ class PartitionCheckpointSensor(KeepsText, BaseSensorOperator):
             run = context["dag_run"]
             since = (run.start_date or run.run_after).timestamp()
             kind = self.dag.get_task(producer).operator_class
-            is_ours = isinstance(kind, type) and issubclass(kind, JobOperator)
+            is_ours = isinstance(kind, type) and issubclass(kind, JobOperator | PublishOutputOperator)
         name = partition_name(optional(self.partition) or "")
         return PartitionWait(normalize(output_path), name, _share(self.min_share), producer, since, is_ours)
 

@@ -38,7 +38,7 @@ class PartitionWait:
     since: float = 0.0
     """The start of the DAG run. What is older was not written by this run's producer."""
     producer_names_its_job: bool = False
-    """This provider's operators do. Of any other task, only the time tells what it has written."""
+    """This provider's operators do, or count once they succeed. Of any other task, only the time tells."""
 
     def check(
         self,
@@ -70,6 +70,9 @@ class PartitionWait:
         if state == "failed":
             advice = "The report of the task that writes it, or `rayllm status`, says what to do."
             return Verdict("failed", f"{told} {advice}", metrics)
+        if has_ended and state == "held":
+            advice = "To wait for that, name the task that publishes it as producer_task_id."
+            return Verdict("failed", f"{told} The {producer} has ended. {advice}", metrics)
         if has_ended and state != "running":
             advice = "Check that its output_path and partitions cover this one, then clear both tasks."
             return Verdict("failed", f"{told} The {producer} has ended. {advice}", metrics)

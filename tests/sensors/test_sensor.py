@@ -18,6 +18,7 @@ from airflow.sdk import DAG, Asset, BaseOperator
 from airflow.sdk.execution_time.context import OutletEventAccessors
 
 from airflow_provider_rayllm.errors import ConfigError, StorageError
+from airflow_provider_rayllm.operators import PublishOutputOperator, RetryFailedShardsOperator
 from airflow_provider_rayllm.sensors import PartitionCheckpointSensor
 from airflow_provider_rayllm.triggers.partition import PartitionTrigger
 from tests.support.airflow_tasks import first_event
@@ -173,6 +174,19 @@ def test_paths_and_the_share_are_templated(start, sensor_and_context, tmp_path):
     )
     sensor.render_template_fields({"root": tmp_path, "ds": "2026-12-01"})
     assert sensor.execute(context)["share"] == 0.5
+
+
+def test_only_this_providers_operators_are_held_to_their_own_job():
+    with DAG("backfill"):
+        PublishOutputOperator(task_id="publish", output_path="/out")
+        RetryFailedShardsOperator.partial(task_id="mapped").expand(output_path=["/out"])
+        BaseOperator(task_id="other")
+        sensors = [
+            PartitionCheckpointSensor(task_id=f"after_{name}", output_path="/out", producer_task_id=name)
+            for name in ("publish", "mapped", "other")
+        ]
+    context = {"dag_run": SimpleNamespace(start_date=datetime.now(UTC))}
+    assert [one._wait(context).producer_names_its_job for one in sensors] == [True, True, False]
 
 
 def test_default_deferrable_is_honoured(sensor_and_context, monkeypatch):

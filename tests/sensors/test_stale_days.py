@@ -84,3 +84,13 @@ def test_a_day_that_is_claimed_during_the_look_does_not_pass(job):
 
     wait = PartitionWait(str(job.output), "dt=1", producer_task_id="answer", producer_names_its_job=True)
     assert wait.check(Storage(), ["running"], claim_and_succeed).outcome == "wait"
+
+
+def test_a_held_day_does_not_pass_on_the_files_that_it_is_to_replace(job):
+    job.write(3, "dt=1/a.jsonl")
+    assert run_try(job.settings(publish=False)).this_try.state == "success"
+    wait = PartitionWait(str(job.output), "dt=1", 0.1, "answer", producer_names_its_job=True)
+
+    assert wait.check(Storage(), ["scheduled"]).outcome == "wait"
+    verdict = wait.check(Storage(), ["success"])
+    assert (verdict.outcome, "name the task that publishes it" in verdict.message) == ("failed", True)

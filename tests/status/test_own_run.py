@@ -191,3 +191,34 @@ def test_each_kind_of_bad_row_is_listed_with_a_real_example(job, capsys):
     assert re.search(r"a\.jsonl, line [24]: not valid JSON", listed[0][1])
     assert "#" not in error + status + page
     assert all(example in status for _, example in listed)
+
+
+def test_a_held_result_leads_the_report_and_counts_as_a_repair(job):
+    job.write(2, "dt=1/a.jsonl")
+    job.model.configure(start_error="CUDA out of memory")
+    failed = run_try(job.settings(publish=False))
+    job.model.configure(start_error=None)
+    job.retry()
+
+    assert "has been repaired since" in lead_of(job, failed)
+    assert lead_of(job, run_try(job.settings(publish=False))).startswith("held 2 rows answered")
+
+
+FEW_IDS = [{"type": "share", "where": [("id", "<", 10)], "at_least": 1.0}]
+
+
+def test_a_failed_check_gets_no_form_and_its_report_learns_of_the_publishing(job):
+    job.write(2, "dt=1/a.jsonl", first=10)
+    live = run_try(job.settings(checks=FEW_IDS))
+    assert lead_of(job, live).startswith("failed A check failed")
+    assert form_of(job, live) is None
+
+    assert main(["publish", str(job.output), "--reason", "They are right."]) == 0
+
+    assert "has been published since" in lead_of(job, live)
+
+
+def test_the_form_leaves_out_a_day_that_a_check_holds_back(job):
+    job.write(BAD_ROWS, "dt=1/a.jsonl")
+    job.write(2, "dt=2/a.jsonl", first=10)
+    assert form_of(job, run_try(job.settings(checks=FEW_IDS)))["shards"] == ["dt=1"]

@@ -76,13 +76,14 @@ def retry_for(remedy: Remedy, overview: Overview) -> dict[str, Any] | None:
     idle = [one for one in overview.partitions if not one.has_a_live_job(overview.read_at)]
     concerned = (
         [one for one in idle if overview.own and one.name in overview.own.refused]
-        or [one for one in idle if one.status != "complete"]
+        or [one for one in idle if one.status != "complete" and not one.is_held_back]
         or [one for one in idle if one.progress.totals.failed and remedy.retry.get("retry_failed_rows")]
     )
     if not concerned:
         return None
     names = [one.name for one in concerned]
-    has_to_name_them = all(names) and (overwrites or overview.other_partitions)
+    has_others = overview.other_partitions or overview.summary.partitions_held  # a check would fail again
+    has_to_name_them = all(names) and (overwrites or has_others)
     return {**remedy.retry, "shards": names} if has_to_name_them else remedy.retry
 
 

@@ -10,6 +10,7 @@ from airflow_provider_rayllm.status.report.advice import Advice, retry_for
 from airflow_provider_rayllm.status.task_job import TaskJob, read_own_work
 
 _FAILED = ("failed", "up_for_retry")
+_ANSWERED = ("succeeded", "held")
 _NO_CAUSE = (
     "The task left no cause. It was marked failed, or its process was ended, or Airflow could not start it "
     "or render its templates. Its log says which."
@@ -18,6 +19,7 @@ _MEND_IT = (
     "Mend what the error names, in the task's settings, its connections or its input. Then run the task "
     "again. It pays for no saved answer twice."
 )
+_RUN_AGAIN = "Run the task again. It does whatever is left, and then lets later tasks start."
 _UNPAUSE = "Unpause the DAG. That also lets its other runs start, those that are due by its schedule too."
 
 
@@ -73,7 +75,7 @@ def lead_with(task: TaskTry, overview: Overview | None = None, output: Advice | 
     written_at = overview.newest_partition.updated_at if overview else 0
     own = output if written_at >= task.started_at else None
     if task.state == "success":
-        if output and output.state == "succeeded":
+        if output and output.state in _ANSWERED:
             return output
         if output and overview and overview.is_a_finished_trial:
             return replace(output, state="succeeded")
@@ -98,11 +100,14 @@ def lead_with(task: TaskTry, overview: Overview | None = None, output: Advice | 
         return replace(lead, headline=headline, action=_UNPAUSE, retry=None)
     if task.state == "up_for_retry":
         return replace(lead, headline=f"{lead.headline}, and Airflow will try again", retry=None)
+    is_published = output and output.state == "succeeded" and written_at > task.ended_at
+    if code == "check_failed" and is_published:
+        return Advice("failed", "A check failed, and the output has been published since", cause, _RUN_AGAIN)
     a_retry_mends_it = not task.error or (remedy and remedy.retry is not None)
     if overview and output and a_retry_mends_it and _was_taken_up_since(task, overview):
-        if output.state == "succeeded":
-            action = "Run the task again. It does whatever is left, and then lets later tasks start."
-            return Advice("failed", "The task failed, and its output has been repaired since", cause, action)
+        if output.state in _ANSWERED:
+            headline = "The task failed, and its output has been repaired since"
+            return Advice("failed", headline, cause, _RUN_AGAIN)
         if output.state == "running":
             action = "Wait for that job to end, then run the task again."
             return Advice("failed", "The task failed, and a job is writing to its output now", cause, action)
