@@ -261,7 +261,8 @@ class Claim:
     def _expired(self, paths: list[str]) -> list[str]:
         days = self.plan.spec.keep_replaced_days
         is_a_trial = self._state.progress.is_a_trial  # the full run may ask for them
-        wanted = {one.key for one in self.plan.set_aside if is_a_trial or not one.has_expired(days)}
+        kept = (one for one in self.plan.set_aside if not one.lent_to)  # all claims are made by now
+        wanted = {one.key for one in kept if is_a_trial or not one.has_expired(days)}
         return [path for path in paths if key_of(path) not in wanted]
 
     def _block_retired_names(self) -> None:

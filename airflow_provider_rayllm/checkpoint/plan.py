@@ -90,6 +90,11 @@ class SetAside(BaseModel):
     adapters: dict[str, str]
     answer_schema: str
     replaced_at: float
+    lent_to: dict[str, str] = Field(default_factory=dict)
+    """Other partitions that were given these answers, each with the attempt that held it before.
+
+    The answers then count only if a kill has kept one of those from being claimed.
+    """
 
     def has_expired(self, days: float) -> bool:
         return time.time() >= self.replaced_at + days * 86_400

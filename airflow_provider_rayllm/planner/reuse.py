@@ -59,6 +59,13 @@ class _Offer:
     tables: list[int] = field(default_factory=list)
     """Their numbers in the index."""
     taken: int = 0
+    lent: list[np.ndarray] = field(default_factory=list)
+    """The positions of those that other partitions took."""
+    lent_to: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def must_be_stored(self) -> bool:
+        return bool(self.owner and (self.taken or self.made.lent_to or not self.is_stored))
 
 
 class Reuse:
@@ -69,6 +76,9 @@ class Reuse:
         """How many answers each partition got, and how many of those that it replaces were used."""
         self.set_aside = {one.layout: list(one.set_aside) for one in decisions}
         """For each partition's next plan."""
+        self._holders = {
+            one.layout.folder: one.found.state.attempt if one.found.state else "" for one in decisions
+        }
 
     def carry_over(
         self, plans: list[tuple[Decision, Plan]], earlier: list[Output], on_new_rows: Callable[[int], None]
@@ -91,7 +101,8 @@ class Reuse:
             ):
                 offers.append(offer)
                 columns.add(former)
-            elif not offer.is_stored:
+            elif offer.must_be_stored:
+                self._forget(offer)
                 self._store(offer, offer.answers)
         if shards and earlier:
             offers += self._earlier_offers(earlier, offers)
@@ -120,9 +131,11 @@ class Reuse:
                 if found:
                     self._top_up(index, shard, found)
         for offer in offers:
-            if offer.owner and (offer.taken or not offer.is_stored):
+            if offer.must_be_stored:
                 self._forget(offer)
                 self._store(offer, map(index.unused, offer.tables))
+                lent = (table for positions in offer.lent for *_, table in index.read(positions))
+                self._store(offer, lent, offer.lent_to)
 
     def _unpublished(self, draft: tuple[Decision, Plan]) -> Iterator[FileShard]:
         """Of the kept files, without those of a redo, which wants longer answers than were given."""
@@ -163,6 +176,8 @@ class Reuse:
                 yield self._offer(one.layout, plan, plan.files_without(shared), one.layout)
         for one, old in stored:
             for made in reversed(one.set_aside):
+                if made.lent_to and not made.lent_to.items() & self._holders.items():
+                    continue  # they have arrived
                 store = AnswerStore(self._storage, one.layout, old)
                 yield _Offer(store.replaced.each(made.key), made, store, one.layout, is_stored=True)
 
@@ -246,6 +261,9 @@ class Reuse:
                 answers = without_a_chosen_limit(answers, sampling.max_tokens)
             index.is_used[positions[which]] = True
             offer.taken += len(which)
+            if offer.owner not in (None, shard.layout):
+                offer.lent.append(positions[which])
+                offer.lent_to[shard.layout.folder] = self._holders[shard.layout.folder]
             self.rows_from[None if offer.is_stored else offer.owner] += len(which)
             self.rows_in[shard.layout] += len(which)
             saved += [as_saved(answers, which.tolist())] if answers else []
@@ -274,9 +292,11 @@ class Reuse:
         if offer.owner and offer.is_stored:
             self.set_aside[offer.owner].remove(offer.made)
 
-    def _store(self, offer: _Offer, answers: Iterable[pa.Table]) -> None:
+    def _store(
+        self, offer: _Offer, answers: Iterable[pa.Table], lent_to: dict[str, str] | None = None
+    ) -> None:
         assert offer.owner
-        made = offer.made.model_copy(update={"key": uuid.uuid4().hex})
+        made = offer.made.model_copy(update={"key": uuid.uuid4().hex, "lent_to": lent_to or {}})
         if offer.store.set_aside(made.key, answers):
             self.set_aside[offer.owner].append(made)
 

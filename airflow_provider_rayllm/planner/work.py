@@ -104,7 +104,7 @@ def claim_all(storage: Store, draft: Callable[[], list[NextPlan | PartitionWork]
                     drafts = []
                 else:
                     deciding = claimed[first.name].claim
-            for _, together in itertools.groupby(drafts[1:], lambda one: bool(one.plan.moved_to)):
+            for _, together in itertools.groupby(drafts[1:], lambda one: _order_of_claims(one)[:2]):
                 map_calls(claim, together)
             if not losses:
                 return [claimed[one.name] if isinstance(one, NextPlan) else one for one in found]
@@ -115,7 +115,10 @@ def claim_all(storage: Store, draft: Callable[[], list[NextPlan | PartitionWork]
 
 
 def _order_of_claims(draft: NextPlan) -> tuple[bool, bool, str]:
-    """Only its own plan records that a partition has moved. And one that stays complete decides nothing."""
+    """Only its own plan records that a partition has moved.
+
+    One that stays complete decides nothing, and deletes at once the answers that it has given to the others.
+    """
     return not draft.plan.moved_to, draft.stays_complete is not None, draft.name
 
 

@@ -121,6 +121,43 @@ def test_an_unfinished_shard_gets_the_answers_that_another_file_lets_go(
     assert not set_aside(job)
 
 
+@pytest.mark.parametrize("was_set_aside", [False, True])
+@pytest.mark.parametrize("then", ["an edit", "another prompt"])
+def test_answers_on_their_way_to_another_partition_outlive_a_kill_between_the_claims(
+    job, mocker, then, was_set_aside
+):
+    job.write(3, "dt=a/a.jsonl")
+    job.write(1, "dt=b/a.jsonl", first=3)
+    job.succeed()
+    job.write(1, "dt=a/a.jsonl")
+    if was_set_aside:
+        job.succeed()
+        job.write(1, "dt=a/late.jsonl", first=9)
+    job.write(3, "dt=b/a.jsonl", first=1)
+    take, faults = Claim.take, iter([False, True])
+    mocker.patch.object(Claim, "take", lambda claim: 1 / 0 if next(faults) else take(claim))
+    job.fail()
+    mocker.stopall()
+    if then == "another prompt":
+        job.succeed(template="Q: {input}", overwrite=True)
+    job.write(4, "dt=b/a.jsonl", first=1)
+    assert job.succeed(overwrite=True).rows_generated == 1 + was_set_aside
+
+
+@pytest.mark.parametrize("fault", [{}, {"start_error": "no GPU"}], ids=str)
+def test_an_answer_that_has_reached_another_partition_is_not_given_out_again(job, fault):
+    job.write(2, "dt=a/a.jsonl")
+    job.succeed()
+    job.write(1, "dt=a/a.jsonl", first=2)
+    job.write(2, "dt=b/a.jsonl")
+    job.model.configure(**fault)
+    assert job.run().rows_reused == 2
+    job.model.configure(start_error=None)
+    job.write(2, "dt=b/again.jsonl")
+    assert job.succeed().rows_reused == 0
+    assert not set_aside(job)
+
+
 def test_answers_that_the_user_had_made_afresh_do_not_come_back(job):
     job.write(2)
     job.model.configure(answer="bad")
