@@ -209,7 +209,7 @@ def _go_back_if_needed(job: Job, wanted: Wanted, decision: Decision) -> None:
     has_lost_a_file = any(not file.is_gone and file.name in kept - present for file in unfinished.files)
     is_undone = wanted.other_requests(unfinished) and not wanted.other_requests(published)
     if is_undone or (has_lost_a_file and job.source.missing_input == "keep"):
-        # What the replacement has set aside under these settings is a copy of the published answers.
+        # What has been set aside since, under these settings, is mostly a copy. `Reuse` takes the rest.
         own = [one for one in published.set_aside if one.settings == published.settings]
         others = [one for one in unfinished.set_aside if one.settings != published.settings]
         plan = published.model_copy(update={"set_aside": own + others})

@@ -68,6 +68,27 @@ class _Offer:
         return bool(self.owner and (self.taken or self.made.lent_to or not self.is_stored))
 
 
+class _Held:
+    """Samples that are there already, so that a copy does not pass for another one."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[tuple[bytes, int]]()
+
+    def noted(self, answers: pa.Table) -> pa.Table:
+        self._counts.update(_samples(answers))
+        return answers
+
+    def others(self, answers: pa.Table) -> pa.Table:
+        if not self._counts:
+            return answers
+        return answers.filter(pa.array(map(self._is_new, _samples(answers)), pa.bool_()))
+
+    def _is_new(self, sample: tuple[bytes, int]) -> bool:
+        if is_held := self._counts[sample] > 0:
+            self._counts[sample] -= 1
+        return not is_held
+
+
 class Reuse:
     def __init__(self, storage: Store, job: Job, wanted: Wanted, decisions: list[Decision]) -> None:
         self._storage, self._job, self._wanted, self._decisions = storage, job, wanted, decisions
@@ -174,12 +195,32 @@ class Reuse:
             if plan := one.given_up:
                 shared = {shard.key for _, shard in old.shards()}
                 yield self._offer(one.layout, plan, plan.files_without(shared), one.layout)
+                yield from self._set_aside_since(one.layout, old, plan)
         for one, old in stored:
-            for made in reversed(one.set_aside):
-                if made.lent_to and not made.lent_to.items() & self._holders.items():
-                    continue  # they have arrived
+            for made in filter(self._is_on_offer, reversed(one.set_aside)):
                 store = AnswerStore(self._storage, one.layout, old)
                 yield _Offer(store.replaced.each(made.key), made, store, one.layout, is_stored=True)
+
+    def _is_on_offer(self, made: SetAside) -> bool:
+        return not made.lent_to or bool(made.lent_to.items() & self._holders.items())
+
+    def _set_aside_since(self, layout: Layout, published: Plan, given_up: Plan) -> Iterator[_Offer]:
+        """Under the published settings, without the copies of that plan's own answers."""
+        store, held = AnswerStore(self._storage, layout, published), _Held()
+        before, since = (
+            [
+                made
+                for made in filter(self._is_on_offer, plan.set_aside)
+                if made.settings == published.settings
+            ]
+            for plan in (published, given_up)
+        )
+        if since := [made for made in since if made not in before]:
+            copied = (store.replaced.each(made.key) for made in before if made not in given_up.set_aside)
+            for table in chain(self._offer(layout, published, published.files, None).answers, *copied):
+                held.noted(table)
+        for made in since:
+            yield _Offer(map(held.others, store.replaced.each(made.key)), made, store, layout)
 
     def _offer(self, layout: Layout, plan: Plan, files: list[PlannedFile], owner: Layout | None) -> _Offer:
         if not all(file.is_reusable for file in files):
@@ -212,29 +253,16 @@ class Reuse:
         is_repeatable = self._task.is_repeatable(Request(step.sampling_params))
         if is_repeatable and not (step.sampling_column or step.row_function):
             return offers
-        held = Counter[tuple[bytes, int]]()
-
-        def noted(table: pa.Table) -> pa.Table:
-            held.update(_samples(table))
-            return table
-
-        def is_new(sample: tuple[bytes, int]) -> bool:
-            if is_held := held[sample] > 0:
-                held[sample] -= 1
-            return not is_held
-
-        def new(table: pa.Table) -> pa.Table:
-            return table.filter(pa.array(map(is_new, _samples(table)), pa.bool_())) if held else table
-
+        held = _Held()
         for one in self._decisions:
             if one.kept and (plan := one.found.plan):
                 store = AnswerStore(self._storage, one.layout, plan)
                 for table in store.reusable(one.kept, partial(self._keys_of_input, one.layout, plan)):
-                    noted(table)
+                    held.noted(table)
         for offer in own:
-            offer.answers = map(noted, offer.answers)
+            offer.answers = map(held.noted, offer.answers)
         for offer in offers:
-            offer.answers = map(new, offer.answers)
+            offer.answers = map(held.others, offer.answers)
         return offers
 
     def _take(

@@ -48,6 +48,20 @@ def test_a_run_that_fails_replaces_nothing_and_undoing_its_change_is_free(job, f
     assert not list(job.output.rglob("*.staged")) + list(job.output.rglob("*.part"))
 
 
+def test_going_back_over_two_failed_runs_keeps_what_the_first_has_paid_for(job):
+    job.write(2)
+    job.succeed()
+    job.write(6)
+    job.model.configure(die_after=3, die_always=True)
+    job.fail(max_engine_restarts=0)
+    job.model.configure(die_after=None, start_error="no GPU")
+    job.fail(template="Q: {input}", overwrite=True)
+    job.model.configure(start_error=None)
+    assert job.succeed().rows_generated == 1
+    job.assert_each_row_once(6)
+    assert not set_aside(job)  # which would be copies of the published ones
+
+
 def test_a_replacement_resumes_and_is_published_at_its_end(job):
     job.write(20)
     job.succeed()
