@@ -62,9 +62,12 @@ class AnswerStore:
         self._storage.write(join(self._layout.requests, shard.key + _KEYS_FILE), seal(b"".join(keys)))
 
     def keys(self, shard: Shard) -> list[bytes] | None:
-        found = self._storage.read(path := join(self._layout.requests, shard.key + _KEYS_FILE))
-        body = found and unseal(found[0], path)
+        body = self.joined_keys(shard)
         return [body[at : at + KEY_BYTES] for at in range(0, len(body), KEY_BYTES)] if body else None
+
+    def joined_keys(self, shard: Shard) -> bytes | None:
+        found = self._storage.read(path := join(self._layout.requests, shard.key + _KEYS_FILE))
+        return unseal(found[0], path) if found else None
 
     def unused_keys_files(self) -> list[str]:
         used = {shard.key + _KEYS_FILE for _, shard in self._plan.shards()}

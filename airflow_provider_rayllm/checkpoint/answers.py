@@ -80,15 +80,15 @@ def are_cut_off(saved: pa.Table) -> pa.ChunkedArray:
     return pc.or_(is_cut, pc.is_in(pa.array(range(saved.num_rows), pa.int64()), rows))
 
 
-def _count_empty(saved: pa.Table) -> int:
-    """Answers of white space at most, with no error and no tool call."""
+def are_empty(saved: pa.Table) -> pa.ChunkedArray:
+    """Answers of white space at most, with no error and no tool call. Never null."""
     name = saved.column_names[0]
     if saved[name].type != pa.string():
-        return 0
+        return pa.chunked_array([pa.repeat(False, saved.num_rows)])
     is_empty = pc.equal(pc.utf8_trim_whitespace(saved[name]), "")
     for other in {f"{name}_error", f"{name}_tool_calls"}.intersection(saved.column_names):
         is_empty = pc.and_(is_empty, pc.is_null(saved[other]))
-    return int(pc.sum(is_empty).as_py() or 0)
+    return is_empty.fill_null(False)
 
 
 def totals_of(saved: pa.Table) -> Totals:
@@ -103,7 +103,7 @@ def totals_of(saved: pa.Table) -> Totals:
         rows=saved.num_rows,
         failed=len(errors),
         truncated=total(are_cut_off(saved)),
-        empty=_count_empty(saved),
+        empty=total(are_empty(saved)),
         input_cut=total(saved[INPUT_CUT]),
         deduplicated=total(saved[DEDUPLICATED]),
         prompt_tokens=total(saved[f"{name}_prompt_tokens"]),

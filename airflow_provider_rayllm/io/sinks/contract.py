@@ -6,6 +6,8 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 import pyarrow as pa
 
+BYTES_AT_ONCE = 4 * 2**20
+
 
 class MadeBy(NamedTuple):
     model: str
@@ -25,6 +27,10 @@ class Sink(ABC):
     @abstractmethod
     def answers(self, data: bytes, schema: pa.Schema) -> pa.Table:
         """Back from a whole file."""
+
+    @abstractmethod
+    def tables(self, file: BinaryIO, answer_column: str, columns: pa.Schema) -> Iterator[pa.Table]:
+        """About `BYTES_AT_ONCE` at a time. Values that the format has no type for come as text."""
 
     @abstractmethod
     def rows(self, file: BinaryIO, answer_column: str, columns: list[str], at_once: int) -> Iterator[Any]:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+import pyarrow.json
 
 from airflow_provider_rayllm.io.openai.response_results import asks_for_a_response
 from airflow_provider_rayllm.io.openai.results import answer_of, result_of
-from airflow_provider_rayllm.io.sinks.contract import MadeBy, Sink, side_by_side
-from airflow_provider_rayllm.io.storage.values import json_line, python_values
+from airflow_provider_rayllm.io.sinks.contract import BYTES_AT_ONCE, MadeBy, Sink, side_by_side
+from airflow_provider_rayllm.io.storage.values import as_text, json_line, python_values
 
 _ROWS_AT_ONCE = 512
 
@@ -36,6 +37,19 @@ class JsonLinesSink(Sink):
             tables.append(pa.Table.from_pylist(some, schema))
         return pa.concat_tables(tables).combine_chunks()
 
+    def tables(self, file: BinaryIO, answer_column: str, columns: pa.Schema) -> Iterator[pa.Table]:
+        while lines := file.read(BYTES_AT_ONCE) + file.readline():
+            yield self._table(lines, answer_column, columns)
+
+    def _table(self, lines: bytes, answer_column: str, columns: pa.Schema) -> pa.Table:
+        if not all(map(_is_of_json, columns.types)):
+            return _table_of(list(map(json.loads, lines.splitlines())), columns)
+        return pa.json.read_json(
+            pa.BufferReader(lines),
+            pa.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
+            pa.json.ParseOptions(explicit_schema=columns, unexpected_field_behavior="ignore"),
+        )
+
     def rows(self, file: BinaryIO, answer_column: str, columns: list[str], at_once: int) -> Iterator[Any]:
         return map(json.loads, file)
 
@@ -53,5 +67,22 @@ class OpenAISink(JsonLinesSink):
         for index, row in enumerate(super()._lines(inputs, answers, made_by)):
             yield result_of(row, index, name, made_by.model)
 
+    def _table(self, lines: bytes, answer_column: str, columns: pa.Schema) -> pa.Table:
+        return _table_of(list(self.rows(io.BytesIO(lines), answer_column, columns.names, 1)), columns)
+
     def rows(self, file: BinaryIO, answer_column: str, columns: list[str], at_once: int) -> Iterator[Any]:
         return (row | answer_of(row, answer_column) for row in map(json.loads, file))
+
+
+def _table_of(rows: list[dict[str, Any]], columns: pa.Schema) -> pa.Table:
+    def column(name: str, kind: pa.DataType) -> pa.Array:
+        cells = [row.get(name) for row in rows]
+        return pa.array(cells, kind) if _is_of_json(kind) else pa.array(map(as_text, cells), pa.string())
+
+    return pa.table({field.name: column(field.name, field.type) for field in columns})
+
+
+def _is_of_json(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind) or pa.types.is_list(kind):
+        return all(_is_of_json(kind.field(at).type) for at in range(kind.num_fields))
+    return pa.types.is_integer(kind) or kind in (pa.string(), pa.bool_(), pa.float32(), pa.float64())

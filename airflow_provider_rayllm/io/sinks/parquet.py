@@ -1,12 +1,16 @@
 """Parquet output."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_provider_rayllm.io.sinks.contract import MadeBy, Sink, side_by_side
+from airflow_provider_rayllm.io.sinks.contract import BYTES_AT_ONCE, MadeBy, Sink, side_by_side
+
+_MOST_ROWS_AT_ONCE, _ROWS_WEIGHED = 10_000, 16
 
 
 class ParquetSink(Sink):
@@ -36,6 +40,20 @@ class ParquetSink(Sink):
     def answers(self, data: bytes, schema: pa.Schema) -> pa.Table:
         return decode_parquet(data, schema.names).select(schema.names).cast(schema)
 
+    def tables(self, file: BinaryIO, answer_column: str, columns: pa.Schema) -> Iterator[pa.Table]:
+        metadata = pq.read_metadata(file)
+        if pa.types.is_fixed_size_list(metadata.schema.to_arrow_schema().field(answer_column).type):
+            metadata.write_metadata_file(footer := pa.BufferOutputStream())
+            metadata = pq.read_metadata(pa.BufferReader(_without_arrows_types(footer.getvalue().to_pybytes())))
+        table = pq.ParquetFile(file, metadata=metadata, buffer_size=2**20, pre_buffer=False)
+        batches = partial(table.iter_batches, columns=columns.names, use_threads=False)
+        # The footer knows the mean size, but not that of a long text which many rows share.
+        stored = sum(metadata.row_group(at).total_byte_size for at in range(metadata.num_row_groups))
+        first = sum(batch.nbytes for batch in islice(batches(_ROWS_WEIGHED), 1))
+        row_bytes = max(stored // (metadata.num_rows or 1), first // _ROWS_WEIGHED, 1)
+        for batch in batches(min(BYTES_AT_ONCE // row_bytes + 1, _MOST_ROWS_AT_ONCE)):
+            yield pa.Table.from_batches([batch])
+
     def rows(self, file: BinaryIO, answer_column: str, columns: list[str], at_once: int) -> Iterator[Any]:
         table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         present = [name for name in columns if name in table.schema_arrow.names]
@@ -44,6 +62,10 @@ class ParquetSink(Sink):
 
 
 def decode_parquet(data: bytes, names: list[str] | None = None) -> pa.Table:
-    """In Parquet's own types. pyarrow up to 25 cannot read a null fixed-size list, so Arrow's are hidden."""
-    data = b"ARROW:hidden".join(data.rsplit(b"ARROW:schema", 1))
-    return pq.ParquetFile(pa.BufferReader(data)).read(names, use_threads=False)
+    """In Parquet's own types."""
+    return pq.ParquetFile(pa.BufferReader(_without_arrows_types(data))).read(names, use_threads=False)
+
+
+def _without_arrows_types(data: bytes) -> bytes:
+    """pyarrow up to 25 cannot read a null fixed-size list."""
+    return b"ARROW:hidden".join(data.rsplit(b"ARROW:schema", 1))

@@ -1,0 +1,141 @@
+"""The files that hold answers, in any format and any state, as tables of the columns that are asked for."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.answer_store import KEY, KEY_BYTES, AnswerStore
+from airflow_provider_rayllm.checkpoint.documents import Marker
+from airflow_provider_rayllm.checkpoint.layout import Layout, staged_name
+from airflow_provider_rayllm.checkpoint.output_state import markers_of
+from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
+from airflow_provider_rayllm.errors import StorageError, describe
+from airflow_provider_rayllm.io.columns import find_column
+from airflow_provider_rayllm.io.partitions import trailing_values
+from airflow_provider_rayllm.io.storage.paths import join
+from airflow_provider_rayllm.io.storage.store import Store
+
+
+class AnswerFile(ABC):
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """It changes with the content."""
+
+    @abstractmethod
+    def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
+        """A column that the file lacks is null. `KEY` gives half of each request's key, or 0 for none."""
+
+
+class PlannedOutput:
+    """What the files of one plan have in common."""
+
+    def __init__(self, storage: Store, layout: Layout, plan: Plan) -> None:
+        self.storage, self.layout, self.plan = storage, layout, plan
+        self.store = AnswerStore(storage, layout, plan)
+        self.marker_versions = {one.path: one.version for one in storage.list_folder(layout.markers).files}
+        inputs, self.stored_as = plan.written_columns(layout), dict[str, str]()
+        if plan.spec.output_format == "openai":
+            # A result keeps one input column, under this name.
+            self.stored_as = {"id": "custom_id"} if "id" in inputs.names else {}
+            self.stored_as = {} if "custom_id" in inputs.names else self.stored_as
+            inputs = pa.schema(dict.fromkeys([*self.stored_as, "custom_id"], pa.string()))
+        folders = trailing_values(layout.folder) | plan.partition_values
+        self.constants = {key: value for key, value in folders.items() if key not in inputs.names}
+        keys = pa.schema(dict.fromkeys(self.constants, pa.string()))
+        self.columns = pa.schema([*inputs, *keys, *decode_schema(plan.answer_schema)])
+
+    def files(self) -> list["ShardFile"]:
+        """Those that may be written, in the order of the input. No marker is read."""
+        files, first = [], 0
+        for source, shard in self.plan.shards():
+            paths = (self.layout.marker(shard.number, is_staged) for is_staged in (False, True))
+            if version := " ".join(filter(None, map(self.marker_versions.get, paths))):
+                files.append(ShardFile(self, source, shard, first, version))
+            first += shard.rows
+        return files
+
+
+@dataclass(frozen=True)
+class ShardFile(AnswerFile):
+    """An output file, whether it is published or waits for that."""
+
+    output: PlannedOutput
+    source: PlannedFile
+    shard: Shard
+    first: int
+    """Of its rows, among the partition's."""
+    version: str
+
+    @property
+    def identity(self) -> str:
+        return f"{self.output.layout.folder} {self.shard.key} {self.version}"
+
+    def marker(self) -> Marker | None:
+        """``None`` if the file under this shard's name is another plan's."""
+        output, shard = self.output, self.shard
+        markers = markers_of(output.storage, output.layout, shard, output.marker_versions)
+        names = output.plan.part_name(shard), staged_name(shard.key)
+        return markers[0] if markers and markers[0].file in names else None
+
+    def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
+        if marker := self.marker():
+            yield from self.tables_under(marker, names)
+
+    def tables_under(self, marker: Marker, names: Sequence[str]) -> Iterator[pa.Table]:
+        output, answer = self.output, self.output.plan.spec.output_column
+        path, start = join(output.layout.folder, marker.file), 0
+        real = {name: find_column(name, output.columns.names) or name for name in names}
+        real = {name: output.stored_as.get(one, one) for name, one in real.items()}
+        # The error's column gives the number of rows, whatever else is asked for.
+        wanted = {*real.values(), f"{answer}_error"} - output.constants.keys()
+        stored = pa.schema([field for field in output.columns if field.name in wanted])
+        keys = self._keys() if KEY in names else None
+        try:
+            with output.storage.open(path) as file:
+                for table in output.plan.sink.tables(file, answer, stored):
+                    cells = dict(zip(table.column_names, table.columns, strict=True))
+                    for name in output.constants.keys() & real.values():
+                        cells[name] = pa.repeat(pa.scalar(output.constants[name], pa.string()), len(table))
+                    if keys is not None:
+                        cells[KEY] = pa.array(keys[start : start + len(table)])
+                    start += len(table)
+                    yield pa.table({name: cells.get(one, pa.nulls(len(table))) for name, one in real.items()})
+            if start != self.shard.rows:
+                raise ValueError(f"it has {start:,} rows, and should have {self.shard.rows:,}")
+        except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+            raise StorageError(
+                f"{path} cannot be read ({describe(error)}). If no job is replacing it, run the job again."
+            ) from None
+
+    def _keys(self) -> np.ndarray:
+        return _halves(self.output.store.joined_keys(self.shard) or bytes(KEY_BYTES * self.shard.rows))
+
+
+@dataclass(frozen=True)
+class SetAsideFile(AnswerFile):
+    """Answers that a run has replaced. They have their requests' keys, and no input."""
+
+    output: PlannedOutput
+    path: str
+
+    @property
+    def identity(self) -> str:
+        return self.path
+
+    def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
+        if (table := self.output.store.replaced.read_one(self.path)) is None:
+            raise StorageError(f"{self.path} is damaged or has expired, so its answers cannot be compared.")
+        # They are known by the present names, also after a change of output_column.
+        old, new = table.column_names[0], self.output.plan.spec.output_column
+        cells = {new + name.removeprefix(old): table[name] for name in table.column_names}
+        if KEY in names:
+            cells[KEY] = pa.array(_halves(b"".join(table[KEY].to_pylist())))
+        yield pa.table({name: cells.get(name, pa.nulls(len(table))) for name in names})
+
+
+def _halves(joined_keys: bytes) -> np.ndarray:
+    return np.frombuffer(joined_keys, np.int64)[:: KEY_BYTES // 8].copy()
