@@ -44,14 +44,17 @@ class Accuracy(Measure):
 
 def are_equal(answers: pa.Array, labels: pa.Array) -> pa.Array:
     """Text without the white space around it, and as a number if the other side is one. Never null."""
-    sides, kinds = [answers, labels], {answers.type, labels.type}
+    kinds = {answers.type, labels.type}
+    return pc.equal(comparable(answers, kinds), comparable(labels, kinds)).fill_null(False)
+
+
+def comparable(cells: pa.Array, kinds: set[pa.DataType]) -> pa.Array:
+    """Answers or labels, in the one type in which those of all ``kinds`` can be equal."""
     if all(map(pa.types.is_integer, kinds)) or not any(map(_is_numeric, kinds)):
-        sides = [_as_text(side) for side in sides]
-    else:
-        precision = pa.float32() if pa.float32() in kinds else pa.float64()
-        numbers = (one if _is_numeric(one.type) else for_each_value(one, _number, precision) for one in sides)
-        sides = [one.cast(precision, safe=False) for one in numbers]
-    return pc.equal(*sides).fill_null(False)
+        return _as_text(cells)
+    precision = pa.float32() if pa.float32() in kinds else pa.float64()
+    numbers = cells if _is_numeric(cells.type) else for_each_value(cells, _number, precision)
+    return numbers.cast(precision, safe=False)
 
 
 def _is_numeric(kind: pa.DataType) -> bool:

@@ -9,7 +9,7 @@ from typing import Literal, TypedDict
 from airflow_provider_rayllm.checkpoint.documents import Failure, Progress, State, Totals
 from airflow_provider_rayllm.checkpoint.envelope import unseal
 from airflow_provider_rayllm.checkpoint.layout import CHECKPOINT_FOLDER, Layout, shard_name
-from airflow_provider_rayllm.checkpoint.review import Review, worst_results
+from airflow_provider_rayllm.checkpoint.review import CheckResult, Review, worst_results
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.io.storage.paths import join, name_of, normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
@@ -46,6 +46,15 @@ class PartitionStatus:
     def is_held_back(self) -> bool:
         """By ``publish=False``, or by a failed check."""
         return self.status == "held" or bool(self.review and any(one.blocks for one in self.review.results))
+
+    @property
+    def check_results(self) -> list[CheckResult]:
+        return self.review.results if self.review else []
+
+    @property
+    def has_unpublished_files(self) -> bool:
+        is_staging = bool(self.state and (self.state.stale_files or self.state.is_gated))
+        return is_staging and self.status != "complete" and self.progress.rows_published > 0
 
     def marker_paths(self, storage: Store) -> list[str]:
         return [file.path for file in storage.list_folder(self.layout.markers).files]

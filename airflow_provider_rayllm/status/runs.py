@@ -20,3 +20,14 @@ class Run(Document):
     phase: str = ""
     timeline: list[tuple[float, int, int]] = Field(default_factory=list)
     """Seconds since the start, with the rows and the generated tokens of this attempt so far."""
+
+
+def cost_of(runs: list[Run], gpu_hour_price: float | None = None) -> float:
+    """An attempt on GPUs that had no price takes the latest one."""
+    prices = [gpu_hour_price or run.gpu_hour_price for run in runs]
+    latest = next(filter(None, reversed(prices)), 0)
+    hours = [run.summary.gpu_seconds / 3600 for run in runs]
+    return sum(
+        spent * (price or latest) if spent else run.summary.cost or 0
+        for spent, price, run in zip(hours, prices, runs, strict=True)
+    )

@@ -18,6 +18,7 @@ COMMANDS = [
     "retry",
     "publish",
     "report",
+    "compare",
     "engines",
     "bench",
 ]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from airflow_provider_rayllm.client.cli.preview_rows import Preview, PreviewRow
+from airflow_provider_rayllm.client.cli.terminal import printable
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.io.storage.values import json_line
 from airflow_provider_rayllm.tasks.conversations import transcript
@@ -33,7 +34,7 @@ def print_json(preview: Preview, limit: int | None) -> None:
     if preview.counter and not preview.spec.row_function:
         is_whole = (limit is None or totals.rows < limit) and not preview.spec.is_a_trial
         lines = totals.lines(preview, preview.rows_total) if is_whole else _sampled_totals(preview)
-        print(*map(_printable, lines), sep="\n", file=sys.stderr)
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
     _print_warnings(preview)
 
 
@@ -53,8 +54,8 @@ def print_for_people(preview: Preview, limit: int | None) -> None:
             lines += _lines_of(preview, row.request)
         if row.error:
             lines.append(f"  error: {row.error}")
-    print(*map(_printable, [*lines, ""]), sep="\n", flush=True)
-    print(*map(_printable, _sampled_totals(preview)), sep="\n", flush=True)
+    print(*map(printable, [*lines, ""]), sep="\n", flush=True)
+    print(*map(printable, _sampled_totals(preview)), sep="\n", flush=True)
     _print_warnings(preview)
 
 
@@ -68,7 +69,7 @@ def _sampled_totals(preview: Preview) -> Iterator[str]:
 
 def _print_warnings(preview: Preview) -> None:
     for warning in preview.warnings():
-        print(_printable(f"WARNING: {warning}"), file=sys.stderr)
+        print(printable(f"WARNING: {warning}"), file=sys.stderr)
 
 
 def _tools_of(request: Request) -> Any:
@@ -139,10 +140,3 @@ def _place(row: PreviewRow) -> str:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _printable(line: str) -> str:
-    """Shows control characters, so that a cell can neither hide text nor steer the terminal."""
-    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
-    encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from airflow_provider_rayllm.client.cli.options import access_from_environment
+from airflow_provider_rayllm.client.cli.terminal import aligned
 
 if TYPE_CHECKING:
     from airflow_provider_rayllm.status.overview import Overview
@@ -83,10 +84,7 @@ def _partition_table(overview: Overview) -> Iterator[str]:
             note = f"{one['published_by']} published it past a check: {clipped(reasons[0], 300)}"
         counts = [count.format_map(one) for count in _COUNTS]
         rows.append([one["partition"] or ".", one["state"], *counts, note])
-    widths = [max(len(row[column]) for row in rows) for column in range(5)]
-    for *cells, note in rows:
-        aligned = (f"{cell:{side}{width}}" for cell, side, width in zip(cells, "<<>>>", widths, strict=True))
-        yield "  ".join([*aligned, note]).rstrip()
+    return aligned(rows, "<<>>><")
 
 
 def _printable(line: str) -> str:

@@ -8,11 +8,12 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.json
+from pyarrow import types
 
 from airflow_provider_rayllm.io.openai.response_results import asks_for_a_response
 from airflow_provider_rayllm.io.openai.results import answer_of, result_of
 from airflow_provider_rayllm.io.sinks.contract import BYTES_AT_ONCE, MadeBy, Sink, side_by_side
-from airflow_provider_rayllm.io.storage.values import as_text, json_line, python_values
+from airflow_provider_rayllm.io.storage.values import as_text, is_list, is_text, json_line, python_values
 
 _ROWS_AT_ONCE = 512
 
@@ -42,12 +43,13 @@ class JsonLinesSink(Sink):
             yield self._table(lines, answer_column, columns)
 
     def _table(self, lines: bytes, answer_column: str, columns: pa.Schema) -> pa.Table:
-        if not all(map(_is_of_json, columns.types)):
+        written = {field.name: _as_written(field.type) for field in columns}
+        if any(kind is None for kind in written.values()):
             return _table_of(list(map(json.loads, lines.splitlines())), columns)
         return pa.json.read_json(
             pa.BufferReader(lines),
             pa.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
-            pa.json.ParseOptions(explicit_schema=columns, unexpected_field_behavior="ignore"),
+            pa.json.ParseOptions(explicit_schema=pa.schema(written), unexpected_field_behavior="ignore"),
         )
 
     def rows(self, file: BinaryIO, answer_column: str, columns: list[str], at_once: int) -> Iterator[Any]:
@@ -75,14 +77,23 @@ class OpenAISink(JsonLinesSink):
 
 
 def _table_of(rows: list[dict[str, Any]], columns: pa.Schema) -> pa.Table:
-    def column(name: str, kind: pa.DataType) -> pa.Array:
+    def column(name: str, kind: pa.DataType | None) -> pa.Array:
         cells = [row.get(name) for row in rows]
-        return pa.array(cells, kind) if _is_of_json(kind) else pa.array(map(as_text, cells), pa.string())
+        return pa.array(map(as_text, cells), pa.string()) if kind is None else pa.array(cells, kind)
 
-    return pa.table({field.name: column(field.name, field.type) for field in columns})
+    return pa.table({field.name: column(field.name, _as_written(field.type)) for field in columns})
 
 
-def _is_of_json(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind) or pa.types.is_list(kind):
-        return all(_is_of_json(kind.field(at).type) for at in range(kind.num_fields))
-    return pa.types.is_integer(kind) or kind in (pa.string(), pa.bool_(), pa.float32(), pa.float64())
+def _as_written(kind: pa.DataType) -> pa.DataType | None:
+    """The type that reads such values back from JSON, or ``None`` if they have no one shape there."""
+    if types.is_dictionary(kind):
+        return _as_written(kind.value_type)
+    if types.is_struct(kind):
+        fields = {field.name: _as_written(field.type) for field in kind}
+        return None if any(one is None for one in fields.values()) else pa.struct(fields)
+    if is_list(kind):
+        return None if (item := _as_written(kind.value_type)) is None else pa.list_(item)
+    if types.is_integer(kind) or kind in (pa.bool_(), pa.float32(), pa.float64()):
+        return kind
+    is_a_time = types.is_temporal(kind) and not types.is_duration(kind)
+    return pa.string() if is_text(kind) or is_a_time or types.is_decimal(kind) or kind == pa.null() else None

@@ -44,7 +44,9 @@ class ParquetSink(Sink):
         metadata = pq.read_metadata(file)
         if pa.types.is_fixed_size_list(metadata.schema.to_arrow_schema().field(answer_column).type):
             metadata.write_metadata_file(footer := pa.BufferOutputStream())
-            metadata = pq.read_metadata(pa.BufferReader(_without_arrows_types(footer.getvalue().to_pybytes())))
+            metadata = pq.read_metadata(
+                pa.BufferReader(_without_arrows_types(footer.getvalue().to_pybytes()))
+            )
         table = pq.ParquetFile(file, metadata=metadata, buffer_size=2**20, pre_buffer=False)
         batches = partial(table.iter_batches, columns=columns.names, use_threads=False)
         # The footer knows the mean size, but not that of a long text which many rows share.

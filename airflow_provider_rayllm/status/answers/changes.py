@@ -59,7 +59,9 @@ class Digest:
         parts = [one for one in parts if len(one.keys)] or [Digest()]
         points = [one.points for one in parts if one.points is not None]
         are_alike = len(points) == len(parts) and len({one.shape[1] for one in points}) == 1
-        keys, answers = (np.concatenate([getattr(one, name) for one in parts]) for name in ("keys", "answers"))
+        keys, answers = (
+            np.concatenate([getattr(one, name) for one in parts]) for name in ("keys", "answers")
+        )
         return Digest(keys, answers, np.concatenate(points) if are_alike else None)
 
 
@@ -107,7 +109,10 @@ class Digester:
 
 def _of_vectors(vectors: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """A hash of each, and a projection onto a few random directions, which roughly keeps distances."""
-    hashes, sketches = np.full(len(vectors), NULL, np.int64), np.zeros((len(vectors), _SKETCH_SIZE), np.float32)
+    hashes, sketches = (
+        np.full(len(vectors), NULL, np.int64),
+        np.zeros((len(vectors), _SKETCH_SIZE), np.float32),
+    )
     sizes = pc.list_value_length(vectors).fill_null(0).to_numpy()
     for size in np.unique(sizes[sizes > 0]):
         rows = np.flatnonzero(sizes == size)

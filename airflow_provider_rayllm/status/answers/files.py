@@ -18,6 +18,8 @@ from airflow_provider_rayllm.io.partitions import trailing_values
 from airflow_provider_rayllm.io.storage.paths import join
 from airflow_provider_rayllm.io.storage.store import Store
 
+FILES_AT_ONCE = 4
+
 
 class AnswerFile(ABC):
     @property

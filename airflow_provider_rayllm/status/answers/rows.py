@@ -1,12 +1,14 @@
 """Single rows, as people are shown them."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.errors import StorageError
+from airflow_provider_rayllm.status.answers.files import FILES_AT_ONCE, AnswerFile
 from airflow_provider_rayllm.status.answers.cells import shown
 from airflow_provider_rayllm.status.answers.run_answers import Answers
 
@@ -22,35 +24,43 @@ class Row:
     tool_calls: str | None
 
 
-def columns_of_a_row(answers: Answers, columns: Sequence[str]) -> list[str]:
+def _columns_of_a_row(answers: Answers, columns: Sequence[str]) -> list[str]:
     parts = ("error", "finish_reason", "generated_tokens", "tool_calls")
     return [*columns, answers.value[0], *(f"{answers.answer}_{part}" for part in parts)]
 
 
-def rows_of(answers: Answers, table: pa.Table, columns: Sequence[str]) -> list[Row]:
-    *_, error, reason, tokens, calls = (table[name] for name in columns_of_a_row(answers, ()))
+def _rows_of(answers: Answers, table: pa.Table, columns: Sequence[str]) -> list[Row]:
+    *_, error, reason, tokens, calls = (table[name] for name in _columns_of_a_row(answers, ()))
     inputs = {name: shown(table[name]) for name in columns}
     cells = [{name: texts[at] for name, texts in inputs.items()} for at in range(len(table))]
     values = shown(answers.values(table))
     return list(map(Row, cells, values, shown(error), shown(reason), tokens.to_pylist(), shown(calls)))
 
 
+def rows_in(answers: Answers, file: AnswerFile, wanted: np.ndarray, columns: Sequence[str]) -> list[Row]:
+    """``wanted`` are positions in the file, in rising order."""
+    found, start = list[Row](), 0
+    for table in file.tables(_columns_of_a_row(answers, columns)) if len(wanted) else ():
+        some = wanted[(wanted >= start) & (wanted < start + len(table))] - start
+        found += _rows_of(answers, table.take(some), columns) if len(some) else []
+        if (start := start + len(table)) > wanted[-1]:
+            break
+    if len(found) < len(wanted):
+        raise StorageError(f"A job has replaced a file of {answers.name} while it was read. Try again.")
+    return found
+
+
 def rows_at(
     answers: Answers, sizes: Sequence[int], positions: Sequence[int], columns: Sequence[str] = ()
 ) -> list[Row]:
     """``sizes`` are the numbers of rows in the run's files."""
-    starts = np.cumsum([0, *sizes])
-    wanted = np.unique(np.array(positions, np.int64))
+    starts, wanted = np.cumsum([0, *sizes]), np.unique(np.array(positions, np.int64))
     numbers = np.searchsorted(starts, wanted, side="right") - 1
 
-    def read(number: int) -> dict[int, Row]:
-        found, start, own = dict[int, Row](), int(starts[number]), wanted[numbers == number]
-        for table in answers.files[number].tables(columns_of_a_row(answers, columns)):
-            if len(some := own[(own >= start) & (own < start + len(table))]):
-                found |= zip(some.tolist(), rows_of(answers, table.take(some - start), columns), strict=True)
-            if (start := start + len(table)) > own[-1]:
-                break
-        return found
+    def read(number: int) -> list[Row]:
+        return rows_in(answers, answers.files[number], wanted[numbers == number] - starts[number], columns)
 
-    found = {at: row for some in map_calls(read, np.unique(numbers).tolist()) for at, row in some.items()}
+    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        rows = (row for some in pool.map(read, np.unique(numbers).tolist()) for row in some)
+        found = dict(zip(wanted.tolist(), rows, strict=True))
     return [found[position] for position in positions]

@@ -19,6 +19,7 @@ from airflow_provider_rayllm.status.report.files import load_plan, telling_colum
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 _AN_ID = re.compile(r"(.*[_ ])?id", re.IGNORECASE)
+_MOST_TELLING_COLUMNS = 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Answers:
     asked: tuple[str, ...]
     """The columns that the requests were made from, the telling one first. The files may lack them."""
     settings: dict[str, Any]
+    telling: str = ""
+    """The input column by which people know a row, among those that the files hold."""
 
     @property
     def error(self) -> str:
@@ -63,7 +66,8 @@ class Answers:
     def telling_columns(self) -> list[str]:
         """Those by which people know a row: its id, and what it asked."""
         ids = [name for name in self.columns.names if _AN_ID.fullmatch(name)]
-        return list(dict.fromkeys([*ids[:1], *filter(None, map(self.held, self.asked))]))
+        asked = list(filter(None, map(self.held, [*self.asked, self.telling])))
+        return list(dict.fromkeys([*ids[:1], *asked]))[:_MOST_TELLING_COLUMNS]
 
     @property
     def is_json_text(self) -> bool:
@@ -81,6 +85,8 @@ class Answers:
 
     def of_column(self, name: str) -> "Answers":
         """With another of the job's columns as the answer, or a field such as ``response.total``."""
+        if not name:
+            return self
         first, *fields = [name] if self.held(name) else name.split(".")
         column = self.column(first)
         kind = self.columns.field(column).type
@@ -100,9 +106,8 @@ def open_partition(storage: Store, partition: PartitionStatus) -> PlannedOutput 
 def answers_in(output: PlannedOutput) -> Answers:
     plan, answer = output.plan, output.plan.spec.output_column
     settings = plan.settings | plan.selection.selection
-    return Answers(
-        output.layout.folder, output.files(), output.columns, answer, (answer,), _asked(plan), settings
-    )
+    folder, telling = output.layout.folder, telling_column(plan)
+    return Answers(folder, output.files(), output.columns, answer, (answer,), _asked(plan), settings, telling)
 
 
 def replaced_by(output: PlannedOutput, partition: PartitionStatus) -> Answers | None:
@@ -138,7 +143,9 @@ def together(name: str, parts: Sequence[Answers]) -> Answers:
 def _asked(plan: Plan) -> tuple[str, ...]:
     try:
         step = JobSpec.parse(plan.spec.model_dump())
-        names = Placeholders(step, step.columns_for_requests(plan.input_columns, plan.partition_values)).columns
+        names = Placeholders(
+            step, step.columns_for_requests(plan.input_columns, plan.partition_values)
+        ).columns
     except ConfigError:  # a newer release wrote the settings
         names = []
     first = plan.spec.input_column or telling_column(plan)

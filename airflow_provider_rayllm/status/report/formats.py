@@ -3,13 +3,17 @@
 import math
 from datetime import UTC, datetime
 
-__all__ = ["clipped", "cost", "counted", "duration", "moment", "number", "percent", "short_number"]
+__all__ = ["clipped", "cost", "counted", "duration", "moment", "number", "percent", "plain_number", "short_number"]
 
 
 def number(value: float) -> str:
     if isinstance(value, int) or value >= 100:
         return f"{value:,.0f}"
     return f"{value:.3g}" if value >= 0.01 else f"{value:.1g}"
+
+
+def plain_number(value: float) -> str:
+    return f"{value:,.15g}"
 
 
 def short_number(value: float) -> str:

@@ -25,6 +25,7 @@ from airflow_provider_rayllm.status.report.files import load_plan
 from airflow_provider_rayllm.status.report.grid import read_grid
 from airflow_provider_rayllm.status.report.live import LivePage, lead_with
 from airflow_provider_rayllm.status.report.samples import read_error_examples, read_samples
+from airflow_provider_rayllm.status.runs import cost_of
 from airflow_provider_rayllm.status.summary import Projection
 
 _FAILED_ROWS_SHOWN, _FILES_SEARCHED, _FAILED_ROWS_IN_A_FILE = 25, 256, 10_000
@@ -41,13 +42,6 @@ def render_report(
     overview = live.read_overview(storage, output_path) if live else read_overview(storage, output_path)
     runs = overview.own.runs if overview.own else read_runs(storage, output_path, overview.partitions)
     plan = load_plan(storage, overview.newest_partition)
-    prices = [gpu_hour_price or run.gpu_hour_price for run in runs]
-    fallback_price = next(filter(None, reversed(prices)), None)
-    gpu_hours = [run.summary.gpu_seconds / 3600 for run in runs]
-    cost = sum(
-        hours * (price or fallback_price or 0) if hours else run.summary.cost or 0
-        for hours, price, run in zip(gpu_hours, prices, runs, strict=True)
-    )
     advice = advise(storage, overview)
     lead = lead_with(live.this_try, overview, advice) if live and live.this_try else advice
     return _render(
@@ -71,9 +65,9 @@ def render_report(
         samples=read_samples(storage, overview),
         runs=runs,
         chart=overview.latest_run and throughput_chart(overview.latest_run),
-        gpu_hours=sum(gpu_hours),
+        gpu_hours=sum(run.summary.gpu_seconds for run in runs) / 3600,
         idle_gpu_hours=sum(run.summary.idle_gpu_seconds for run in runs) / 3600,
-        cost=cost,
+        cost=cost_of(runs, gpu_hour_price),
         projection=_projection(overview, gpu_hour_price),
     )
 

@@ -1,0 +1,92 @@
+"""The tests that a query puts to a partition's rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_rayllm.checkpoint.answers import are_cut_off, are_empty
+from airflow_provider_rayllm.checkpoint.documents import Totals, cause_of
+from airflow_provider_rayllm.checkpoint.files import PartitionFiles
+from airflow_provider_rayllm.checks import measures_of
+from airflow_provider_rayllm.status.answers.cells import as_mask, contain
+from airflow_provider_rayllm.status.answers.files import PlannedOutput
+from airflow_provider_rayllm.status.answers.query import Query
+from airflow_provider_rayllm.status.answers.run_answers import Answers
+from airflow_provider_rayllm.status.answers.spread import columns_for, measured
+from airflow_provider_rayllm.status.partitions import PartitionStatus
+
+
+@dataclass(frozen=True)
+class RowTest:
+    columns: list[str]
+    passed_by: Callable[[pa.Table], np.ndarray]
+
+
+def may_be_among(query: Query, totals: Totals) -> bool:
+    """The stored counts spare reading most partitions and files."""
+    counts = {"error": totals.failed, "cut-off": totals.truncated, "empty": totals.empty}
+    return bool(counts.get(query.only, totals.rows))
+
+
+def tests_of(
+    query: Query, partition: PartitionStatus, output: PlannedOutput, answers: Answers
+) -> Iterator[RowTest]:
+    def of_the_answer(test: Callable[[pa.Table], pa.ChunkedArray], *parts: str) -> RowTest:
+        names = [answers.answer, *filter(None, (answers.held(f"{answers.answer}_{part}") for part in parts))]
+        return RowTest(names, lambda table: as_mask(test(table.select(names))))
+
+    if query.only == "error":
+        yield RowTest([answers.error], lambda table: _have_failed(table[answers.error], query.cause))
+    elif query.only == "cut-off":
+        yield of_the_answer(are_cut_off, "finish_reason", "choices")
+    elif query.only == "empty":
+        yield of_the_answer(are_empty, "error", "tool_calls")
+    elif query.only == "check":
+        yield _fail_a_check(query.check, partition, output)
+    if query.of:
+        yield RowTest(columns_for(answers, query.of), partial(_are_in_the_bar, query, answers))
+    if text := query.search.strip():
+        calls = answers.held(f"{answers.answer}_tool_calls")
+        shown = [*answers.telling_columns, answers.error, *filter(None, [calls])]
+
+        def have_the_text(table: pa.Table) -> np.ndarray:
+            columns = [answers.values(table), *(table[name] for name in shown)]
+            return reduce(np.logical_or, (contain(one, text) for one in columns))
+
+        yield RowTest([answers.value[0], *shown], have_the_text)
+
+
+def _have_failed(errors: pa.ChunkedArray, cause: str) -> np.ndarray:
+    if not cause:
+        return as_mask(errors.is_valid())
+    alike = [error for error in errors.drop_null().unique().to_pylist() if cause_of(error) == cause]
+    return as_mask(pc.is_in(errors, pa.array(alike, pa.string())))
+
+
+def _fail_a_check(name: str, partition: PartitionStatus, output: PlannedOutput) -> RowTest:
+    measures = {one.check.name: one for one in measures_of(PartitionFiles(output.layout, output.plan, {}))}
+    wanted = (one for one in partition.check_results if (one.name == name if name else one.passed is False))
+    pairs = [(measures[one.name], one) for one in wanted if one.name in measures]
+    names = (name for measure, _ in pairs for one in measure.columns for name in (one.path[0], one.error))
+
+    def fail(table: pa.Table) -> np.ndarray:
+        masks = (as_mask(measure.failing(table, result)) for measure, result in pairs)
+        return reduce(np.logical_or, masks, np.zeros(len(table), bool))
+
+    return RowTest([f"{output.plan.spec.output_column}_error", *filter(None, names)], fail)
+
+
+def _are_in_the_bar(query: Query, answers: Answers, table: pa.Table) -> np.ndarray:
+    assert query.of
+    cells = measured(answers, query.of, table)
+    if query.only == "null":
+        return as_mask(cells.is_null()) & as_mask(table[answers.error].is_null())
+    if query.of == "labels":
+        return as_mask(pc.equal(cells, query.label))
+    numbers = cells.to_numpy(zero_copy_only=False)  # a null is NaN, which is in no range
+    low, high = -np.inf if query.low is None else query.low, np.inf if query.high is None else query.high
+    return np.asarray((numbers >= low) & (numbers < high))

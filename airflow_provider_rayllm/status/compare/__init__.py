@@ -1,0 +1,1 @@
+"""What differs between two runs: their answers, accuracy, tokens, cost and settings."""

@@ -1,0 +1,217 @@
+"""What the report shows of the answers: in its own card, and on the pages that go through them."""
+
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+from urllib.parse import urlencode
+
+import pyarrow as pa
+
+from airflow_provider_rayllm.checkpoint.documents import Totals
+from airflow_provider_rayllm.errors import ConfigError, StorageError, did_you_mean
+from airflow_provider_rayllm.io.partitions import natural_order
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.status.answers.earlier import partitions_before
+from airflow_provider_rayllm.status.answers.finding import Found, find_rows
+from airflow_provider_rayllm.status.answers.patience import Patience
+from airflow_provider_rayllm.status.answers.query import EARLIER_SHOWN, Only, Query
+from airflow_provider_rayllm.status.answers.run_answers import (
+    Answers,
+    answers_in,
+    open_partition,
+    replaced_by,
+)
+from airflow_provider_rayllm.status.answers.since import ChangesSince, changes_since
+from airflow_provider_rayllm.status.answers.spread import Spread, spread_of
+from airflow_provider_rayllm.status.partitions import PartitionStatus
+
+_ROWS_ON_A_PAGE, _ROWS_IN_A_FILE, _ROWS_IN_THE_REPORT, _PAGES_BACK = 50, 25, 5, 20
+_LISTED_IN_A_FILE: tuple[Only, ...] = ("all", "cut-off", "empty", "check", "changed", "replaced")
+
+
+@dataclass(frozen=True)
+class Listing:
+    query: Query
+    found: Found
+    since: ChangesSince | None = None
+    share_compared: float | None = None
+    """While the changes are still being worked out."""
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.found.ran_out_of_time or self.share_compared is not None
+
+    @property
+    def previous(self) -> dict[str, Any] | None:
+        """The changes to the query that give the page before."""
+        if not self.query.start:
+            return None
+        back, _, start = self.query.back.rpartition(",")
+        return {"start": int(start or 0), "back": back}
+
+    @property
+    def next(self) -> dict[str, Any] | None:
+        query, trail = self.query, list(filter(None, self.query.back.split(",")))
+        trail += [str(query.start)] if self.found.rows else []
+        return (
+            {"start": start, "back": ",".join(trail[-_PAGES_BACK:])}
+            if (start := self.found.next_start)
+            else None
+        )
+
+
+@dataclass
+class AnswersView:
+    address: str | None
+    """Of the live report. A file has none."""
+    query: Query
+    partitions: list[PartitionStatus]
+    focus: PartitionStatus
+    """The partition of the chart and the changes."""
+    answers: Answers | None = None
+    earlier: list[tuple[PartitionStatus, Answers]] = field(default_factory=list)
+    replaced: Answers | None = None
+    spread: Spread | None = None
+    problem: str | None = None
+    listings: list[Listing] = field(default_factory=list)
+    is_unfinished: bool = False
+
+    @property
+    def shown(self) -> list[PartitionStatus]:
+        if self.query.before:
+            return [partition for partition, _ in self.earlier[self.query.before - 1 :][:1]]
+        return [self.focus] if self.query.partition else self.partitions
+
+    @property
+    def totals(self) -> Totals:
+        return Totals.sum(one.progress.totals for one in self.shown)
+
+    @property
+    def rows_total(self) -> int:
+        return sum(one.progress.rows_total for one in self.shown)
+
+    @property
+    def rows_unwritten(self) -> int:
+        return self.rows_total - sum(one.progress.rows_published for one in self.shown)
+
+    @property
+    def checked(self) -> list[PartitionStatus]:
+        """Those with a miss first."""
+        return sorted((one for one in self.shown if one.check_results), key=lambda one: not _has_a_miss(one))
+
+    @property
+    def fields(self) -> list[str]:
+        """Those of a structured answer, each of which can be searched and charted alone."""
+        if not self.answers or not pa.types.is_struct(
+            kind := self.answers.columns.field(self.answers.answer).type
+        ):
+            return []
+        return [f"{self.answers.answer}.{one.name}" for one in kind]
+
+    def link(self, **fields: Any) -> str | None:
+        """To the rows of a count. A file has only the first rows of each kind."""
+        query = Query(**{"column": self.query.column} | fields)
+        if self.address is not None:
+            return (
+                f"{self.address}&{urlencode({'view': 'answers', **query.model_dump(exclude_defaults=True)})}"
+            )
+        if query.only == "error":
+            return "#failed-rows"
+        listed = (one.query for one in self.listings if one.found.rows)
+        return f"#answers-{query.only}" if query in listed else None
+
+    def link_on(self, **fields: Any) -> str | None:
+        """With the rest of this page's query."""
+        return self.link(**self.query.model_dump() | fields)
+
+
+def answers_card(
+    storage: Store, partitions: list[PartitionStatus], address: str | None, patience: Patience
+) -> AnswersView:
+    view = _open(storage, partitions, address, Query())
+    own = Query(partition=view.focus.name)
+    if address is None:
+        of_the_focus = ("all", "changed", "replaced")
+        queries = [
+            (own if only in of_the_focus else Query()).model_copy(update={"only": only})
+            for only in _LISTED_IN_A_FILE
+        ]
+        view.listings = [_listing(storage, view, query, _ROWS_IN_A_FILE, patience) for query in queries]
+    else:
+        view.listings = [_listing(storage, view, own, _ROWS_IN_THE_REPORT, patience)]
+    return _with_its_chart(view, patience)
+
+
+def answers_page(
+    storage: Store, partitions: list[PartitionStatus], address: str, query: Query, patience: Patience
+) -> AnswersView:
+    view = _open(storage, partitions, address, query)
+    if query.only in ("changed", "replaced"):
+        view.query = query = query.model_copy(update={"partition": view.focus.name, "before": 0})
+    view.listings = [_listing(storage, view, query, _ROWS_ON_A_PAGE, patience)]
+    return _with_its_chart(view, patience)
+
+
+def _open(
+    storage: Store, partitions: list[PartitionStatus], address: str | None, query: Query
+) -> AnswersView:
+    partitions = sorted(partitions, key=lambda one: natural_order(one.name))
+    named = {one.name: one for one in partitions}
+    if query.partition and query.partition not in named:
+        raise ConfigError(
+            f"This report has no partition {query.partition!r}. {did_you_mean(query.partition, named)}"
+        )
+    focus = named[query.partition] if query.partition else max(reversed(partitions), key=_interest)
+    view = AnswersView(address, query, partitions, focus)
+    earlier = list(islice(partitions_before(storage, focus), EARLIER_SHOWN))
+    own, *others = map_calls(lambda one: open_partition(storage, one), [focus, *earlier])
+    if own:
+        view.answers = answers_in(own).of_column(query.column)
+        runs = [replaced_by(own, focus), *(output and answers_in(output) for output in others)]
+        view.replaced, *alike = (_like(view.answers, one) for one in runs)
+        view.earlier = [(one, answers) for one, answers in zip(earlier, alike, strict=True) if answers]
+    return view
+
+
+def _like(own: Answers, other: Answers | None) -> Answers | None:
+    """With the same part of its answer as the value. A field that it lacks is null."""
+    if other is None or own.value == (own.answer,):
+        return other
+    return replace(other, value=(other.answer + own.value[0].removeprefix(own.answer), *own.value[1:]))
+
+
+def _interest(partition: PartitionStatus) -> tuple[bool, bool, bool, float]:
+    """The one that waits for a decision, or else the last that was written."""
+    is_written, waits = bool(partition.progress.rows_published), partition.status != "complete"
+    return is_written, waits and _has_a_miss(partition), partition.status == "held", partition.updated_at
+
+
+def _has_a_miss(partition: PartitionStatus) -> bool:
+    return any(one.passed is False for one in partition.check_results)
+
+
+def _listing(storage: Store, view: AnswersView, query: Query, size: int, patience: Patience) -> Listing:
+    shown = replace(view, query=query).shown
+    if query.only not in ("changed", "replaced"):
+        return Listing(query, find_rows(storage, shown, query, size, patience))
+    other = view.replaced if query.only == "replaced" else next((one for _, one in view.earlier), None)
+    if not (other and view.answers):
+        return Listing(query, Found())
+    try:
+        since = changes_since(other, view.answers, patience)
+        if isinstance(since, float):
+            return Listing(query, Found(), share_compared=since)
+        return Listing(query, find_rows(storage, [view.focus], query, size, patience, since), since)
+    except StorageError as error:
+        return Listing(query, Found(problems=[str(error)]))
+
+
+def _with_its_chart(view: AnswersView, patience: Patience) -> AnswersView:
+    try:
+        runs = [view.answers, *(answers for _, answers in view.earlier)] if view.answers else []
+        view.spread = spread_of(runs, patience) if runs and runs[0].files else None
+    except StorageError as error:  # the page is useful without it
+        view.problem = str(error)
+    view.is_unfinished = patience.left_work
+    return view
