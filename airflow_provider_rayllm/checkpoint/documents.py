@@ -16,7 +16,7 @@ from airflow_provider_rayllm.checkpoint.review import Review
 
 _MAX_CAUSES = 12
 _EXAMPLE_CHARACTERS = 400
-_OTHER_CAUSES = "other causes"
+OTHER_CAUSES = "other causes"
 # What differs between rows that failed for one reason: addresses, paths and numbers.
 _PARTICULARS = re.compile(r"\S*/\S+|\d[\d,.]*\d|\d")
 
@@ -92,10 +92,10 @@ def _one_line(error: str) -> str:
 
 def most_frequent(causes: Counter[str]) -> dict[str, int]:
     total = causes.total()
-    named = [item for item in causes.most_common(_MAX_CAUSES + 1) if item[0] != _OTHER_CAUSES]
+    named = [item for item in causes.most_common(_MAX_CAUSES + 1) if item[0] != OTHER_CAUSES]
     kept = dict(named[:_MAX_CAUSES])
     rest = total - sum(kept.values())
-    return {**kept, _OTHER_CAUSES: rest} if rest else kept
+    return {**kept, OTHER_CAUSES: rest} if rest else kept
 
 
 class Progress(BaseModel):

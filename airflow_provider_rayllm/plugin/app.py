@@ -18,17 +18,19 @@ app = FastAPI(
 
 @app.get("/report/{dag_id}/{run_id:path}/{task_id}")
 def report(
+    request: Request,
     dag_id: str,
     run_id: str,
     task_id: str,
     map_index: Annotated[int, Query(ge=-1, lt=2**31)] = -1,
-    view: Literal["report", "retry", "failed-rows"] = "report",
+    view: Literal["report", "retry", "failed-rows", "answers"] = "report",
 ) -> Response:
     # Imported here, in a thread, so that pyarrow's import does not hold up the server's event loop.
     from airflow_provider_rayllm.plugin.task_run import TaskKey
     from airflow_provider_rayllm.plugin.views import show
 
-    return show(TaskKey(dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=map_index), view)
+    task = TaskKey(dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=map_index)
+    return show(task, view, request.query_params)
 
 
 @app.exception_handler(HTTPException)

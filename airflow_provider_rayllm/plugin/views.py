@@ -1,5 +1,6 @@
-"""The live report, its form and its download. The caller names a task, and only that names the output."""
+"""The live report and its other views. The caller names a task, and only that names the output."""
 
+from collections.abc import Mapping
 from typing import Literal
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -19,10 +20,16 @@ from airflow_provider_rayllm.plugin.task_run import (
     read_try,
 )
 from airflow_provider_rayllm.provider_info import RETRY_DAG_ID
+from airflow_provider_rayllm.status.answers.query import Query, QueryError
 from airflow_provider_rayllm.status.overview import NoOutputError
 from airflow_provider_rayllm.status.report.failed_rows import as_csv, read_failed_rows
 from airflow_provider_rayllm.status.report.live import LivePage
-from airflow_provider_rayllm.status.report.page import render_notice, render_report, render_retry_form
+from airflow_provider_rayllm.status.report.page import (
+    render_answers,
+    render_notice,
+    render_report,
+    render_retry_form,
+)
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -31,7 +38,9 @@ _HEADERS = {
 }
 
 
-def show(task: TaskKey, view: Literal["report", "retry", "failed-rows"]) -> Response:
+def show(
+    task: TaskKey, view: Literal["report", "retry", "failed-rows", "answers"], parameters: Mapping[str, str]
+) -> Response:
     run = read_task_run(task)
     live = _live_page(task, run)
     if run is None:
@@ -44,6 +53,8 @@ def show(task: TaskKey, view: Literal["report", "retry", "failed-rows"]) -> Resp
             rows = read_failed_rows(storage, live.read_overview(storage, run.output_path))
             headers = {**_HEADERS, "Content-Disposition": 'attachment; filename="failed-rows.csv"'}
             return StreamingResponse(as_csv(rows), media_type="text/csv", headers=headers)
+        if view == "answers":
+            return _page(render_answers(storage, run.output_path, live, Query.parse(parameters)))
         if view == "retry":
             connections = run.model_dump(exclude={"output_path", "ray_job_url"}, exclude_none=True)
             return _page(render_retry_form(storage, run.output_path, live, connections))
@@ -54,6 +65,8 @@ def show(task: TaskKey, view: Literal["report", "retry", "failed-rows"]) -> Resp
             "it has planned its work. A local folder must be mounted on the API server too."
         )
         return _page(render_notice("This task has written nothing", text, live), 404)
+    except QueryError as error:
+        return _page(render_notice("There is no such page of answers", str(error), live), 400)
     except RayLLMError as error:
         return _page(render_notice("The API server cannot read the output", str(error), live), 502)
 

@@ -82,7 +82,7 @@ def test_a_visitor_sees_nothing_until_logged_in_and_then_the_report_as_text(airf
 
     expect(page.locator("h1")).to_contain_text("running")
     expect(page.locator("#partitions .state")).to_have_text(["complete", "running"])
-    expect(page.locator("#samples")).to_contain_text(f"echo: {MARKUP}")
+    expect(page.locator("#answers")).to_contain_text(f"echo: {MARKUP}")
     expect(page.get_by_role("link", name="Ray job")).to_be_visible()
     assert page.evaluate("window.ran") is None
     assert backfill.bucket.access.secrets.aws_secret_access_key not in page.content()

@@ -104,23 +104,23 @@ def test_errors_are_grouped_by_cause_each_with_a_whole_example(tmp_path, output)
 
 
 @pytest.mark.parametrize("output_format", ["parquet", "jsonl", "openai"])
-def test_samples_are_answered_rows(tmp_path, output, output_format):
+def test_a_report_that_is_a_file_holds_the_first_answers(tmp_path, output, output_format):
     attempt = Attempt(
         write_questions(tmp_path / "in", [""], 3), output, output_format=output_format, rows_per_shard=3
     )
     attempt.complete(error_of=lambda question: "no" if question.endswith("0") else None)
-    assert re.findall(r"echo: question \d", section(page_of(output), "samples")) == [
+    assert re.findall(r"echo: question \d", section(page_of(output), "answers")) == [
         "echo: question 1",
         "echo: question 2",
     ]
 
 
-def test_a_damaged_file_costs_the_page_only_its_samples(tmp_path, output):
+def test_a_damaged_file_costs_the_page_only_its_rows(tmp_path, output):
     Attempt(write_questions(tmp_path / "in", [""], rows=1), output).complete()
     next(output.glob("*.parquet")).write_text("cut off")
     page = page_of(output)
     assert "1 row done" in page
-    assert section(page, "samples") is None
+    assert "cannot be read" in section(page, "answers")
 
 
 def test_prompts_answers_errors_and_names_stay_text(tmp_path, output):
@@ -134,7 +134,7 @@ def test_prompts_answers_errors_and_names_stay_text(tmp_path, output):
     page = page_of(output)
 
     assert [tag for tag, _ in tags_of(page) if tag in ("script", "img")] == ["script"]
-    assert all(MARKUP in section(page, name) for name in ("lead", "samples", "errors", "failed-rows", "time"))
+    assert all(MARKUP in section(page, name) for name in ("lead", "answers", "errors", "failed-rows", "time"))
 
 
 def test_cost_sums_every_attempt_at_its_own_price(tmp_path, output):

@@ -41,7 +41,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "--rows",
         type=int,
         metavar="N",
-        help=f"how many changed rows to show; by default {_ROWS_IN_A_TERMINAL}, or {_ROWS_ON_A_PAGE} with --html",
+        help=f"changed rows to show; by default {_ROWS_IN_A_TERMINAL}, or {_ROWS_ON_A_PAGE} with --html",
     )
     add("--gpu-hour-price", type=float, metavar="PRICE", help="for the cost; by default each job's own")
     add("--json", action="store_true", help="print the comparison as JSON, and nothing else")

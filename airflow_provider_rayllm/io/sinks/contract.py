@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, BinaryIO, ClassVar, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple
 
 import pyarrow as pa
 
@@ -31,10 +31,6 @@ class Sink(ABC):
     @abstractmethod
     def tables(self, file: BinaryIO, answer_column: str, columns: pa.Schema) -> Iterator[pa.Table]:
         """About `BYTES_AT_ONCE` at a time. Values that the format has no type for come as text."""
-
-    @abstractmethod
-    def rows(self, file: BinaryIO, answer_column: str, columns: list[str], at_once: int) -> Iterator[Any]:
-        """With at least those of ``columns`` that the file has. It holds about ``at_once`` in memory."""
 
 
 def side_by_side(inputs: pa.Table, answers: pa.Table) -> pa.Table:

@@ -33,7 +33,7 @@ class JsonLinesSink(Sink):
             yield from (dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True))
 
     def answers(self, data: bytes, schema: pa.Schema) -> pa.Table:
-        rows, tables = self.rows(io.BytesIO(data), schema.names[0], schema.names, 1), [schema.empty_table()]
+        rows, tables = self._rows(data, schema.names[0]), [schema.empty_table()]
         while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             tables.append(pa.Table.from_pylist(some, schema))
         return pa.concat_tables(tables).combine_chunks()
@@ -45,15 +45,15 @@ class JsonLinesSink(Sink):
     def _table(self, lines: bytes, answer_column: str, columns: pa.Schema) -> pa.Table:
         written = {field.name: _as_written(field.type) for field in columns}
         if any(kind is None for kind in written.values()):
-            return _table_of(list(map(json.loads, lines.splitlines())), columns)
+            return _table_of(list(self._rows(lines, answer_column)), columns)
         return pa.json.read_json(
             pa.BufferReader(lines),
             pa.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
             pa.json.ParseOptions(explicit_schema=pa.schema(written), unexpected_field_behavior="ignore"),
         )
 
-    def rows(self, file: BinaryIO, answer_column: str, columns: list[str], at_once: int) -> Iterator[Any]:
-        return map(json.loads, file)
+    def _rows(self, lines: bytes, answer_column: str) -> Iterator[Any]:
+        return map(json.loads, io.BytesIO(lines))
 
 
 class OpenAISink(JsonLinesSink):
@@ -70,10 +70,10 @@ class OpenAISink(JsonLinesSink):
             yield result_of(row, index, name, made_by.model)
 
     def _table(self, lines: bytes, answer_column: str, columns: pa.Schema) -> pa.Table:
-        return _table_of(list(self.rows(io.BytesIO(lines), answer_column, columns.names, 1)), columns)
+        return _table_of(list(self._rows(lines, answer_column)), columns)
 
-    def rows(self, file: BinaryIO, answer_column: str, columns: list[str], at_once: int) -> Iterator[Any]:
-        return (row | answer_of(row, answer_column) for row in map(json.loads, file))
+    def _rows(self, lines: bytes, answer_column: str) -> Iterator[Any]:
+        return (row | answer_of(row, answer_column) for row in map(json.loads, io.BytesIO(lines)))
 
 
 def _table_of(rows: list[dict[str, Any]], columns: pa.Schema) -> pa.Table:

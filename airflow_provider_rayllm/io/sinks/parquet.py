@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -55,12 +55,6 @@ class ParquetSink(Sink):
         row_bytes = max(stored // (metadata.num_rows or 1), first // _ROWS_WEIGHED, 1)
         for batch in batches(min(BYTES_AT_ONCE // row_bytes + 1, _MOST_ROWS_AT_ONCE)):
             yield pa.Table.from_batches([batch])
-
-    def rows(self, file: BinaryIO, answer_column: str, columns: list[str], at_once: int) -> Iterator[Any]:
-        table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        present = [name for name in columns if name in table.schema_arrow.names]
-        for batch in table.iter_batches(at_once, columns=present, use_threads=False):
-            yield from batch.to_pylist()
 
 
 def decode_parquet(data: bytes, names: list[str] | None = None) -> pa.Table:

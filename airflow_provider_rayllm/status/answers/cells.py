@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,15 @@ def plain(cells: pa.ChunkedArray | pa.Array) -> pa.Array:
     if isinstance(cells, pa.Array):
         return cells
     return cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+
+
+def cells_at(table: pa.Table, path: Sequence[str]) -> pa.ChunkedArray:
+    """A column, or a field within it. One that is not there is null."""
+    cells = table[path[0]]
+    for name in path[1:]:
+        is_there = pa.types.is_struct(cells.type) and cells.type.get_field_index(name) >= 0
+        cells = pc.struct_field(cells, [name]) if is_there else pa.chunked_array([pa.nulls(len(cells))])
+    return cells
 
 
 def is_a_vector(kind: pa.DataType) -> bool:

@@ -7,7 +7,7 @@ from itertools import islice
 
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.partitions import day_of, natural_order
-from airflow_provider_rayllm.io.storage.paths import name_of
+from airflow_provider_rayllm.io.storage.paths import is_remote, name_of
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.partitions import PartitionStatus, read_partition
 
@@ -23,7 +23,8 @@ def partitions_before(storage: Store, partition: PartitionStatus) -> Iterator[Pa
     steps = partition.layout.folder.split("/")
     own = range(len(steps) - len(partition.name.split("/")), len(steps)) if partition.name else range(0)
     values = [step.rpartition("=")[2] for step in steps]
-    dates = [at for at in range(3, len(steps)) if day_of({"": values[at]}, "")]
+    top = 3 if is_remote(partition.layout.folder) else 2  # below the bucket, or the disk's root
+    dates = [at for at in range(top, len(steps)) if day_of({"": values[at]}, "")]
     varying = {*dates[-1:], *(at for at in own if values[at].isdigit() or at in dates)} or {*own[-1:]}
 
     def below(path: list[str], is_on_our_path: bool) -> Iterator[list[str]]:

@@ -16,9 +16,11 @@ from airflow_provider_rayllm.errors import StorageError, describe
 from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.io.partitions import trailing_values
 from airflow_provider_rayllm.io.storage.paths import join
+from airflow_provider_rayllm.io.storage.router import in_batches, map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 
 FILES_AT_ONCE = 4
+_MARKERS_AT_ONCE = 32
 
 
 class AnswerFile(ABC):
@@ -38,27 +40,61 @@ class PlannedOutput:
     def __init__(self, storage: Store, layout: Layout, plan: Plan) -> None:
         self.storage, self.layout, self.plan = storage, layout, plan
         self.store = AnswerStore(storage, layout, plan)
-        self.marker_versions = {one.path: one.version for one in storage.list_folder(layout.markers).files}
-        inputs, self.stored_as = plan.written_columns(layout), dict[str, str]()
+        inputs, self._stored_as = plan.written_columns(layout), dict[str, str]()
         if plan.spec.output_format == "openai":
-            # A result keeps one input column, under this name.
-            self.stored_as = {"id": "custom_id"} if "id" in inputs.names else {}
-            self.stored_as = {} if "custom_id" in inputs.names else self.stored_as
-            inputs = pa.schema(dict.fromkeys([*self.stored_as, "custom_id"], pa.string()))
+            # A result keeps one input column, as its custom_id.
+            if "id" in inputs.names and "custom_id" not in inputs.names:
+                self._stored_as["id"] = "custom_id"
+            inputs = pa.schema(dict.fromkeys([*self._stored_as, "custom_id"], pa.string()))
         folders = trailing_values(layout.folder) | plan.partition_values
-        self.constants = {key: value for key, value in folders.items() if key not in inputs.names}
-        keys = pa.schema(dict.fromkeys(self.constants, pa.string()))
+        self._constants = {key: value for key, value in folders.items() if key not in inputs.names}
+        keys = pa.schema(dict.fromkeys(self._constants, pa.string()))
         self.columns = pa.schema([*inputs, *keys, *decode_schema(plan.answer_schema)])
 
     def files(self) -> list["ShardFile"]:
         """Those that may be written, in the order of the input. No marker is read."""
+        listed = {one.path: one.version for one in self.storage.list_folder(self.layout.markers).files}
         files, first = [], 0
         for source, shard in self.plan.shards():
             paths = (self.layout.marker(shard.number, is_staged) for is_staged in (False, True))
-            if version := " ".join(filter(None, map(self.marker_versions.get, paths))):
-                files.append(ShardFile(self, source, shard, first, version))
+            if versions := {path: listed[path] for path in paths if path in listed}:
+                files.append(ShardFile(self, source, shard, first, versions))
             first += shard.rows
         return files
+
+    def written(self) -> Iterator[tuple["ShardFile", Marker]]:
+        for some in in_batches(self.files(), lambda _: 1, _MARKERS_AT_ONCE):
+            markers = map_calls(ShardFile.marker, some)
+            yield from ((file, marker) for file, marker in zip(some, markers, strict=True) if marker)
+
+    def tables(self, shard: Shard, marker: Marker, names: Sequence[str]) -> Iterator[pa.Table]:
+        """As `AnswerFile.tables`."""
+        path, answer, start = join(self.layout.folder, marker.file), self.plan.spec.output_column, 0
+        real = {name: find_column(name, self.columns.names) or name for name in names}
+        real = {name: self._stored_as.get(one, one) for name, one in real.items()}
+        # The error's column gives the number of rows, whatever else is asked for.
+        wanted = {*real.values(), f"{answer}_error"} - self._constants.keys()
+        stored = pa.schema([field for field in self.columns if field.name in wanted])
+        keys = (
+            _halves(self.store.joined_keys(shard) or bytes(KEY_BYTES * shard.rows)) if KEY in names else None
+        )
+        try:
+            with self.storage.open(path) as file:
+                for table in self.plan.sink.tables(file, answer, stored):
+                    cells, rows = dict(zip(table.column_names, table.columns, strict=True)), len(table)
+                    for name in self._constants.keys() & real.values():
+                        cells[name] = pa.repeat(pa.scalar(self._constants[name], pa.string()), rows)
+                    if keys is not None:
+                        cells[KEY] = pa.array(keys[start : start + rows])
+                    if (start := start + rows) > shard.rows:
+                        break
+                    yield pa.table({name: cells.get(one, pa.nulls(rows)) for name, one in real.items()})
+            if start != shard.rows:
+                raise ValueError(f"it should have {shard.rows:,} rows")
+        except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+            raise StorageError(
+                f"{path} cannot be read ({describe(error)}). If no job is replacing it, run the job again."
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -70,51 +106,22 @@ class ShardFile(AnswerFile):
     shard: Shard
     first: int
     """Of its rows, among the partition's."""
-    version: str
+    marker_versions: dict[str, str]
 
     @property
     def identity(self) -> str:
-        return f"{self.output.layout.folder} {self.shard.key} {self.version}"
+        return f"{self.shard.key} {self.marker_versions}"
 
     def marker(self) -> Marker | None:
         """``None`` if the file under this shard's name is another plan's."""
         output, shard = self.output, self.shard
-        markers = markers_of(output.storage, output.layout, shard, output.marker_versions)
+        markers = markers_of(output.storage, output.layout, shard, self.marker_versions)
         names = output.plan.part_name(shard), staged_name(shard.key)
         return markers[0] if markers and markers[0].file in names else None
 
     def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
         if marker := self.marker():
-            yield from self.tables_under(marker, names)
-
-    def tables_under(self, marker: Marker, names: Sequence[str]) -> Iterator[pa.Table]:
-        output, answer = self.output, self.output.plan.spec.output_column
-        path, start = join(output.layout.folder, marker.file), 0
-        real = {name: find_column(name, output.columns.names) or name for name in names}
-        real = {name: output.stored_as.get(one, one) for name, one in real.items()}
-        # The error's column gives the number of rows, whatever else is asked for.
-        wanted = {*real.values(), f"{answer}_error"} - output.constants.keys()
-        stored = pa.schema([field for field in output.columns if field.name in wanted])
-        keys = self._keys() if KEY in names else None
-        try:
-            with output.storage.open(path) as file:
-                for table in output.plan.sink.tables(file, answer, stored):
-                    cells = dict(zip(table.column_names, table.columns, strict=True))
-                    for name in output.constants.keys() & real.values():
-                        cells[name] = pa.repeat(pa.scalar(output.constants[name], pa.string()), len(table))
-                    if keys is not None:
-                        cells[KEY] = pa.array(keys[start : start + len(table)])
-                    start += len(table)
-                    yield pa.table({name: cells.get(one, pa.nulls(len(table))) for name, one in real.items()})
-            if start != self.shard.rows:
-                raise ValueError(f"it has {start:,} rows, and should have {self.shard.rows:,}")
-        except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-            raise StorageError(
-                f"{path} cannot be read ({describe(error)}). If no job is replacing it, run the job again."
-            ) from None
-
-    def _keys(self) -> np.ndarray:
-        return _halves(self.output.store.joined_keys(self.shard) or bytes(KEY_BYTES * self.shard.rows))
+            yield from self.output.tables(self.shard, marker, names)
 
 
 @dataclass(frozen=True)

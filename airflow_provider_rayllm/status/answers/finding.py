@@ -78,8 +78,9 @@ def find_rows(
         pairs = zip(wanted.tolist(), rows, strict=True)
         return [FoundRow(one.partition.name, one.file, at, one.first + at, row) for at, row in pairs]
 
-    for turn, some in enumerate(iter(lambda: list(islice(candidates, at_once)), [])):
-        if turn and not patience.seconds_left:
+    began = None
+    while some := list(islice(candidates, at_once)):
+        if began and not patience.seconds_left:  # each page gets further, however late it is
             found.next_start, found.ran_out_of_time = some[0].first, True
             break
         began = time.monotonic()
@@ -121,7 +122,7 @@ def _positions(one: _Candidate, query: Query, since: ChangesSince | None, most: 
     if not (marker and may_be_among(query, marker.totals)):
         return np.zeros(0, int)
     names, end = [name for test in one.tests for name in test.columns], 0
-    for table in one.file.tables_under(marker, names) if names else ():
+    for table in one.file.output.tables(one.file.shard, marker, names) if names else ():
         own = is_wanted[end : (end := end + len(table))]
         if own.any():
             own &= reduce(np.logical_and, (test.passed_by(table) for test in one.tests))

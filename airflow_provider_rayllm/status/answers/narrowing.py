@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_rayllm.checkpoint.answers import are_cut_off, are_empty
-from airflow_provider_rayllm.checkpoint.documents import Totals, cause_of
+from airflow_provider_rayllm.checkpoint.documents import OTHER_CAUSES, Totals, cause_of
 from airflow_provider_rayllm.checkpoint.files import PartitionFiles
 from airflow_provider_rayllm.checks import measures_of
 from airflow_provider_rayllm.status.answers.cells import as_mask, contain
@@ -61,7 +61,7 @@ def tests_of(
 
 
 def _have_failed(errors: pa.ChunkedArray, cause: str) -> np.ndarray:
-    if not cause:
+    if cause in ("", OTHER_CAUSES):
         return as_mask(errors.is_valid())
     alike = [error for error in errors.drop_null().unique().to_pylist() if cause_of(error) == cause]
     return as_mask(pc.is_in(errors, pa.array(alike, pa.string())))

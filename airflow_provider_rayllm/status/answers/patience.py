@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -20,15 +20,15 @@ class Background:
         self._pool, self._lock = ThreadPoolExecutor(FILES_AT_ONCE, "rayllm-answers"), threading.Lock()
         self._work: dict[Hashable, tuple[Future[Any], float]] = {}
 
-    def start(self, jobs: Mapping[Hashable, Callable[[], Result]]) -> list[Future[Result]]:
+    def start(self, jobs: Sequence[tuple[Hashable, Callable[[], Result]]]) -> list[Future[Result]]:
         """A job's key must name all that its result depends on."""
         with self._lock:
             now = time.monotonic()
             for key in [key for key, (_, asked_at) in self._work.items() if now - asked_at > _KEPT_SECONDS]:
                 self._work.pop(key)[0].cancel()
-            for key, job in jobs.items():
+            for key, job in jobs:
                 self._work[key] = self._work[key][0] if key in self._work else self._pool.submit(job), now
-            return [self._work[key][0] for key in jobs]
+            return [self._work[key][0] for key, _ in jobs]
 
     def forget(self, key: Hashable) -> None:
         with self._lock:
@@ -50,12 +50,12 @@ class Patience:
     def seconds_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0)
 
-    def results(self, jobs: Mapping[Hashable, Callable[[], Result]]) -> list[Result | None]:
+    def results(self, jobs: Sequence[tuple[Hashable, Callable[[], Result]]]) -> list[Result | None]:
         """``None`` for each that is not ready. One that failed is tried again by the next page."""
         futures = self._background.start(jobs)
         done, running = wait(futures, self.seconds_left)
         self.left_work |= bool(running)
-        for key, future in zip(jobs, futures, strict=True):
+        for (key, _), future in zip(jobs, futures, strict=True):
             if future in done and future.exception():
                 self._background.forget(key)
         return [future.result() if future in done else None for future in futures]

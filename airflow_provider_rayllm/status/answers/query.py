@@ -1,14 +1,20 @@
 """Which rows a page of answers shows. The fields are the parameters of its address."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, Self
 
-from pydantic import BaseModel, Field, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
+from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.status.answers.spread import Kind
 
 EARLIER_SHOWN = 3
 
 Only = Literal["all", "error", "cut-off", "empty", "null", "check", "changed", "replaced"]
+
+
+class QueryError(ConfigError):
+    """The address asks for what the output does not have."""
 
 
 class Query(BaseModel, frozen=True):
@@ -31,3 +37,11 @@ class Query(BaseModel, frozen=True):
     start: int = Field(0, ge=0, lt=2**62)
     back: str = Field("", pattern=r"^(\d{1,18}(,\d{1,18})*)?$")
     """The starts of the pages before."""
+
+    @classmethod
+    def parse(cls, parameters: Mapping[str, str]) -> Self:
+        try:
+            return cls.model_validate(dict(parameters))
+        except ValidationError as error:
+            problems = (f"{one['loc'][0]}: {one['msg']}." for one in error.errors())
+            raise QueryError(" ".join(problems)) from None

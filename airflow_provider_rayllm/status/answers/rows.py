@@ -1,6 +1,6 @@
 """Single rows, as people are shown them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from airflow_provider_rayllm.errors import StorageError
-from airflow_provider_rayllm.status.answers.files import FILES_AT_ONCE, AnswerFile
 from airflow_provider_rayllm.status.answers.cells import shown
+from airflow_provider_rayllm.status.answers.files import FILES_AT_ONCE, AnswerFile
 from airflow_provider_rayllm.status.answers.run_answers import Answers
 
 
@@ -37,14 +37,19 @@ def _rows_of(answers: Answers, table: pa.Table, columns: Sequence[str]) -> list[
     return list(map(Row, cells, values, shown(error), shown(reason), tokens.to_pylist(), shown(calls)))
 
 
-def rows_in(answers: Answers, file: AnswerFile, wanted: np.ndarray, columns: Sequence[str]) -> list[Row]:
-    """``wanted`` are positions in the file, in rising order."""
-    found, start = list[Row](), 0
-    for table in file.tables(_columns_of_a_row(answers, columns)) if len(wanted) else ():
-        some = wanted[(wanted >= start) & (wanted < start + len(table))] - start
-        found += _rows_of(answers, table.take(some), columns) if len(some) else []
+def taken(tables: Iterable[pa.Table], positions: Sequence[int] | np.ndarray) -> Iterator[pa.Table]:
+    """The rows at these rising positions. Nothing past the last is read."""
+    wanted, start = np.asarray(positions, np.int64), 0
+    for table in tables if len(wanted) else ():
+        if len(some := wanted[(wanted >= start) & (wanted < start + len(table))]):
+            yield table.take(some - start)
         if (start := start + len(table)) > wanted[-1]:
-            break
+            return
+
+
+def rows_in(answers: Answers, file: AnswerFile, wanted: np.ndarray, columns: Sequence[str]) -> list[Row]:
+    tables = taken(file.tables(_columns_of_a_row(answers, columns)), wanted)
+    found = [row for table in tables for row in _rows_of(answers, table, columns)]
     if len(found) < len(wanted):
         raise StorageError(f"A job has replaced a file of {answers.name} while it was read. Try again.")
     return found

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.errors import ConfigError, did_you_mean
 from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.status.answers.cells import cells_at
 from airflow_provider_rayllm.status.answers.files import AnswerFile, PlannedOutput, SetAsideFile
 from airflow_provider_rayllm.status.partitions import PartitionStatus
-from airflow_provider_rayllm.status.report.files import load_plan, telling_column
+from airflow_provider_rayllm.status.plans import load_plan, telling_column
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 _AN_ID = re.compile(r"(.*[_ ])?id", re.IGNORECASE)
@@ -47,11 +47,7 @@ class Answers:
         return self.values(self.columns.empty_table()).type
 
     def values(self, table: pa.Table) -> pa.ChunkedArray:
-        cells = table[self.value[0]]
-        for name in self.value[1:]:
-            has_it = pa.types.is_struct(cells.type) and cells.type.get_field_index(name) >= 0
-            cells = pc.struct_field(cells, [name]) if has_it else pa.chunked_array([pa.nulls(len(cells))])
-        return cells
+        return cells_at(table, self.value)
 
     def held(self, name: str) -> str | None:
         """As the files spell it."""
@@ -66,7 +62,8 @@ class Answers:
     def telling_columns(self) -> list[str]:
         """Those by which people know a row: its id, and what it asked."""
         ids = [name for name in self.columns.names if _AN_ID.fullmatch(name)]
-        asked = list(filter(None, map(self.held, [*self.asked, self.telling])))
+        # In OpenAI's results, the id and the custom_id are one.
+        asked = list(filter(None, map(self.held, [*self.asked, *[self.telling] * (self.telling not in ids)])))
         return list(dict.fromkeys([*ids[:1], *asked]))[:_MOST_TELLING_COLUMNS]
 
     @property

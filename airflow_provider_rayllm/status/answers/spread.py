@@ -102,11 +102,11 @@ def spread_of(runs: Sequence[Answers], patience: Patience) -> Spread | None:
     if (kind := kind_of(runs[0])) is None:
         return None
     places = [(at, file) for at, run in enumerate(runs) for file in run.files]
-    jobs = {
-        (kind, runs[at].value, file.identity): partial(_tally, runs[at], kind, file) for at, file in places
-    }
+    jobs = [
+        ((kind, runs[at].value, file.identity), partial(_tally, runs[at], kind, file)) for at, file in places
+    ]
     sums = [_Tally() for _ in runs]
-    for (at, _), found in zip(places, patience.results(dict(jobs.items())), strict=True):
+    for (at, _), found in zip(places, patience.results(jobs), strict=True):
         if found:
             own = sums[at]
             own.rows, own.errors = own.rows + found.rows, own.errors + found.errors

@@ -10,7 +10,7 @@ from airflow_provider_rayllm.io.storage.paths import scheme_of
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.remedies import REDO_FAILED_ROWS, REMEDIES, Remedy, remedy_for
 from airflow_provider_rayllm.status.overview import Overview
-from airflow_provider_rayllm.status.report.files import load_plan
+from airflow_provider_rayllm.status.plans import load_plan
 from airflow_provider_rayllm.status.report.formats import counted, duration, percent
 
 _PLANS_READ = 20

@@ -1,5 +1,6 @@
 """What the report shows of the answers: in its own card, and on the pages that go through them."""
 
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -14,8 +15,8 @@ from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.answers.earlier import partitions_before
 from airflow_provider_rayllm.status.answers.finding import Found, find_rows
-from airflow_provider_rayllm.status.answers.patience import Patience
-from airflow_provider_rayllm.status.answers.query import EARLIER_SHOWN, Only, Query
+from airflow_provider_rayllm.status.answers.patience import Background, Patience
+from airflow_provider_rayllm.status.answers.query import EARLIER_SHOWN, Only, Query, QueryError
 from airflow_provider_rayllm.status.answers.run_answers import (
     Answers,
     answers_in,
@@ -28,6 +29,9 @@ from airflow_provider_rayllm.status.partitions import PartitionStatus
 
 _ROWS_ON_A_PAGE, _ROWS_IN_A_FILE, _ROWS_IN_THE_REPORT, _PAGES_BACK = 50, 25, 5, 20
 _LISTED_IN_A_FILE: tuple[Only, ...] = ("all", "cut-off", "empty", "check", "changed", "replaced")
+_OF_ONE_PARTITION = {"changed", "replaced"}
+_SECONDS_FOR_A_PAGE, _SECONDS_FOR_A_CARD, _SECONDS_IN_A_FILE = 1.2, 0.8, 5
+_SERVERS_WORK = Background()
 
 
 @dataclass(frozen=True)
@@ -118,36 +122,39 @@ class AnswersView:
             )
         if query.only == "error":
             return "#failed-rows"
-        listed = (one.query for one in self.listings if one.found.rows)
-        return f"#answers-{query.only}" if query in listed else None
+        is_listed = any(one.query == query and one.found.rows for one in self.listings)
+        return f"#answers-{query.only}" if is_listed else None
 
     def link_on(self, **fields: Any) -> str | None:
         """With the rest of this page's query."""
         return self.link(**self.query.model_dump() | fields)
 
 
-def answers_card(
-    storage: Store, partitions: list[PartitionStatus], address: str | None, patience: Patience
-) -> AnswersView:
-    view = _open(storage, partitions, address, Query())
-    own = Query(partition=view.focus.name)
-    if address is None:
-        of_the_focus = ("all", "changed", "replaced")
-        queries = [
-            (own if only in of_the_focus else Query()).model_copy(update={"only": only})
-            for only in _LISTED_IN_A_FILE
+def answers_card(storage: Store, partitions: list[PartitionStatus], address: str | None) -> AnswersView:
+    if address is not None:
+        patience, view = (
+            Patience(_SERVERS_WORK, _SECONDS_FOR_A_CARD),
+            _open(storage, partitions, address, Query()),
+        )
+        view.listings = [
+            _listing(storage, view, Query(partition=view.focus.name), _ROWS_IN_THE_REPORT, patience)
         ]
-        view.listings = [_listing(storage, view, query, _ROWS_IN_A_FILE, patience) for query in queries]
-    else:
-        view.listings = [_listing(storage, view, own, _ROWS_IN_THE_REPORT, patience)]
-    return _with_its_chart(view, patience)
+        return _with_its_chart(view, patience)
+    view = _open(storage, partitions, None, Query())
+    with closing(Background()) as background:
+        for only in _LISTED_IN_A_FILE:
+            query = Query(only=only, partition=view.focus.name if only in _OF_ONE_PARTITION | {"all"} else "")
+            view.listings.append(
+                _listing(storage, view, query, _ROWS_IN_A_FILE, Patience(background, _SECONDS_IN_A_FILE))
+            )
+        return _with_its_chart(view, Patience(background, _SECONDS_IN_A_FILE))
 
 
 def answers_page(
-    storage: Store, partitions: list[PartitionStatus], address: str, query: Query, patience: Patience
+    storage: Store, partitions: list[PartitionStatus], address: str, query: Query
 ) -> AnswersView:
-    view = _open(storage, partitions, address, query)
-    if query.only in ("changed", "replaced"):
+    patience, view = Patience(_SERVERS_WORK, _SECONDS_FOR_A_PAGE), _open(storage, partitions, address, query)
+    if query.only in _OF_ONE_PARTITION:
         view.query = query = query.model_copy(update={"partition": view.focus.name, "before": 0})
     view.listings = [_listing(storage, view, query, _ROWS_ON_A_PAGE, patience)]
     return _with_its_chart(view, patience)
@@ -159,7 +166,7 @@ def _open(
     partitions = sorted(partitions, key=lambda one: natural_order(one.name))
     named = {one.name: one for one in partitions}
     if query.partition and query.partition not in named:
-        raise ConfigError(
+        raise QueryError(
             f"This report has no partition {query.partition!r}. {did_you_mean(query.partition, named)}"
         )
     focus = named[query.partition] if query.partition else max(reversed(partitions), key=_interest)
@@ -167,7 +174,10 @@ def _open(
     earlier = list(islice(partitions_before(storage, focus), EARLIER_SHOWN))
     own, *others = map_calls(lambda one: open_partition(storage, one), [focus, *earlier])
     if own:
-        view.answers = answers_in(own).of_column(query.column)
+        try:
+            view.answers = answers_in(own).of_column(query.column)
+        except ConfigError as error:
+            raise QueryError(str(error)) from None
         runs = [replaced_by(own, focus), *(output and answers_in(output) for output in others)]
         view.replaced, *alike = (_like(view.answers, one) for one in runs)
         view.earlier = [(one, answers) for one, answers in zip(earlier, alike, strict=True) if answers]
@@ -181,10 +191,9 @@ def _like(own: Answers, other: Answers | None) -> Answers | None:
     return replace(other, value=(other.answer + own.value[0].removeprefix(own.answer), *own.value[1:]))
 
 
-def _interest(partition: PartitionStatus) -> tuple[bool, bool, bool, float]:
+def _interest(partition: PartitionStatus) -> tuple[bool, bool, float]:
     """The one that waits for a decision, or else the last that was written."""
-    is_written, waits = bool(partition.progress.rows_published), partition.status != "complete"
-    return is_written, waits and _has_a_miss(partition), partition.status == "held", partition.updated_at
+    return bool(partition.progress.rows_published), partition.is_held_back, partition.updated_at
 
 
 def _has_a_miss(partition: PartitionStatus) -> bool:
@@ -193,7 +202,7 @@ def _has_a_miss(partition: PartitionStatus) -> bool:
 
 def _listing(storage: Store, view: AnswersView, query: Query, size: int, patience: Patience) -> Listing:
     shown = replace(view, query=query).shown
-    if query.only not in ("changed", "replaced"):
+    if query.only not in _OF_ONE_PARTITION:
         return Listing(query, find_rows(storage, shown, query, size, patience))
     other = view.replaced if query.only == "replaced" else next((one for _, one in view.earlier), None)
     if not (other and view.answers):

@@ -7,19 +7,16 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from airflow_provider_rayllm.checkpoint.plan import Plan
-from airflow_provider_rayllm.errors import describe
+import numpy as np
+
+from airflow_provider_rayllm.checkpoint.documents import Marker, cause_of
+from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.status.answers.cells import as_mask, shown
+from airflow_provider_rayllm.status.answers.files import ShardFile
+from airflow_provider_rayllm.status.answers.run_answers import open_partition
 from airflow_provider_rayllm.status.overview import Overview
-from airflow_provider_rayllm.status.report.files import (
-    UNREADABLE,
-    Part,
-    as_text,
-    load_plan,
-    parts_of,
-    rows_of,
-    telling_column,
-)
+from airflow_provider_rayllm.status.plans import telling_column
 
 _ROWS_AT_ONCE = 1000
 # A spreadsheet would run such a cell, whether it is quoted or not.
@@ -41,28 +38,33 @@ def read_failed_rows(
     """Those in the output's files, the failed partitions first."""
     partitions = [one for one in overview.partitions if one.progress.totals.failed]
     partitions.sort(key=lambda one: one.status != "failed")
-    parts = (
-        (plan, part)
-        for partition in partitions
-        if (plan := load_plan(storage, partition))
-        for part in parts_of(storage, partition, plan)
-    )
-    for plan, part in islice(parts, most_files):
+    outputs = filter(None, (open_partition(storage, one) for one in partitions))
+    for file, marker in islice((pair for output in outputs for pair in output.written()), most_files):
         try:
-            yield from islice(_failed_rows_of(storage, plan, part), part.marker.totals.failed)
-        except UNREADABLE as error:
-            text = f"Some of this file's failed rows are in {part.path}, which cannot be read."
-            yield FailedRow(part.source.path, None, None, f"{text} {describe(error)}", "")
+            yield from islice(_failed_rows_of(file, marker), marker.totals.failed)
+        except StorageError as error:
+            text = f"Some of this file's failed rows are in an output file which cannot be read. {error}"
+            yield FailedRow(file.source.path, None, None, text, "")
 
 
-def _failed_rows_of(storage: Store, plan: Plan, part: Part) -> Iterator[FailedRow]:
+def examples_among(rows: Iterable[FailedRow]) -> dict[str, str]:
+    """For each cause, its first error in full. A cause has its numbers and paths blanked."""
+    return {cause_of(row.error): row.error for row in reversed(list(rows))}
+
+
+def _failed_rows_of(file: ShardFile, marker: Marker) -> Iterator[FailedRow]:
+    plan, shard, start = file.output.plan, file.shard, 1
     error, text = f"{plan.spec.output_column}_error", telling_column(plan)
-    places, is_whole = iter(part.marker.failed_rows), part.shard.rows == part.shard.slice.rows
-    for number, cells in enumerate(rows_of(storage, plan, part.path, [text, error], _ROWS_AT_ONCE), 1):
-        if cells.get(error) is not None:
+    places, is_whole = iter(marker.failed_rows), shard.rows == shard.slice.rows
+    for table in file.output.tables(shard, marker, [text, error]):
+        failed = table.take(rows := np.flatnonzero(as_mask(table[error].is_valid())))
+        for at, cause, asked in zip(
+            rows.tolist(), failed[error].to_pylist(), shown(failed[text]), strict=True
+        ):
             # An earlier release stored no places. The rows can be counted if none was left out.
-            row, line = next(places, (part.shard.slice.first_row + number if is_whole else None, None))
-            yield FailedRow(part.source.path, line, row, cells[error], as_text(cells.get(text)))
+            row, line = next(places, (shard.slice.first_row + start + at if is_whole else None, None))
+            yield FailedRow(file.source.path, line, row, cause, asked or "")
+        start += len(table)
 
 
 def as_csv(rows: Iterable[FailedRow]) -> Iterator[bytes]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.status.answers.files import PlannedOutput
 from airflow_provider_rayllm.status.metrics import PartitionMetrics
 from airflow_provider_rayllm.status.overview import Overview
 from airflow_provider_rayllm.status.partitions import PartitionStatus
-from airflow_provider_rayllm.status.report.files import load_plan, parts_of
+from airflow_provider_rayllm.status.plans import load_plan
 
 _MAX_ROWS = 16
 _MAX_QUIET_ROWS = 3
@@ -110,7 +111,8 @@ def _shard_cells(storage: Store, partition: PartitionStatus, overview: Overview)
     running = set(partition.progress.running_shards if partition.has_a_live_job(overview.read_at) else ())
     markers = set() if is_complete else set(partition.marker_paths(storage))
     if plan and partition.state and partition.state.stale_files:  # some are of the files that it replaces
-        markers = {partition.layout.marker(part.shard.number) for part in parts_of(storage, partition, plan)}
+        written = PlannedOutput(storage, partition.layout, plan).written()
+        markers = {partition.layout.marker(file.shard.number) for file, _ in written}
 
     def state_of(number: int) -> str:
         if is_complete:
