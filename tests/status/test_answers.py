@@ -166,6 +166,7 @@ def test_held_answers_are_shown_with_the_rows_that_fail_each_check(runs):
     assert [report.open(href).asked for _, href in report.links("checks")] == [["q1", "q4"], ["q4"]]
     failing = report.click("answers", "Failed a check")
     assert (failing.asked, "not published" in failing.text("lead")) == (["q1", "q4"], True)
+    assert "q q1 truth yes no" in failing.text("answers")
     assert report.click("answers", "Changed since the replaced run").asked == ["q1", "q4"]
     file = render_report(Storage(), out)
     assert ('href="#answers-check"' in file, 'id="answers-check"' in file) == (True, True)

@@ -17,6 +17,7 @@ from airflow_provider_rayllm.status.compare.accuracy import accuracy_of, mcnemar
 from tests.status.test_page import MARKUP, section, tags_of
 from tests.support.fake_engine import FakeEngine
 from tests.support.http_server import serve
+from tests.support.replies import WEATHER
 
 COUNTS = ("rows_compared", "rows_changed", "only_in_a", "only_in_b")
 TICKET = {"type": "object", "properties": {"city": {"type": "string"}, "total": {"type": "number"}}}
@@ -48,7 +49,7 @@ def test_a_better_prompt_shows_in_the_labels_the_accuracy_and_the_settings(runs,
         return "ship" if (n := int(prompt.split("t")[-1])) < 20 or n % 2 == 0 else "bill"
 
     def second(prompt):
-        return None if prompt.endswith("t0") else [" ship", "bill"][int(prompt.split("t")[-1]) % 2].strip()
+        return None if prompt.endswith("t0") else ["ship", "bill"][int(prompt.split("t")[-1]) % 2]
 
     a = runs.run("a", rows, first, rows_per_shard=7)
     b = runs.run("b", rows[::-1], second, template="Label: {input}")
@@ -214,6 +215,25 @@ def test_a_trial_is_held_against_the_same_rows_of_a_full_run_with_their_price(ru
     assert [result["a"][name] for name in figures] == pytest.approx([50, 20, 2, 5])
     assert [result["b"][name] for name in figures] == pytest.approx([20, 20, 0.2, 0.2])
     assert result["settings"] == {"limit": {"a": None, "b": 2}, "model": {"a": "large", "b": "small"}}
+
+
+def test_tool_calls_count_as_the_answer_and_their_ids_do_not(runs, compare):
+    def reply(request):
+        if request.body is None:
+            return 200, {"data": [{"id": "a"}, {"id": "b"}]}
+        asked = request.body["model"] + request.body["messages"][-1]["content"]
+        arguments = {"bx": '{"city":"Oslo"}', "by": '{"city": "Rome"}'}.get(asked, '{"city": "Oslo"}')
+        call = {"id": asked, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+        return 200, {
+            "choices": [{"message": {"content": None, "tool_calls": [call]}, "finish_reason": "tool_calls"}]
+        }
+
+    with serve(reply) as server:
+        endpoint = {"url": f"http://127.0.0.1:{server.port}/v1"}
+        a, b = (runs.run(name, list("xy"), model=name, endpoint=endpoint, tools=[WEATHER]) for name in "ab")
+
+    ((before, after),) = changed(compare(a, b, "--json"))
+    assert ("Oslo" in before, "Rome" in after) == (True, True)
 
 
 def test_one_output_is_compared_with_the_run_that_it_replaces_held_or_published(runs, compare):

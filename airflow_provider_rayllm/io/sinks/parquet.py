@@ -48,12 +48,13 @@ class ParquetSink(Sink):
                 pa.BufferReader(_without_arrows_types(footer.getvalue().to_pybytes()))
             )
         table = pq.ParquetFile(file, metadata=metadata, buffer_size=2**20, pre_buffer=False)
-        batches = partial(table.iter_batches, columns=columns.names, use_threads=False)
-        # The footer knows the mean size, but not that of a long text which many rows share.
+        batches = partial(table.iter_batches, use_threads=False)
+        # The footer knows the mean size, but not that of a long answer which many rows share.
         stored = sum(metadata.row_group(at).total_byte_size for at in range(metadata.num_row_groups))
-        first = sum(batch.nbytes for batch in islice(batches(_ROWS_WEIGHED), 1))
+        answers = [name for name in columns.names if name.startswith(answer_column)]
+        first = sum(batch.nbytes for batch in islice(batches(_ROWS_WEIGHED, columns=answers), 1))
         row_bytes = max(stored // (metadata.num_rows or 1), first // _ROWS_WEIGHED, 1)
-        for batch in batches(min(BYTES_AT_ONCE // row_bytes + 1, _MOST_ROWS_AT_ONCE)):
+        for batch in batches(min(BYTES_AT_ONCE // row_bytes + 1, _MOST_ROWS_AT_ONCE), columns=columns.names):
             yield pa.Table.from_batches([batch])
 
 

@@ -49,7 +49,9 @@ def texts_of(cells: pa.ChunkedArray | pa.Array, is_json: bool = False) -> pa.Arr
     if pa.types.is_integer(cells.type) or (cells.type in (pa.string(), pa.bool_()) and not is_json):
         return cells.cast(pa.string())
     values = plain_numbers(python_values(cells, times_as_text=True))
-    return pa.array([as_text(_tidied(_parsed(one) if is_json else one)) for one in values], pa.string())
+    texts = (as_text(_tidied(_parsed(one) if is_json else one)) for one in values)
+    # JSON can spell half a surrogate pair.
+    return pa.array([text and text.encode(errors="backslashreplace") for text in texts], pa.string())
 
 
 def hashes_of(cells: pa.ChunkedArray | pa.Array) -> np.ndarray:
@@ -72,13 +74,14 @@ def contain(cells: pa.ChunkedArray | pa.Array, text: str) -> np.ndarray:
     """For each cell, whether ``text`` is in it or in any of its parts, in any letter case."""
     cells = plain(cells)
     found = np.zeros(len(cells), bool)
+    if cells.null_count == len(cells) or is_a_vector(cells.type) or "binary" in str(cells.type):
+        return found
     if pa.types.is_struct(cells.type):
         for values in cells.flatten():
             found |= contain(values, text)
-    elif is_a_vector(cells.type) or "binary" in str(cells.type):
-        pass
     elif is_list(cells.type):
-        found[pc.list_parent_indices(cells).to_numpy()[contain(cells.flatten(), text)]] = True
+        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+        found[np.repeat(np.arange(len(cells)), lengths)[contain(cells.flatten(), text)]] = True
     else:
         found = as_mask(pc.match_substring(texts_of(cells), text, ignore_case=True))
     return found

@@ -80,7 +80,7 @@ class Digester:
 
     @property
     def columns(self) -> list[str]:
-        return [*self.key_columns, self.answers.value[0], self.answers.error]
+        return [*self.key_columns, self.answers.value[0], self.answers.error, self.answers.tool_calls]
 
     def of_file(self, file: AnswerFile) -> Digest:
         return Digest.joined(list(map(self.of_table, file.tables(self.columns))))
@@ -92,6 +92,9 @@ class Digester:
         else:
             is_json = self.answers.is_json_text
             hashes = hashes_of(texts_of(values, is_json) if self.as_text or is_json else values)
+        calls = table[self.answers.tool_calls]
+        if calls.null_count < len(calls) and self.answers.value == (self.answers.answer,):
+            hashes = hashes + _of_calls(calls) * 4
         if cells.is_a_number(values.type):
             points = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False).reshape(-1, 1)
         is_an_error = cells.as_mask(table[self.answers.error].is_valid())
@@ -105,6 +108,16 @@ class Digester:
             hashes = hashes_of(table[name])
             keys, lacks_a_part = keys * _MIXER + hashes, lacks_a_part | (hashes == NULL)
         return keys if self.null_matches else np.where(lacks_a_part, NULL, keys)
+
+
+def _of_calls(calls: pa.ChunkedArray) -> np.ndarray:
+    """Without their ids, which are another in each run."""
+    lists = cells.plain(calls)
+    names, arguments = (pc.struct_field(lists.flatten(), [part]) for part in ("name", "arguments"))
+    each = hashes_of(names) * _MIXER + hashes_of(texts_of(arguments, is_json=True))
+    hashes, lengths = np.zeros(len(lists), np.int64), pc.list_value_length(lists).fill_null(0).to_numpy()
+    np.add.at(hashes, np.repeat(np.arange(len(lists)), lengths), each * each + each)
+    return hashes
 
 
 def _of_vectors(vectors: pa.Array) -> tuple[np.ndarray, np.ndarray]:

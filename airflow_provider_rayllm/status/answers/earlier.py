@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-from airflow_provider_rayllm.errors import StorageError
+from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.io.partitions import day_of, natural_order
 from airflow_provider_rayllm.io.storage.paths import is_remote, name_of
 from airflow_provider_rayllm.io.storage.store import Store
@@ -40,7 +40,7 @@ def partitions_before(storage: Store, partition: PartitionStatus) -> Iterator[Pa
     if not varying:
         return
     first = min(own.start if own else len(steps), *varying)
-    with suppress(StorageError):  # the task's rights may end at its own path
+    with suppress(RayLLMError):  # the task's rights may end at its own path
         for path in islice(below(steps[:first], True), _FOLDERS_TRIED):
             found = read_partition(storage, "/".join(path[:first]), "/".join(path[first:]))
             if found.progress.rows_published:

@@ -71,7 +71,8 @@ def find_rows(
     def search(one: _Candidate) -> list[FoundRow]:
         try:  # one more than is shown tells where the next page starts
             wanted = _positions(one, query, since, size + 1 - len(found.rows))
-            rows = rows_in(one.answers, one.file, wanted, one.answers.telling_columns)
+            shown = [*one.answers.telling_columns, *(name for test in one.tests for name in test.shows)]
+            rows = rows_in(one.answers, one.file, wanted, shown)
         except StorageError as error:
             found.problems.append(str(error))
             return []

@@ -1,6 +1,6 @@
 """The tests that a query puts to a partition's rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -24,6 +24,8 @@ from airflow_provider_rayllm.status.partitions import PartitionStatus
 class RowTest:
     columns: list[str]
     passed_by: Callable[[pa.Table], np.ndarray]
+    shows: Sequence[str] = ()
+    """Columns without which people could not tell why a row passed."""
 
 
 def may_be_among(query: Query, totals: Totals) -> bool:
@@ -50,8 +52,7 @@ def tests_of(
     if query.of:
         yield RowTest(columns_for(answers, query.of), partial(_are_in_the_bar, query, answers))
     if text := query.search.strip():
-        calls = answers.held(f"{answers.answer}_tool_calls")
-        shown = [*answers.telling_columns, answers.error, *filter(None, [calls])]
+        shown = [*answers.telling_columns, answers.error, answers.tool_calls]
 
         def have_the_text(table: pa.Table) -> np.ndarray:
             columns = [answers.values(table), *(table[name] for name in shown)]
@@ -71,13 +72,17 @@ def _fail_a_check(name: str, partition: PartitionStatus, output: PlannedOutput) 
     measures = {one.check.name: one for one in measures_of(PartitionFiles(output.layout, output.plan, {}))}
     wanted = (one for one in partition.check_results if (one.name == name if name else one.passed is False))
     pairs = [(measures[one.name], one) for one in wanted if one.name in measures]
-    names = (name for measure, _ in pairs for one in measure.columns for name in (one.path[0], one.error))
+    columns = [column for measure, _ in pairs for column in measure.columns]
+    names = [name for column in columns for name in (column.path[0], column.error) if name]
 
     def fail(table: pa.Table) -> np.ndarray:
         masks = (as_mask(measure.failing(table, result)) for measure, result in pairs)
         return reduce(np.logical_or, masks, np.zeros(len(table), bool))
 
-    return RowTest([f"{output.plan.spec.output_column}_error", *filter(None, names)], fail)
+    answer = output.plan.spec.output_column
+    return RowTest(
+        [f"{answer}_error", *names], fail, [one.path[0] for one in columns if one.path[0] != answer]
+    )
 
 
 def _are_in_the_bar(query: Query, answers: Answers, table: pa.Table) -> np.ndarray:

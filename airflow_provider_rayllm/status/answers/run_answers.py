@@ -43,6 +43,10 @@ class Answers:
         return f"{self.answer}_error"
 
     @property
+    def tool_calls(self) -> str:
+        return f"{self.answer}_tool_calls"
+
+    @property
     def value_type(self) -> pa.DataType:
         return self.values(self.columns.empty_table()).type
 

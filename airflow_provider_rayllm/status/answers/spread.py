@@ -98,8 +98,10 @@ class Spread:
 
 
 def spread_of(runs: Sequence[Answers], patience: Patience) -> Spread | None:
-    """The first run decides what is counted."""
-    if (kind := kind_of(runs[0])) is None:
+    """The first run decides what is counted. ``None`` also while that is not known."""
+    sampled = (file.identity for file in runs[0].files[:_FILES_SAMPLED])
+    (kind,) = patience.results([((kind_of, runs[0].value, *sampled), partial(kind_of, runs[0]))])
+    if kind is None:
         return None
     places = [(at, file) for at, run in enumerate(runs) for file in run.files]
     jobs = [
@@ -147,7 +149,7 @@ def _range_bars(sums: list[_Tally]) -> list[Bar]:
         return []
     sample = np.concatenate([part[:: len(part) // 200 + 1] for part in parts])
     low, high = np.quantile(sample, [0.01, 0.99], method="nearest")
-    least = max((high - low) / _RANGES, 1 if (sample % 1 == 0).all() else 0) or abs(high) / _RANGES
+    least = max((high - low) / _RANGES, 1 if (sample % 1 == 0).all() else 0) or abs(high) / _RANGES or 1
     power = 10.0 ** math.floor(math.log10(least))
     width = next(step * power for step in (1, 2, 5, 10, 20) if step * power >= least)
     steps = range(math.floor(low / width), math.floor(high / width) + 2)

@@ -66,6 +66,8 @@ def compare(
     in_a, changed = changes.partners[in_b], np.flatnonzero(changes.is_changed)
     if old.sizes and new.sizes and not len(in_b):
         way = "Check that both runs read the same input." if keys else "Match the rows by an id, with --key."
+        if not a.asked:
+            way = "Replaced answers match only if both runs made their prompts from the same columns."
         warnings.append(f"No row of A has a partner in B. {way}")
 
     def pairs(rows: np.ndarray, columns: Sequence[str] = ()) -> list[tuple[Row, Row]]:
@@ -177,11 +179,15 @@ def _side(run: OpenedRun, answers: Answers, reading: Reading, rows: np.ndarray, 
 def _as_label(row: Row) -> str:
     if row.error is not None:
         return "(error)"
-    return "(null)" if row.answer is None else row.answer or "(empty)"
+    return "(null)" if (text := _text(row)) is None else text or "(empty)"
+
+
+def _text(row: Row) -> str | None:
+    return "\n".join(filter(None, [row.answer, row.tool_calls])) or row.answer
 
 
 def _changed_row(old: Row, new: Row) -> ChangedRow:
-    before, after = (Answer(answer=one.answer, error=one.error) for one in (old, new))
+    before, after = (Answer(answer=_text(one), error=one.error) for one in (old, new))
     return ChangedRow(input=old.cells | new.cells, a=before, b=after)
 
 

@@ -39,8 +39,8 @@ def verdict(accuracy: Accuracy) -> str:
         finding = "The difference may be chance" if gain else "There is no difference"
     return (
         f"{finding}: {gain:+.1f} points ({chance}; 95% interval {low:+.1f} to {high:+.1f}). Of "
-        f"{counted(accuracy.rows, 'labelled row')}, only A gets {accuracy.only_a_right:,} right, and only B "
-        f"{accuracy.only_b_right:,}."
+        f"{counted(accuracy.rows, 'labelled row')}, {accuracy.only_a_right:,} are right only in A, and "
+        f"{accuracy.only_b_right:,} only in B."
     )
 
 

@@ -30,7 +30,7 @@ from airflow_provider_rayllm.status.partitions import PartitionStatus
 _ROWS_ON_A_PAGE, _ROWS_IN_A_FILE, _ROWS_IN_THE_REPORT, _PAGES_BACK = 50, 25, 5, 20
 _LISTED_IN_A_FILE: tuple[Only, ...] = ("all", "cut-off", "empty", "check", "changed", "replaced")
 _OF_ONE_PARTITION = {"changed", "replaced"}
-_SECONDS_FOR_A_PAGE, _SECONDS_FOR_A_CARD, _SECONDS_IN_A_FILE = 1.2, 0.8, 5
+_SECONDS_FOR_A_PAGE, _SECONDS_FOR_A_CARD, _SECONDS_IN_A_FILE = 1, 0.6, 5
 _SERVERS_WORK = Background()
 
 

@@ -19,6 +19,7 @@ from airflow_provider_rayllm.status.overview import Overview
 from airflow_provider_rayllm.status.plans import telling_column
 
 _ROWS_AT_ONCE = 1000
+_FILES_AT_A_GLANCE, _BYTES_AT_A_GLANCE = 256, 16 * 2**20
 # A spreadsheet would run such a cell, whether it is quoted or not.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 
@@ -32,14 +33,16 @@ class FailedRow(NamedTuple):
     input: str
 
 
-def read_failed_rows(
-    storage: Store, overview: Overview, most_files: int | None = None
-) -> Iterator[FailedRow]:
-    """Those in the output's files, the failed partitions first."""
+def read_failed_rows(storage: Store, overview: Overview, is_a_glance: bool = False) -> Iterator[FailedRow]:
+    """Those in the output's files, the failed partitions first. A glance reads only the first files."""
     partitions = [one for one in overview.partitions if one.progress.totals.failed]
     partitions.sort(key=lambda one: one.status != "failed")
     outputs = filter(None, (open_partition(storage, one) for one in partitions))
-    for file, marker in islice((pair for output in outputs for pair in output.written()), most_files):
+    written, bytes_read = (pair for output in outputs for pair in output.written()), 0
+    for file, marker in islice(written, _FILES_AT_A_GLANCE if is_a_glance else None):
+        if is_a_glance and bytes_read > _BYTES_AT_A_GLANCE:
+            return
+        bytes_read += marker.size if marker.totals.failed else 0
         try:
             yield from islice(_failed_rows_of(file, marker), marker.totals.failed)
         except StorageError as error:

@@ -30,7 +30,7 @@ from airflow_provider_rayllm.status.report.live import LivePage, lead_with
 from airflow_provider_rayllm.status.runs import cost_of
 from airflow_provider_rayllm.status.summary import Projection
 
-_FAILED_ROWS_SHOWN, _FAILED_ROWS_READ, _FILES_SEARCHED, _FAILED_ROWS_IN_A_FILE = 25, 500, 256, 10_000
+_FAILED_ROWS_SHOWN, _FAILED_ROWS_READ, _FAILED_ROWS_IN_A_FILE = 25, 500, 10_000
 
 
 def render_report(
@@ -44,7 +44,7 @@ def render_report(
     overview = live.read_overview(storage, output_path) if live else read_overview(storage, output_path)
     runs = overview.own.runs if overview.own else read_runs(storage, output_path, overview.partitions)
     plan = load_plan(storage, overview.newest_partition)
-    failed_rows = list(islice(read_failed_rows(storage, overview, _FILES_SEARCHED), _FAILED_ROWS_READ))
+    failed_rows = list(islice(read_failed_rows(storage, overview, is_a_glance=True), _FAILED_ROWS_READ))
     advice = advise(storage, overview)
     lead = lead_with(live.this_try, overview, advice) if live and live.this_try else advice
     return render(
