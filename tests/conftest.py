@@ -14,6 +14,7 @@ pytest_plugins = [
     "tests.support.gcs",
     "tests.support.mock_dashboard",
     "tests.support.ray_cluster",
+    "tests.support.runs",
     "tests.support.s3",
     "tests.support.azure",
     "tests.support.small_job",

@@ -77,7 +77,7 @@ def _fail_a_check(name: str, partition: PartitionStatus, output: PlannedOutput) 
 
     def fail(table: pa.Table) -> np.ndarray:
         masks = (as_mask(measure.failing(table, result)) for measure, result in pairs)
-        return reduce(np.logical_or, masks, np.zeros(len(table), bool))
+        return np.asarray(reduce(np.logical_or, masks, np.zeros(len(table), bool)))
 
     answer = output.plan.spec.output_column
     return RowTest(

@@ -101,7 +101,7 @@ class Answers:
 
 def open_partition(storage: Store, partition: PartitionStatus) -> PlannedOutput | None:
     plan = load_plan(storage, partition)
-    return plan and PlannedOutput(storage, partition.layout, plan)
+    return PlannedOutput(storage, partition.layout, plan) if plan else None
 
 
 def answers_in(output: PlannedOutput) -> Answers:

@@ -113,7 +113,7 @@ def _key_columns(a: Answers, b: Answers, keys: Sequence[str]) -> KeyColumns:
 
 def _check_keys(answers: Answers, reading: Reading, names: Sequence[str], must_be_unique: bool) -> list[str]:
     keys = reading.digest.keys
-    repeats = np.flatnonzero((repeats_before(keys) > 0) & (keys != NULL)) if must_be_unique else []
+    repeats = np.flatnonzero((repeats_before(keys) > 0) & (keys != NULL)) if must_be_unique else keys[:0]
     if len(repeats):
         (row,) = rows_at(answers, reading.sizes, [int(repeats[0])], names)
         example = ", ".join(f"{name}={cell!r:.100}" for name, cell in row.cells.items())

@@ -178,7 +178,7 @@ def _open(
             view.answers = answers_in(own).of_column(query.column)
         except ConfigError as error:
             raise QueryError(str(error)) from None
-        runs = [replaced_by(own, focus), *(output and answers_in(output) for output in others)]
+        runs = [replaced_by(own, focus), *(answers_in(output) if output else None for output in others)]
         view.replaced, *alike = (_like(view.answers, one) for one in runs)
         view.earlier = [(one, answers) for one, answers in zip(earlier, alike, strict=True) if answers]
     return view
