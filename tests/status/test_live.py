@@ -88,6 +88,24 @@ def test_a_visitor_sees_nothing_until_logged_in_and_then_the_report_as_text(airf
     assert backfill.bucket.access.secrets.aws_secret_access_key not in page.content()
 
 
+def test_the_answers_on_s3_need_a_login_and_are_searched_while_the_job_goes_on(airflow, backfill, page):
+    refused = page.goto(f"{backfill.report_url}&view=answers")
+    assert (refused.status, "hello" in page.content()) == (401, False)
+    assert get(airflow, f"{backfill.report_url}&view=answers&partition=..").status_code == 400
+
+    open_as(page, airflow, "viewer", backfill.report_url)
+    page.locator("#answers").get_by_role("link", name="Error 1").click()
+    expect(page.locator("#answers tbody td:first-child")).to_have_text(["day=1 3"])
+    page.get_by_role("link", name="All").click()
+    page.get_by_role("searchbox").fill("<SCRIPT>")
+    page.get_by_role("button", name="Search").click()
+
+    expect(page.locator("#answers tbody td:first-child")).to_have_text(["day=2 1"])
+    expect(page.locator("#answers tbody")).to_contain_text(f"echo: {MARKUP}")
+    expect(page.locator("#spread thead")).to_contain_text("day=1")
+    assert page.evaluate("window.ran") is None
+
+
 def test_a_user_without_the_right_to_read_the_dag_is_refused(airflow, backfill, page):
     open_as(page, airflow, "guest", backfill.report_url)
     expect(page.locator("h1")).to_have_text("You may not see this report")
@@ -96,7 +114,7 @@ def test_a_user_without_the_right_to_read_the_dag_is_refused(airflow, backfill, 
 
 def test_a_user_who_may_read_only_some_dags_gets_their_reports_and_starts_nothing(airflow, backfill, page):
     other = backfill.report_url.replace("sensed_backfill", "rayllm_daily")
-    for view in ("report", "retry", "failed-rows"):
+    for view in ("report", "retry", "failed-rows", "answers"):
         assert get(airflow, f"{other}&view={view}&dag_id=sensed_backfill", "analyst").status_code == 403
 
     open_as(page, airflow, "analyst", backfill.report_url)

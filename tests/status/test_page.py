@@ -54,7 +54,7 @@ def test_the_command_writes_one_file_that_loads_nothing(tmp_path, output):
     assert "4 rows done" in page
     assert {
         value for _, found in tags_of(page) for key, value in found.items() if key in ("src", "href")
-    } == {"data:,"}
+    } == {"data:,", "#answers-all"}
     assert list(file.parent.iterdir()) == [file]
 
 
@@ -183,7 +183,7 @@ def test_rows_that_are_saved_but_in_no_file_do_not_count_as_written(tmp_path, ou
 
     assert "1 shard failed; 25% of 4 rows written" in section(page, "lead")
     assert "Rows written 1 of 4; 3 more are saved" in section(page, "figures")
-    assert "100%" not in page.partition("<main")[2]
+    assert "100%" not in page.partition("<main")[2].partition('id="spread"')[0]
 
 
 def test_a_failed_partition_has_no_green_cell(tmp_path, output):

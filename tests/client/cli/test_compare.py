@@ -3,6 +3,7 @@
 import datetime
 import json
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from tests.support.replies import WEATHER
 
 COUNTS = ("rows_compared", "rows_changed", "only_in_a", "only_in_b")
 TICKET = {"type": "object", "properties": {"city": {"type": "string"}, "total": {"type": "number"}}}
+with_an_endpoint = pytest.mark.skipif(not find_spec("aiohttp"), reason="Airflow's side has no aiohttp")
 
 
 @pytest.fixture
@@ -194,6 +196,7 @@ def test_long_vectors_are_told_apart_by_their_sketches():
     assert changes_between(*digests[::2], 0.01).is_changed.all()
 
 
+@with_an_endpoint
 def test_a_trial_is_held_against_the_same_rows_of_a_full_run_with_their_price(runs, compare):
     def reply(request):
         if request.body is None:
@@ -217,6 +220,7 @@ def test_a_trial_is_held_against_the_same_rows_of_a_full_run_with_their_price(ru
     assert result["settings"] == {"limit": {"a": None, "b": 2}, "model": {"a": "large", "b": "small"}}
 
 
+@with_an_endpoint
 def test_tool_calls_count_as_the_answer_and_their_ids_do_not(runs, compare):
     def reply(request):
         if request.body is None:
