@@ -65,9 +65,9 @@ class Totals(BaseModel):
         text, left = "", self.failed
         for cause, count in self.errors.items():
             line = f"\n  {count} x {self.examples.get(cause, cause)}"
-            if cause != _OTHER_CAUSES and len(text + line) <= most_characters:
+            if cause != OTHER_CAUSES and len(text + line) <= most_characters:
                 text, left = text + line, left - count
-        return f"{text}\n  {left} x {_OTHER_CAUSES}" if left else text
+        return f"{text}\n  {left} x {OTHER_CAUSES}" if left else text
 
     @staticmethod
     def sum(parts: Iterable[Totals]) -> Totals:

@@ -20,7 +20,7 @@ LIVE = LivePage("answer", address="/rayllm/report/a?map_index=-1")
 
 @pytest.fixture
 def report(runs):
-    days = dict.fromkeys(["dt=1", "dt=2"], [*(f"question {n}" for n in range(59)), MARKUP])
+    days = {key: [*(f"question {n}" for n in range(59)), MARKUP] for key in ["dt=1", "dt=2"]}
     with ThreadPoolExecutor(1) as thread:  # the browser has this thread's event loop
         output = thread.submit(runs.run, "out", days, rows_per_shard=20).result()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from airflow_provider_rayllm.status.compare.accuracy import Accuracy
 from airflow_provider_rayllm.status.compare.result import Comparison, Side
-from airflow_provider_rayllm.status.report.formats import clipped, counted, number
+from airflow_provider_rayllm.status.report.formats import clipped, cost, counted, number
 
 
 def share(value: float) -> str:
@@ -60,9 +60,9 @@ def figures(result: Comparison) -> list[list[str]]:
     if result.only_in_a or result.only_in_b:
         lines += line("Prompt tokens of the compared rows", "compared_prompt_tokens")
         lines += line("Generated tokens of the compared rows", "compared_generated_tokens")
-    lines += line("Price of the compared rows' tokens", "compared_cost", _money)
+    lines += line("Price of the compared rows' tokens", "compared_cost", _cost)
     return (
-        lines + line("GPU-hours of all attempts", "gpu_hours") + line("Cost of all attempts", "cost", _money)
+        lines + line("GPU-hours of all attempts", "gpu_hours") + line("Cost of all attempts", "cost", _cost)
     )
 
 
@@ -72,8 +72,8 @@ def setting(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _money(amount: float) -> str:
-    return f"{amount:,.{2 if amount >= 1 else 4}f}"  # a trial's is a fraction of a cent
+def _cost(amount: float) -> str:
+    return cost(amount) if amount else "0"
 
 
 def from_the_difference(a: str, b: str, most: int) -> tuple[str, str]:

@@ -3,7 +3,17 @@
 import math
 from datetime import UTC, datetime
 
-__all__ = ["clipped", "cost", "counted", "duration", "moment", "number", "percent", "plain_number", "short_number"]
+__all__ = [
+    "clipped",
+    "cost",
+    "counted",
+    "duration",
+    "moment",
+    "number",
+    "percent",
+    "plain_number",
+    "short_number",
+]
 
 
 def number(value: float) -> str:

@@ -30,7 +30,7 @@ from airflow_provider_rayllm.status.report.live import LivePage, lead_with
 from airflow_provider_rayllm.status.runs import cost_of
 from airflow_provider_rayllm.status.summary import Projection
 
-_FAILED_ROWS_SHOWN, _FAILED_ROWS_READ, _FAILED_ROWS_IN_A_FILE = 25, 500, 10_000
+_FAILED_ROWS_SHOWN, _FAILED_ROWS_IN_A_FILE = 25, 10_000
 
 
 def render_report(
@@ -44,7 +44,7 @@ def render_report(
     overview = live.read_overview(storage, output_path) if live else read_overview(storage, output_path)
     runs = overview.own.runs if overview.own else read_runs(storage, output_path, overview.partitions)
     plan = load_plan(storage, overview.newest_partition)
-    failed_rows = list(islice(read_failed_rows(storage, overview, is_a_glance=True), _FAILED_ROWS_READ))
+    failed_rows = list(islice(read_failed_rows(storage, overview, is_a_glance=True), _FAILED_ROWS_SHOWN))
     advice = advise(storage, overview)
     lead = lead_with(live.this_try, overview, advice) if live and live.this_try else advice
     return render(
@@ -53,7 +53,7 @@ def render_report(
         lead=lead,
         command=lead.retry is not None and command_for(storage, overview, lead.retry, s3_endpoint),
         warnings=_current_warnings(overview),
-        failed_rows=failed_rows[:_FAILED_ROWS_SHOWN],
+        failed_rows=failed_rows,
         download=f"{live.address}&view=failed-rows" if live else _download_in_the_page(storage, overview),
         download_limit=None if live else _FAILED_ROWS_IN_A_FILE,
         overview=overview,
