@@ -56,13 +56,10 @@ class Listing:
 
     @property
     def next(self) -> dict[str, Any] | None:
-        query, trail = self.query, list(filter(None, self.query.back.split(",")))
-        trail += [str(query.start)] if self.found.rows else []
-        return (
-            {"start": start, "back": ",".join(trail[-_PAGES_BACK:])}
-            if (start := self.found.next_start)
-            else None
-        )
+        if not self.found.next_start:
+            return None
+        trail = [*filter(None, self.query.back.split(",")), *[str(self.query.start)] * bool(self.found.rows)]
+        return {"start": self.found.next_start, "back": ",".join(trail[-_PAGES_BACK:])}
 
 
 @dataclass
@@ -107,19 +104,16 @@ class AnswersView:
     @property
     def fields(self) -> list[str]:
         """Those of a structured answer, each of which can be searched and charted alone."""
-        if not self.answers or not pa.types.is_struct(
-            kind := self.answers.columns.field(self.answers.answer).type
-        ):
+        if self.answers is None:
             return []
-        return [f"{self.answers.answer}.{one.name}" for one in kind]
+        name, kind = self.answers.answer, self.answers.columns.field(self.answers.answer).type
+        return [f"{name}.{one.name}" for one in kind] if pa.types.is_struct(kind) else []
 
     def link(self, **fields: Any) -> str | None:
         """To the rows of a count. A file has only the first rows of each kind."""
         query = Query(**{"column": self.query.column} | fields)
         if self.address is not None:
-            return (
-                f"{self.address}&{urlencode({'view': 'answers', **query.model_dump(exclude_defaults=True)})}"
-            )
+            return f"{self.address}&view=answers&{urlencode(query.model_dump(exclude_defaults=True))}"
         if query.only == "error":
             return "#failed-rows"
         is_listed = any(one.query == query and one.found.rows for one in self.listings)
@@ -131,22 +125,17 @@ class AnswersView:
 
 
 def answers_card(storage: Store, partitions: list[PartitionStatus], address: str | None) -> AnswersView:
+    view = _open(storage, partitions, address, Query())
     if address is not None:
-        patience, view = (
-            Patience(_SERVERS_WORK, _SECONDS_FOR_A_CARD),
-            _open(storage, partitions, address, Query()),
-        )
-        view.listings = [
-            _listing(storage, view, Query(partition=view.focus.name), _ROWS_IN_THE_REPORT, patience)
-        ]
+        patience, query = Patience(_SERVERS_WORK, _SECONDS_FOR_A_CARD), Query(partition=view.focus.name)
+        view.listings = [_listing(storage, view, query, _ROWS_IN_THE_REPORT, patience)]
         return _with_its_chart(view, patience)
-    view = _open(storage, partitions, None, Query())
     with closing(Background()) as background:
+        patience = Patience(background, _SECONDS_IN_A_FILE)
         for only in _LISTED_IN_A_FILE:
             query = Query(only=only, partition=view.focus.name if only in _OF_ONE_PARTITION | {"all"} else "")
-            view.listings.append(
-                _listing(storage, view, query, _ROWS_IN_A_FILE, Patience(background, _SECONDS_IN_A_FILE))
-            )
+            view.listings.append(_listing(storage, view, query, _ROWS_IN_A_FILE, patience))
+    with closing(Background()) as background:  # the chart must not wait behind what was left undone
         return _with_its_chart(view, Patience(background, _SECONDS_IN_A_FILE))
 
 
