@@ -89,7 +89,7 @@ def _are_in_the_bar(query: Query, answers: Answers, table: pa.Table) -> np.ndarr
     assert query.of
     cells = measured(answers, query.of, table)
     if query.only == "null":
-        return as_mask(cells.is_null()) & as_mask(table[answers.error].is_null())
+        return as_mask(pc.and_(cells.is_null(), table[answers.error].is_null()))
     if query.of == "labels":
         return as_mask(pc.equal(cells, query.label))
     numbers = cells.to_numpy(zero_copy_only=False)  # a null is NaN, which is in no range

@@ -42,9 +42,10 @@ def accuracy_of(labels: str, is_a_right: np.ndarray, is_b_right: np.ndarray) -> 
 
 def mcnemar(lost: int, won: int) -> float:
     """The exact test, two-sided. Both runs answer the same rows, so only those that one gets right count."""
-    rows, log_factorial = lost + won, lambda count: math.lgamma(count + 1)
+    rows = lost + won
+    of_any_order = math.lgamma(rows + 1) - rows * math.log(2)
     chances = (
-        math.exp(log_factorial(rows) - log_factorial(few) - log_factorial(rows - few) - rows * math.log(2))
+        math.exp(of_any_order - math.lgamma(few + 1) - math.lgamma(rows - few + 1))
         for few in range(min(lost, won) + 1)
     )
     return min(2 * math.fsum(chances), 1)
