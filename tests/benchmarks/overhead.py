@@ -58,13 +58,13 @@ def spec_for(folder, tokenize=True):
 
 
 def run_on_ray(ray, folder, prompts, files=1, name="a", **settings):
-    """The summary, and the peak memory of the driver plus that of the worker, in MiB."""
+    """The summary, and for the driver plus the worker their peak memory in MiB and their CPU seconds."""
     shutil.rmtree(folder / "in", ignore_errors=True)
     (folder / "in").mkdir(parents=True)
     lines = [json.dumps({"id": row, "question": text}) + "\n" for row, text in enumerate(prompts)]
     for number in range(files):
         (folder / "in" / f"{name}{number}.jsonl").write_text("".join(lines[number::files]))
-    peaks, done = {}, threading.Event()
+    peaks, used, done = {}, {}, threading.Event()
 
     def watch():
         while not done.wait(1):
@@ -75,19 +75,20 @@ def run_on_ray(ray, folder, prompts, files=1, name="a", **settings):
                     ):
                         status = Path(f"/proc/{process.pid}/status").read_text()
                         peaks[process.pid] = int(status.split("VmHWM:")[1].split()[0]) / 1024
+                        used[process.pid] = sum(process.cpu_times()[:2])
 
     threading.Thread(target=watch, daemon=True).start()
     spec = JobSpec.parse(spec_for(folder).model_dump() | settings)
     summary = run_job(JobRequest(run=spec), cluster=ray.cluster, poll_interval=2).summary
     done.set()
     assert summary.state == "succeeded", summary.error
-    return summary, sum(peaks.values())
+    return summary, sum(peaks.values()), sum(used.values())
 
 
 def rate(folder):
     prompts = WORKLOADS["chat"].make_prompts(Random(0), WORDS, 40_000)
     with embedded_ray() as ray:
-        summary, _ = run_on_ray(ray, folder, (prompt.content for prompt in prompts))
+        summary, *_ = run_on_ray(ray, folder, (prompt.content for prompt in prompts))
     tokens = summary.prompt_tokens / summary.rows_total
     print(f"rate: {summary.rows_per_second:.0f} rows/s on 40,000 prompts of {tokens:.0f} tokens")
 
@@ -114,7 +115,7 @@ def scale(folder):
     with embedded_ray() as ray:
         for rows in (100_000, 1_000_000):
             prompts = (" ".join(random.choices(WORDS, k=20)) for _ in range(rows))
-            summary, memory = run_on_ray(ray, folder / str(rows), prompts)
+            summary, memory, _ = run_on_ray(ray, folder / str(rows), prompts)
             seconds, speed = summary.total_seconds, summary.rows_per_second
             print(f"scale: {rows:,} rows in one file: {seconds} s, {speed:.0f} rows/s, peak {memory:.0f} MiB")
 
@@ -124,13 +125,15 @@ def reuse(folder):
     with embedded_ray() as ray:
         for rows in (100_000, 1_000_000):
             prompts = [" ".join(random.choices(WORDS, k=20)) for _ in range(rows)]
-            fresh, _ = run_on_ray(ray, folder / str(rows), prompts, files=5)
+            fresh, _, fresh_cpu = run_on_ray(ray, folder / str(rows), prompts, files=5)
             prompts[: rows // 100] = (f"{prompt} changed" for prompt in prompts[: rows // 100])
             random.shuffle(prompts)
-            again, memory = run_on_ray(ray, folder / str(rows), prompts, files=5, name="b")
+            again, memory, cpu = run_on_ray(ray, folder / str(rows), prompts, files=5, name="b")
             print(
-                f"reuse: {rows:,} rows: fresh {fresh.total_seconds} s; {again.rows_generated:,} new ones "
-                f"{again.total_seconds} s, peak {memory:.0f} MiB, {again.seconds_by_phase}"
+                f"reuse: {rows:,} rows: fresh {fresh.total_seconds} s ({fresh_cpu:.0f} of CPU); "
+                f"{again.rows_generated:,} new ones {again.total_seconds} s ({cpu:.0f} of CPU), "
+                f"peak {memory:.0f} MiB, {again.seconds_by_phase}",
+                flush=True,
             )
 
 
