@@ -91,6 +91,11 @@ def test_openais_results_are_shown_by_their_ids(runs):
     assert "id 3 No answer to q3" in Page(out, search="q3").text("answers")
 
 
+def test_embeddings_are_found_by_their_input_and_have_no_chart(runs):
+    page = Page(runs.run("out", ["one", "two", {"q": None}], task="embed"), search="tw")
+    assert (page.asked, page.text("spread")) == (["two"], None)
+
+
 def test_each_count_of_the_chart_leads_to_its_rows_in_its_own_day(runs):
     for day, spam in ((1, 2), (2, 6)):  # as a daily task writes them
         rows = [f"q{n} {'spam' if n < spam else 'ham'}" for n in range(8)]

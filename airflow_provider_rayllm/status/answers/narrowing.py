@@ -12,7 +12,7 @@ from airflow_provider_rayllm.checkpoint.answers import are_cut_off, are_empty
 from airflow_provider_rayllm.checkpoint.documents import OTHER_CAUSES, Totals, cause_of
 from airflow_provider_rayllm.checkpoint.files import PartitionFiles
 from airflow_provider_rayllm.checks import measures_of
-from airflow_provider_rayllm.status.answers.cells import as_mask, contain
+from airflow_provider_rayllm.status.answers.cells import as_mask, cells_at, contain, is_a_vector
 from airflow_provider_rayllm.status.answers.files import PlannedOutput
 from airflow_provider_rayllm.status.answers.query import Query
 from airflow_provider_rayllm.status.answers.run_answers import Answers
@@ -53,12 +53,13 @@ def tests_of(
         yield RowTest(columns_for(answers, query.of), partial(_are_in_the_bar, query, answers))
     if text := query.search.strip():
         shown = [*answers.telling_columns, answers.error, answers.tool_calls]
+        value = [] if is_a_vector(answers.value_type) else [answers.value]
+        paths = [*value, *((name,) for name in shown)]
 
         def have_the_text(table: pa.Table) -> np.ndarray:
-            columns = [answers.values(table), *(table[name] for name in shown)]
-            return reduce(np.logical_or, (contain(one, text) for one in columns))
+            return reduce(np.logical_or, (contain(cells_at(table, path), text) for path in paths))
 
-        yield RowTest([answers.value[0], *shown], have_the_text)
+        yield RowTest([path[0] for path in paths], have_the_text)
 
 
 def _have_failed(errors: pa.ChunkedArray, cause: str) -> np.ndarray:
