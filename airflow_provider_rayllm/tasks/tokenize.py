@@ -18,6 +18,7 @@ from airflow_provider_rayllm.tasks.answer_start import NO_THINKING, AnswerStart
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 from airflow_provider_rayllm.tasks.renderer import NoChatTemplateError, Renderer, template_arguments
 from airflow_provider_rayllm.tasks.truncation import RowTexts, may_cut_the_end, span_beside
+from airflow_provider_rayllm.tasks.word_cache import WordCache
 
 TOOLS_ARE_HIDDEN = (
     "The model's chat template has no place for tools, so the model does not see them. Use a model that "
@@ -237,7 +238,9 @@ class PromptTokenizer:
             ]
         inputs = getattr(renderer.tokenizer, "model_input_names", ())
         is_typed = isinstance(texts[0], tuple) and "token_type_ids" in inputs
-        if self._backend:
+        if adds and self._words is not None and (by_words := self._words.encode(texts)):
+            batch = by_words
+        elif self._backend:
             found = self._backend.encode_batch_fast(texts, add_special_tokens=adds)
             batch = [_pair(one.ids, one.type_ids) if is_typed else one.ids for one in found]
         else:
@@ -258,6 +261,10 @@ class PromptTokenizer:
         if forget := backend and getattr(backend.model, "_clear_cache", None):
             forget()  # the words of the job before
         return backend
+
+    @cached_property
+    def _words(self) -> WordCache | None:
+        return WordCache.of(self._backend) if self._backend else None
 
     def save(self, file: str) -> bool:
         """For the `tokenizers` package. ``False`` for a tokenizer of another kind."""
