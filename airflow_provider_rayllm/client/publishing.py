@@ -98,7 +98,7 @@ def _refuse_if_unseen(layout: Layout, review: Review | None, approval: Approval)
     if approval.ids is not None and (review is None or review.id not in approval.ids):
         raise ConfigError(
             f"{layout.folder} was answered again since it was looked at, so nothing is published. "
-            "Look at it again: in Airflow, clear the task that answers together with those after it."
+            "Look at it again. In Airflow that takes a new DAG run, which pays for no answer twice."
         )
 
 

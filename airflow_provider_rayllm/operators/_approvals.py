@@ -11,18 +11,27 @@ _HAS_ASKED = {"scheduled", "queued", "running", "deferred", "awaiting_input", "s
 
 
 def announce_review(task: Any, instance: Any, status: JobStatus) -> None:
-    """If the task was cleared alone, an approval shows its earlier result, and so counts for no id."""
+    """An approval that shows an earlier result counts for no id."""
     from airflow.providers.standard.operators.hitl import HITLOperator
 
-    states = (
-        state
-        for approval in relatives_of_kind(task, HITLOperator, upstream=False)
+    ids, approvals = status.review_ids, relatives_of_kind(task, HITLOperator, upstream=False)
+    if any(_shows_an_earlier_result(one, instance, status) for one in approvals):
+        ids = dict.fromkeys(ids, "")
+        task.log.warning("The approval keeps the text of an earlier try. To publish, start a new DAG run.")
+    instance.xcom_push(key="review", value=status.review)
+    instance.xcom_push(key=REVIEW_IDS_XCOM_KEY, value=ids)
+
+
+def _shows_an_earlier_result(approval: Any, instance: Any, status: JobStatus) -> bool:
+    """Airflow keeps the first text of an approval for the whole DAG run, even if it is cleared."""
+    earlier = status.tries_with_other_ids
+    if "succeeded" in earlier or (earlier and approval.trigger_rule != "all_success"):
+        return True
+    return any(
+        state in _HAS_ASKED
         for index in {-1, instance.map_index}
         for state in task_states(instance.dag_id, instance.run_id, approval.task_id, index)
     )
-    ids = status.review_ids if _HAS_ASKED.isdisjoint(states) else dict.fromkeys(status.review_ids, "")
-    instance.xcom_push(key="review", value=status.review)
-    instance.xcom_push(key=REVIEW_IDS_XCOM_KEY, value=ids)
 
 
 def relatives_of_kind(task: Any, kind: type, upstream: bool) -> list[Any]:

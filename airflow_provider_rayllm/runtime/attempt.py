@@ -155,6 +155,11 @@ class Attempt:
         for name in (one.work.name for one in gated):
             folder = join(status.summary.output_path, name)
             status.review_ids[folder] = reviews[name].id if name in reviews else ""
+        if self._record and (task := self._request.task_run):
+            self._record.note_review(status.review_ids)
+            runs = await asyncio.to_thread(read_own_runs, self._storage, status.summary.output_path)
+            others = (run for run in runs if run.review_ids not in ({}, status.review_ids))
+            status.tries_with_other_ids = [run.summary.state for run in others if run.task_run == task]
         text = await asyncio.to_thread(approval_text, self._storage, status.summary, reviews, waiting)
         status.review = self._access.secrets.redact(text)
 

@@ -26,6 +26,9 @@ class RunRecord:
         """As it was last stored."""
         return self._run.phase
 
+    def note_review(self, ids: dict[str, str]) -> None:
+        self._run.review_ids = ids
+
     def extend_timeline(self) -> None:
         points, seconds = self._run.timeline, max(round(self._meter.seconds, 1), 0.1)
         if len(points) > 1 and points[-1][0] - points[-2][0] < 2 * seconds / _TIMELINE_POINTS:

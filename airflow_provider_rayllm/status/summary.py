@@ -123,6 +123,8 @@ class JobStatus(BaseModel):
     """In the last status of a job with checks or ``publish=False``: its result in Markdown."""
     review_ids: dict[str, str] = Field(default_factory=dict)
     """With that, each partition's folder and `Review.id`, which is empty if it is unfinished."""
+    tries_with_other_ids: list[str] = Field(default_factory=list)
+    """The states of the task run's earlier tries that ended with another result."""
     may_publish: bool = True
     """If not, even its complete partitions were published by someone else."""
     is_a_trial: bool = False

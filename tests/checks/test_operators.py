@@ -1,5 +1,6 @@
 """Checks and publishing, as tasks."""
 
+import asyncio
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,7 +13,7 @@ from airflow_provider_rayllm import DriftCheck, ShareCheck
 from airflow_provider_rayllm.hooks import _metrics
 from airflow_provider_rayllm.operators import PublishOutputOperator, VLLMBatchInferenceOperator, _approvals
 from tests.support.airflow_tasks import TaskRun
-from tests.support.jobs import job_status, questions
+from tests.support.jobs import attempt_for, questions
 
 ASSET = Asset("replies")
 
@@ -34,7 +35,7 @@ class Tasks:
     def answer(self, **variables):
         run = TaskRun(self._answer, **variables)
         self.xcom["answer"] = run.xcom
-        self._answer._wait = lambda _, submission, __: job_status(**submission.request.run.model_dump())
+        self._answer._wait = lambda _, submission, __: asyncio.run(attempt_for(submission.request).run())
         with mock.patch.object(_approvals, "task_states", return_value=[self._approval]):
             run.start()
         return run
@@ -75,6 +76,21 @@ def test_a_result_that_changed_after_its_approval_is_refused(job, by_the_same_ta
     with pytest.raises(AirflowFailException, match="was answered again since it was looked at"):
         tasks.publish()
     assert not list(job.output.glob("part-*"))
+
+
+def test_an_approval_that_was_cleared_too_covers_only_the_result_that_it_first_showed(job):
+    job.write(questions(2, first=1))
+    tasks = Tasks(job, publish=False, checks=[ShareCheck(where=[("id", "=", 0)], at_least=0.1)])
+    with pytest.raises(AirflowFailException):
+        tasks.answer()
+    job.write(questions(3))
+    for _ in range(2):
+        assert all(tasks.answer().xcom[_approvals.REVIEW_IDS_XCOM_KEY].values())
+    job.write(questions(4))
+    tasks.answer()
+    tasks.approve()
+    with pytest.raises(AirflowFailException, match="takes a new DAG run"):
+        tasks.publish()
 
 
 def test_a_task_that_never_ran_vouches_for_nothing(job):

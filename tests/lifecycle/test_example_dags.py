@@ -82,6 +82,13 @@ def the_extract_dag_writes_a_struct(airflow, tmp_path, model=None):
     assert list(row["fields"]) == ["topic", "subject"]
 
 
+def _wait_until_it_asks(run, attempt=1):
+    run.task("approve").wait_for_state("awaiting_input", "deferred", attempt=attempt)
+    # Airflow fails a task that is answered before its scheduler has heard that it paused.
+    paused = f"Finished: dag_id=rayllm_approve, task_id=approve, run_id={run.run_id}"
+    wait_for(lambda: (run.airflow.home / "scheduler.log").read_text().count(paused) >= attempt, "a pause")
+
+
 def _decided(airflow, tmp_path, choice, meanwhile=lambda run: None):
     """A run of the approval DAG that has ended, with the sources of its asset events."""
     model = FakeModel(tmp_path / "model")
@@ -89,13 +96,10 @@ def _decided(airflow, tmp_path, choice, meanwhile=lambda run: None):
     places = {"tickets": tmp_path / "in", "replies": tmp_path / "out", "baseline": tmp_path / "none"}
     run = airflow.trigger("rayllm_approve", model=model.path, **places)
     path = f"{run.path}/taskInstances/approve/-1/hitlDetails"
-    run.task("approve").wait_for_state("awaiting_input", "deferred")
+    _wait_until_it_asks(run)
     assert "` echo: " in wait_for(lambda: airflow.api("GET", path), "the request")["body"]
     assert run.task("answer").xcom()["checks"][0] == {"name": "answered", "value": 1, "passed": True}
     assert not list((tmp_path / "out").glob("*/part-*"))
-    # Airflow fails a task that is answered before its scheduler has heard that it paused.
-    paused = f"Finished: dag_id=rayllm_approve, task_id=approve, run_id={run.run_id}"
-    wait_for(lambda: paused in (airflow.home / "scheduler.log").read_text(), "the scheduler")
     meanwhile(run)
     airflow.api("PATCH", path, json={"chosen_options": [choice], "params_input": {}})
     run.task("publish").wait_for_state(*ENDED)
@@ -139,11 +143,15 @@ def test_on_the_fake_engine(case, outcomes):
 
 
 @pytest.mark.extended
-def test_an_approval_does_not_cover_a_task_that_was_cleared_behind_it(airflow, tmp_path):
+@pytest.mark.parametrize("with_the_approval", [False, True])
+def test_an_approval_does_not_cover_a_task_that_was_cleared(airflow, tmp_path, with_the_approval):
     def answer_more(run):
         write_jsonl(tmp_path / "in" / "dt=1" / "b.jsonl", questions(1, first=3))
-        run.task("answer").clear()
+        run.task("answer").clear(include_downstream=with_the_approval)
         run.task("answer").wait_for_state("success", attempt=2)
+        _wait_until_it_asks(run, 1 + with_the_approval)
+        request = airflow.api("GET", f"{run.path}/taskInstances/approve/-1/hitlDetails")
+        assert "3 of 3 rows" in request["body"]  # should Airflow renew the text, it may cover the result
 
     run, events = _decided(airflow, tmp_path, "Approve", answer_more)
     assert "was answered again since it was looked at" in run.task("publish").log()

@@ -246,12 +246,13 @@ class TaskInstance:
     def mark(self, state):
         self._call("PATCH", json={"new_state": state})
 
-    def clear(self):
+    def clear(self, **options):
         body = {
             "dry_run": False,
             "only_failed": False,
             "dag_run_id": self.run.run_id,
             "task_ids": [self.task_id],
+            **options,
         }
         self.run.airflow.api("POST", f"/dags/{self.run.dag_id}/clearTaskInstances", json=body)
 
