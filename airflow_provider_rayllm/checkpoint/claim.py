@@ -175,10 +175,21 @@ class Claim:
         """Once every shard has its file. Returns the markers, if any changed."""
         if not self.is_staging:
             return {}
+        if self.is_gated:
+            self._date_the_replaced_answers()
         self._drop_the_published_plan()
         done = replace_files(self.fence, self.plan, heartbeat=self.update)
         self.update(stale_files=False)
         return done
+
+    def _date_the_replaced_answers(self) -> None:
+        """They were set aside when the new files were planned, and those may have waited for weeks."""
+        name = self.plan.set_aside and self._state.published
+        if old := name and Plan.load(self._storage, self.layout.plan(name)):
+            for one in self.plan.set_aside:
+                if one.settings == old.settings and one not in old.set_aside:
+                    one.replaced_at = time.time()
+            self.fence.write(self.layout.plan(self.fence.attempt), self.plan.sealed())
 
     def _describe(self, shard: Shard) -> str:
         return join(self.layout.folder, shard_name("", shard.number))

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import time
 
 import pyarrow as pa
 import pytest
@@ -12,6 +13,7 @@ from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.client.publishing import Approval, publish_output
 from airflow_provider_rayllm.io.sinks.parquet import decode_parquet
 from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.status.compare.comparison import compare
 from airflow_provider_rayllm.status.metrics import read_metrics
 from airflow_provider_rayllm.status.readiness import PartitionWait
 from tests.support.jobs import job_status, questions, run_job
@@ -231,6 +233,19 @@ def test_a_partition_that_has_moved_is_emptied_only_with_its_heir(job):
     assert (publish(job, "--partition", "dt=1"), visible(job)) == (1, before)
     assert publish(job) == 0
     assert [row["dt"] for row in job.rows()] == [2] * 4
+
+
+@pytest.mark.parametrize("by_the_job", [False, True])
+def test_replaced_answers_are_kept_from_the_day_that_readers_lose_them(job, monkeypatch, by_the_job):
+    job.write(4)
+    job.succeed(template="old {input}")
+    for template in ("rejected {input}", "new {input}"):
+        job.succeed(template=template, overwrite=True, publish=False)
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 8 * 86_400)
+    job.succeed(template="new {input}") if by_the_job else publish(job)
+    assert compare(Storage(), str(job.output), None).settings["template"].a == "old {input}"
+    assert job.succeed(template="old {input}", overwrite=True).rows_reused == 4
 
 
 class Killed(BaseException):
