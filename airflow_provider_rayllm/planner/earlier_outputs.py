@@ -34,14 +34,11 @@ def earlier_outputs(
         states = map_calls(
             lambda one: read_output_state(storage, one), [one for one in layouts if one not in own]
         )
-        held = {one.layout for one in states if one.state and one.state.is_gated and one.state.stale_files}
-        plans = {state.layout: state.plan for state in states if state.plan and state.layout not in held}
-        for layout in sorted(held, key=lambda one: one.folder)[:1]:
-            log.warning("reuse_from: answers that are held back, as in %s, do not count.", layout.folder)
+        plans = {state.layout: state.plan for state in states if state.plan}
         for state in states:  # a replacement that has failed leaves the answers as they were
-            if (published := published_plan(storage, state)) and (
-                state.layout in held or not changes(published)
-            ):
+            if state.plan and state.state and state.state.review and not changes(state.plan):
+                complete.add(state.layout)  # all of it is answered, even if it is held back
+            elif (published := published_plan(storage, state)) and not changes(published):
                 plans[state.layout] = published
         other = {layout: found for layout, plan in plans.items() if (found := changes(plan))}
         if not plans:

@@ -84,7 +84,8 @@ def test_what_was_published_stays_until_the_new_result_is(job, change, gate):
     assert PartitionWait(str(job.output), min_share=0.1).check(Storage()).outcome != "ready"
     downstream = job.succeed(input_path=job.output, output_path=job.folder / "next", output_column="second")
     assert downstream.rows_total == 4
-    assert job.succeed(output_path=job.folder / "copy", reuse_from=job.output).rows_reused == 4
+    reused = job.succeed(output_path=job.folder / "copy", reuse_from=job.output).rows_reused
+    assert reused == (4 if change == "a prompt" else 8)
 
     assert publish(job, "--reason", "known") == 0
     assert [row["id"] for row in job.rows()] == list(range(8))
@@ -101,7 +102,7 @@ def test_a_held_first_run_is_published_by_nobody_else(job, capsys):
     verdict = PartitionWait(str(job.output)).check(Storage())
     assert (verdict.outcome, verdict.metrics["state"], verdict.metrics["share"]) == ("wait", "held", 0)
     job.fail(input_path=job.output, output_path=job.folder / "next", output_column="second")
-    assert job.succeed(output_path=job.folder / "copy", reuse_from=job.output).rows_reused == 0
+    assert job.succeed(output_path=job.folder / "copy", reuse_from=job.output).rows_reused == 4
     assert main(["status", str(job.output)]) == 0
     assert "4 rows answered, and 1 partition held back" in capsys.readouterr().out
 
