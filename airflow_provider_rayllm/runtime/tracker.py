@@ -184,8 +184,8 @@ class PartitionTracker:
         assert claim
         self._record_failures(partition)
         error = partition.verdict()
-        good_ends = ("complete",) if claim.plan.spec.publish else ("complete", "held")
-        if any(one.ended not in good_ends for one in self._heirs_of(partition)):
+        awaited = [one for one in self._heirs_of(partition) if one.ended != "complete"]
+        if not all(one.unpublished and claim.plan.spec.is_gated for one in awaited):
             error = RayLLMError(
                 f"{claim.layout.folder} keeps its rows until their new partition is complete."
             )
@@ -199,7 +199,7 @@ class PartitionTracker:
             warn_of_results(review, where)
             if error := refusal_of(review, where):
                 partition.unpublished = files
-            elif needs_an_approval(claim, files):
+            elif awaited or needs_an_approval(claim, files):
                 claim.hold(progress)
                 partition.ended, partition.unpublished = "held", files
                 return log.info("%s is held back, with the id %s: %d rows.", where, review.id, partition.rows)

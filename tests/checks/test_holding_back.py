@@ -225,14 +225,17 @@ def test_a_held_result_follows_its_input_table(job):
     assert job.succeed(**table.as_input, checks=low_ids(0.5)).rows_generated == 4
 
 
-def test_a_partition_that_has_moved_is_emptied_only_with_its_heir(job):
+@pytest.mark.parametrize(
+    "gate", [{"checks": [ShareCheck(where=[("id", "<", 0)], at_least=1)]}, {"publish": False}]
+)
+def test_a_partition_that_has_moved_is_emptied_only_with_its_heir(job, gate):
     job.write(4, "dt=1/a.jsonl")
     job.succeed()
     before = visible(job)
     (job.input / "dt=1").rename(job.input / "dt=2")
-    assert job.succeed(publish=False).partitions_held == 2
+    assert job.run(**gate).partitions_held == 2
     assert (publish(job, "--partition", "dt=1"), visible(job)) == (1, before)
-    assert publish(job) == 0
+    assert publish(job, "--reason", "known") == 0
     assert [row["dt"] for row in job.rows()] == [2] * 4
 
 
