@@ -61,6 +61,8 @@ class _Test:
         self.described = f"{name} {self._operator} {self._value!r}"
         self._filter = Filters([[("cell", self._operator, self._value)]], pa.schema({"cell": column.type}))
         values = self._value if isinstance(self._value, list) else [self._value]
+        # Models put white space around an answer, which the other checks and the report ignore too.
+        self._trims = bool(column.error) and all(str(one) == str(one).strip() for one in values)
         if column.labels and self._operator[0] not in "<>":
             for value in (one for one in values if one not in (None, "") and str(one) not in column.labels):
                 raise ConfigError(f"{name} is never {value!r}. {did_you_mean(str(value), column.labels)}")
@@ -77,6 +79,8 @@ class _Test:
 
     def __call__(self, batch: pa.Table) -> pa.Array:
         cells, operator, value = self.column.cells(batch), self._operator, self._value
+        if self._trims and cells.type == pa.string():
+            cells = pc.utf8_trim_whitespace(cells)
         # Nearly every such cell is another, and Arrow compares them as the filter does.
         is_a_float = cells.type == pa.float64() and type(value) in (int, float)
         is_a_word = isinstance(value, str) and not value[:1].isdigit() and operator[0] in "=!"

@@ -65,6 +65,17 @@ def test_a_share_reads_conditions_as_filters_do(job, output_format):
     assert [check.name for check in summary.checks[:2]] == ["share", "share_2"]
 
 
+@pytest.mark.parametrize(("answer", "value"), [(" other\n", "other"), ("\n", ""), (" a", " a")])
+def test_white_space_hides_no_answer_from_a_share(job, answer, value):
+    job.model.configure(answer=answer)
+    job.write(2)
+    checks = [
+        share(("response", "=", value), at_most=0.2),
+        share(("response", "not in", [value]), at_least=0.9),
+    ]
+    assert values(job.fail(checks=checks)) == [1, 0]
+
+
 def test_openais_format_is_checked_by_its_answers(job):
     job.write(4)
     checks = [share(("response", "!=", "echo: question 1"), at_least=0.9)]
