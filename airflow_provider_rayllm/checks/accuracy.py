@@ -26,6 +26,14 @@ class Accuracy(Measure):
         """A CSV file has no null, so a blank cell is no label either."""
         return pc.not_equal(_as_text(self.label.cells(batch)), "").fill_null(False)
 
+    def can_be_right(self, batch: pa.Table) -> pa.Array:
+        """For each row of the input, whether any answer could equal its label."""
+        if not self._answer.labels:
+            return self.has_a_label(batch)
+        labels, kinds = self.label.cells(batch), {pa.string(), self.label.type}
+        answers = comparable(pa.array(self._answer.labels), kinds)
+        return pc.is_in(comparable(labels, kinds), answers, skip_nulls=True)
+
     def add(self, batch: pa.Table) -> None:
         self._labelled += count(self.has_a_label(batch))
         self._wrong += count(self.failing(batch))

@@ -32,9 +32,10 @@ def require_labels(storage: Store, job: Job, partitions: list[PartitionFiles]) -
                 )
             elif job.source.is_a_trial:
                 way = "Take labelled rows into the trial, with filters or a higher limit or sample."
+            exact = " that is one of labels, in the same letter case" * (job.step.task == "classify")
             raise ConfigError(
                 f"The check {check.name!r} could measure nothing: no row for {bare[0]} has a value in "
-                f"{check.against}. {way}"
+                f"{check.against}{exact}. {way}"
             )
 
 
@@ -47,5 +48,5 @@ def _checks_without_labels(storage: Store, job: Job, files: PartitionFiles) -> l
     for shard in shards_of(files.plan, files.layout, files.plan.files):
         if lacking:
             rows: pa.Table = shard.read(storage, job.step).table
-            lacking = [one for one in lacking if not count(one.has_a_label(rows))]
+            lacking = [one for one in lacking if not count(one.can_be_right(rows))]
     return [one.check.name for one in lacking]

@@ -184,6 +184,8 @@ def test_a_missing_baseline_warns_and_is_measured_once_it_is_published(job):
         (share(("id", ">", "high")), {}, "id is of the type int64"),
         (AccuracyCheck(against="lable", at_least=0.9), {}, "Did you mean 'label'"),
         (AccuracyCheck(against="label", at_least=0.9), {}, "could measure nothing"),
+        (AccuracyCheck(against="grade", at_least=0.9), {}, "in the same letter case"),
+        (AccuracyCheck(against="id", at_least=0.9), {}, "in id that is one of labels"),
         (AccuracyCheck(against="response", at_least=0.9), {}, "against itself"),
         (AccuracyCheck(against="question", at_least=0.9), {"keep_columns": ["id"]}, "Add it to keep_columns"),
         (DriftCheck(against="in", at_most=0.1), {}, "none has written"),
@@ -191,7 +193,7 @@ def test_a_missing_baseline_warns_and_is_measured_once_it_is_published(job):
 )
 def test_a_check_that_cannot_measure_is_refused_before_any_work(job, check, settings, words, monkeypatch):
     monkeypatch.chdir(job.folder)
-    job.write(labelled(2, 2, label=""))
+    job.write(labelled(2, 2, label="", grade="Good"))
     assert words in job.fail(**CLASSIFY, checks=[check], **settings).error
     assert (job.model.starts(), job.output.exists()) == (0, False)
 
