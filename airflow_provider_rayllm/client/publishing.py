@@ -85,6 +85,8 @@ def _choose(
             raise RayLLMError(f"{text} Let its job finish, or run that again.")
         log(text)
     if approval.partitions is None:
+        if not any(map(_is_held, named)) and not any(_was_seen(one.review, approval) for one in named):
+            _refuse_if_unseen(named[0].layout, None, approval)
         named = [
             one for one in named if _is_held(one) or (one.review and one.review.published_by == approval.by)
         ]
@@ -94,8 +96,12 @@ def _choose(
     return list({one.name: one for one in named}.values())
 
 
+def _was_seen(review: Review | None, approval: Approval) -> bool:
+    return approval.ids is None or bool(review and review.id in approval.ids)
+
+
 def _refuse_if_unseen(layout: Layout, review: Review | None, approval: Approval) -> None:
-    if approval.ids is not None and (review is None or review.id not in approval.ids):
+    if not _was_seen(review, approval):
         raise ConfigError(
             f"{layout.folder} was answered again since it was looked at, so nothing is published. "
             "Look at it again. In Airflow that takes a new DAG run, which pays for no answer twice."

@@ -214,7 +214,8 @@ def test_a_result_that_has_changed_since_it_was_seen_is_not_published(job, capsy
     next(job.output.glob("_rayllm/staged/*.part")).write_bytes(b"other")
     assert (publish(job), visible(job)) == (1, {})
     job.succeed(publish=False)
-    assert publish(job, "--expect", metrics(job)["review_id"]) == 0
+    latest = metrics(job)["review_id"]
+    assert [publish(job, "--expect", one) for one in (latest, latest, seen)] == [0, 0, 1]
     job.assert_each_row_once(5)
 
 
