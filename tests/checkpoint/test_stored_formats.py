@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_rayllm.checkpoint.envelope import FORMAT_VERSION, unseal
+from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.status.partitions import read_failures, read_partitions, read_runs
 from tests.support.jobs import questions, write_jsonl
@@ -86,3 +87,34 @@ def test_a_changed_file_of_the_first_release_is_answered_anew_and_then_counts_fo
         stored.succeed(**SETTINGS, output_path=stored.folder / "new", reuse_from=stored.output).rows_reused
         == 7
     )
+
+
+# The first day has published answers, and others that wait for an approval. The second has failed its check.
+HELD = {
+    "template": "Q: {input}",
+    "rows_per_shard": 2,
+    "publish": False,
+    "checks": [{"type": "share", "where": [["id", "<", 5]], "at_least": 0.5}],
+}
+
+
+@pytest.fixture
+def held(job, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("format_2"), job.folder, dirs_exist_ok=True)
+    monkeypatch.chdir(job.folder)  # the stored paths start with /proc/self/cwd
+    return job
+
+
+@pytest.mark.parametrize("first", ["nothing", "a run", "a retry"])
+def test_what_was_held_stays_so_until_it_is_published(held, first):
+    if first != "nothing":
+        summary = held.run(**HELD) if first == "a run" else held.retry()
+        assert (summary.error_code, summary.partitions_held) == ("check_failed", 2)
+    found = read_partitions(Storage(), str(held.output))
+    assert [(one.status, one.check_results[0].value) for one in found] == [("held", 1), ("failed", 0.25)]
+    assert main(["publish", str(held.output)]) == 1
+    assert [row["response"] for row in held.rows()] == [f"echo: question {number}" for number in range(4)]
+    assert main(["publish", str(held.output), "--reason", "known"]) == 0
+    assert [row["response"] for row in held.rows()] == [f"echo: Q: question {number}" for number in range(8)]
+    assert held.succeed(overwrite=True, partitions="dt=2026-12-01").rows_reused == 4
+    assert held.model.answered() == []
