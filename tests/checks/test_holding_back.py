@@ -8,7 +8,7 @@ import time
 import pyarrow as pa
 import pytest
 
-from airflow_provider_rayllm import ShareCheck
+from airflow_provider_rayllm import DriftCheck, ShareCheck
 from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.client.publishing import Approval, publish_output
 from airflow_provider_rayllm.io.sinks.parquet import decode_parquet
@@ -251,6 +251,35 @@ def test_replaced_answers_are_kept_from_the_day_that_readers_lose_them(job, monk
     job.succeed(template="new {input}") if by_the_job else publish(job)
     assert compare(Storage(), str(job.output), None).settings["template"].a == "old {input}"
     assert job.succeed(template="old {input}", overwrite=True).rows_reused == 4
+
+
+@pytest.mark.slow
+def test_a_change_is_checked_compared_and_published_over_s3(job, seaweed_s3, monkeypatch):
+    for name, value in seaweed_s3.environment.items():
+        monkeypatch.setenv(name, value)
+    job.write(8, "dt=1/a.jsonl")
+    job.output, storage = f"{seaweed_s3.url}/out", Storage(seaweed_s3.access)
+    table = {"format": "delta", "path": f"{seaweed_s3.url}/table"}
+    settings = {"access": seaweed_s3.access, "rows_per_shard": 3, "output_table": table}
+
+    def seen():
+        files = storage.list_folder(f"{job.output}/dt=1").files
+        parts = (storage.read(one.path)[0] for one in files if one.path.endswith(".parquet"))
+        answers = [text for data in parts for text in decode_parquet(data)["response"].to_pylist()]
+        log = storage.list_folder(f"{table['path']}/_delta_log").files
+        return answers, sum(one.path.endswith(".json") for one in log)
+
+    job.succeed(**settings, checks=low_ids(0.5))
+    before = seen()
+    drift = DriftCheck(against=f"{job.output}/dt=1", at_most=0.1)
+    settings |= {"template": "new {input}", "overwrite": True, "checks": [drift]}
+    assert job.fail(**settings).checks[0].value == 1
+    assert compare(storage, job.output, None).rows_changed == 8
+    assert (publish(job), seen()) == (1, before)
+    assert publish(job, "--reason", "longer on purpose") == 0
+    assert seen() == ([f"echo: new question {number}" for number in range(8)], before[1] + 1)
+    assert PartitionWait(job.output).check(storage).outcome == "ready"
+    assert job.succeed(**settings).rows_generated == 0
 
 
 class Killed(BaseException):
