@@ -100,12 +100,25 @@ def columns_look_right(storage: Store, job: Job, partitions: list[InputPartition
         try:
             if columns := source.peek_columns(file, job.source.input_options, job.step.needed_columns):
                 check_columns(job, columns, partition)
+                return _has_the_checked_columns(
+                    job, [*(job.source.keep_columns or columns), *partition.values]
+                )
         except ConfigError:
             # Our own file for an empty day has only the columns that were known that day.
             if len(files) == 1 and file.size <= _SEEN_WHOLE_BYTES and not is_part(file.path):
                 raise
             return False
     return True
+
+
+def _has_the_checked_columns(job: Job, written: list[str]) -> bool:
+    """Only the plan knows enough to refuse a check."""
+    known = [*written, *answer_schema(job.step).names]
+    with suppress(ConfigError):
+        for name in (name for check in job.sink.checks for name in check.named_columns if name):
+            column_of(name, known)
+        return True
+    return False
 
 
 def may_be_without_a_header(partition: InputPartition) -> bool:

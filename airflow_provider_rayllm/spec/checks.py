@@ -35,6 +35,10 @@ class ShareCheck(_Check):
     at_most: _Share | None = None
     """The highest share that passes."""
 
+    @property
+    def named_columns(self) -> list[str | None]:
+        return [name for group in self.where or () for name, _, _ in group]
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.where:
@@ -58,6 +62,10 @@ class AccuracyCheck(_Check):
     column: str | None = Field(None, min_length=1)
     """The column or field to hold against the labels. By default, the answer."""
 
+    @property
+    def named_columns(self) -> list[str | None]:
+        return [self.column, self.against]
+
 
 class DriftCheck(_Check):
     """The Jensen-Shannon distance from another output, from 0 to 1."""
@@ -70,6 +78,10 @@ class DriftCheck(_Check):
     """The highest distance that passes."""
     column: str | None = Field(None, min_length=1)
     """The column or field to compare. By default, the answer."""
+
+    @property
+    def named_columns(self) -> list[str | None]:
+        return [self.column]
 
 
 def _type_of(check: Any) -> Any:

@@ -16,7 +16,9 @@ from airflow_provider_rayllm.checks import columns, measures_of
 from airflow_provider_rayllm.checks.distribution import Distribution, jensen_shannon, shares_of_ranges
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.planner.preflight import check_run
 from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
+from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 
 CLASSIFY = {"task": "classify", "labels": ["good", "poor"]}
@@ -196,6 +198,18 @@ def test_a_check_that_cannot_measure_is_refused_before_any_work(job, check, sett
     job.write(labelled(2, 2, label="", grade="Good"))
     assert words in job.fail(**CLASSIFY, checks=[check], **settings).error
     assert (job.model.starts(), job.output.exists()) == (0, False)
+
+
+def test_no_engine_starts_during_a_long_scan_if_a_check_names_an_unknown_column(job):
+    def may_start(check, **settings):
+        spec = JobSpec.parse(job.settings(**CLASSIFY, checks=[check], **settings))
+        return check_run(Storage(), spec.as_job(), Access()).columns_look_right
+
+    job.write(labelled(2, 2, label="good"), "dt=1/a.jsonl")
+    assert may_start(share(("response_probabilities.good", ">", 0), ("dt", "=", "1")))
+    assert may_start(AccuracyCheck(against="Label", at_least=0.9))
+    assert not may_start(AccuracyCheck(against="label", at_least=0.9), keep_columns=["id"])
+    assert not may_start(share(("respons", "=", "good")))
 
 
 def test_a_baseline_of_another_kind_is_refused_before_any_work(job):
