@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from airflow_provider_rayllm.client.cli.options import access_from_environment
-from airflow_provider_rayllm.client.cli.terminal import aligned
+from airflow_provider_rayllm.client.cli.terminal import aligned, printable
 
 if TYPE_CHECKING:
     from airflow_provider_rayllm.status.overview import Overview
@@ -88,5 +89,5 @@ def _partition_table(overview: Overview) -> Iterator[str]:
 
 
 def _printable(line: str) -> str:
-    """Causes quote rows, whose control characters a terminal would obey."""
-    return "".join(one if one.isprintable() else " " if one.isspace() else ascii(one)[1:-1] for one in line)
+    """Causes quote rows, and can have several lines."""
+    return printable(re.sub(r"\s", " ", line))
