@@ -101,7 +101,7 @@ class SetAside(BaseModel):
 
 
 class Plan(Document):
-    """Never edited: a late file or a replacement makes a new plan, and the state points to it."""
+    """Only dates in it are edited: a late file or a replacement makes a new plan, which the state names."""
 
     settings: dict[str, Any]
     """What changes answers."""
