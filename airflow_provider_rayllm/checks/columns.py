@@ -12,6 +12,7 @@ from airflow_provider_rayllm.errors import ConfigError, did_you_mean
 from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.io.storage.values import is_text
+from airflow_provider_rayllm.tasks.json_types import enum_at
 
 
 class Column:
@@ -43,7 +44,10 @@ class Column:
         """The column with the errors of the answer that this is a part of."""
         probabilities = f"{top}_probabilities"
         self.labels = _fields_of(answers.field(probabilities).type) if probabilities in answers.names else []
-        """All that it can hold, if it is the answer of ``classify``."""
+        """All that it can hold, if it is the answer of ``classify`` or an enum of ``output_schema``."""
+        typed = (plan.spec.model_extra or {}).get("output_schema")
+        if typed and top == plan.spec.output_column and kind == pa.string():
+            self.labels = enum_at(fields, typed, typed)
 
     @property
     def is_a_number(self) -> bool:

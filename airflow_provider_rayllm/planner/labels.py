@@ -32,10 +32,9 @@ def require_labels(storage: Store, job: Job, partitions: list[PartitionFiles]) -
                 )
             elif job.source.is_a_trial:
                 way = "Take labelled rows into the trial, with filters or a higher limit or sample."
-            exact = " that is one of labels, in the same letter case" * (job.step.task == "classify")
             raise ConfigError(
                 f"The check {check.name!r} could measure nothing: no row for {bare[0]} has a value in "
-                f"{check.against}{exact}. {way}"
+                f"{check.against} that an answer could equal, letter case included. {way}"
             )
 
 

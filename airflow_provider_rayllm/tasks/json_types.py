@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -71,6 +72,27 @@ def _resolve(reference: str, root: Any) -> Any:
     for step in reference.split("/")[1:]:
         root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
     return root
+
+
+def enum_at(path: Sequence[str], node: Any, root: dict[str, Any]) -> list[str]:
+    """All texts that the text field at ``path`` can hold, or none if it can hold any."""
+    if not isinstance(node, dict):
+        return []
+    options = node.get("anyOf") or node.get("oneOf") or node.get("allOf") or ()
+    options = [one for one in options if one != {"type": "null"}]
+    if reference := node.get("$ref"):
+        values = enum_at(path, _resolve(reference, root), root)
+    elif options:
+        each = [enum_at(path, one, root) for one in options]
+        values = [value for some in each for value in some] if all(each) else []
+    elif path:
+        values = enum_at(path[1:], node.get("properties", {}).get(path[0]), root)
+    else:
+        values = node.get("enum", [node["const"]] if "const" in node else [])
+    default = node.get("default")
+    for name in path:
+        default = default.get(name) if isinstance(default, dict) else None
+    return list(dict.fromkeys(one for one in [*values, default] if isinstance(one, str))) if values else []
 
 
 def as_validated(value: Any, node: Any, root: dict[str, Any]) -> Any:

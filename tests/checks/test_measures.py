@@ -1,12 +1,15 @@
 """What each check measures, in whole jobs."""
 
 import datetime
+import enum
 import random
 from decimal import Decimal
+from typing import Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pydantic import BaseModel
 
 from airflow_provider_rayllm import AccuracyCheck, DriftCheck, ShareCheck, VLLMBatchInferencer
 from airflow_provider_rayllm.checkpoint.files import newest_files
@@ -186,8 +189,8 @@ def test_a_missing_baseline_warns_and_is_measured_once_it_is_published(job):
         (share(("id", ">", "high")), {}, "id is of the type int64"),
         (AccuracyCheck(against="lable", at_least=0.9), {}, "Did you mean 'label'"),
         (AccuracyCheck(against="label", at_least=0.9), {}, "could measure nothing"),
-        (AccuracyCheck(against="grade", at_least=0.9), {}, "in the same letter case"),
-        (AccuracyCheck(against="id", at_least=0.9), {}, "in id that is one of labels"),
+        (AccuracyCheck(against="grade", at_least=0.9), {}, "letter case included"),
+        (AccuracyCheck(against="id", at_least=0.9), {}, "in id that an answer could equal"),
         (AccuracyCheck(against="response", at_least=0.9), {}, "against itself"),
         (AccuracyCheck(against="question", at_least=0.9), {"keep_columns": ["id"]}, "Add it to keep_columns"),
         (DriftCheck(against="in", at_most=0.1), {}, "none has written"),
@@ -198,6 +201,27 @@ def test_a_check_that_cannot_measure_is_refused_before_any_work(job, check, sett
     job.write(labelled(2, 2, label="", grade="Good"))
     assert words in job.fail(**CLASSIFY, checks=[check], **settings).error
     assert (job.model.starts(), job.output.exists()) == (0, False)
+
+
+def test_a_value_that_the_schema_rules_out_is_refused(job):
+    class Mood(enum.Enum):
+        CALM, ANGRY = "calm", "angry"
+
+    class Ticket(BaseModel):
+        topic: Literal["spam", "bill"]
+        mood: Mood | None
+        note: Literal["none"] | str
+
+    job.model.configure(answer='{"topic": "spam", "mood": null, "note": "Any"}')
+    job.write(2)
+    for field, wrong in (("topic", "Spam"), ("mood", "Angry")):
+        summary = job.fail(
+            output_schema=Ticket, checks=[share((f"response.{field}", "=", wrong), at_most=0.1)]
+        )
+        assert f"never {wrong!r}. Did you mean {wrong.lower()!r}" in summary.error
+    assert job.model.starts() == 0
+    where = ("response.topic", "=", "spam"), ("response.mood", "in", [None]), ("response.note", "=", "Any")
+    assert values(job.succeed(output_schema=Ticket, checks=[share(*where)])) == [1]
 
 
 def test_no_engine_starts_during_a_long_scan_if_a_check_names_an_unknown_column(job):
