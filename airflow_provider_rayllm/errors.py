@@ -93,6 +93,10 @@ class RowError(RayLLMError):
     """One row cannot be answered. It becomes an error row and its neighbours go on."""
 
 
+class NotAskedError(RowError):
+    """A column's ``when`` leaves the row out. It gets null, and no error."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known name, if there is one, and the names that exist."""
     names = list(known)

@@ -1,7 +1,4 @@
-"""Sort the tickets by urgency, and then draft and check a reply to each urgent one.
-
-On a cluster (RAYLLM_RAY_CONN_ID), the second task takes over the engines of the first.
-"""
+"""Sort the tickets by urgency, and draft and check a reply to each urgent one, in one table."""
 
 from airflow.sdk import DAG, Param
 from support_tickets import CONNECTIONS, LOCATIONS
@@ -14,33 +11,29 @@ with DAG(
     schedule=None,
     params={
         **LOCATIONS,
-        "replies": Param(
-            f"{LOCATIONS['replies'].value}_triage", description="The folder that each step writes below."
-        ),
+        "replies": Param(f"{LOCATIONS['replies'].value}_triage", description="The folder for the answers."),
     },
     default_args={"model": "{{ params.model }}", "deferrable": True, "retries": 2, **CONNECTIONS},
     tags=["rayllm"],
     doc_md=__doc__,
 ):
-    triage = VLLMBatchInferenceOperator(
+    VLLMBatchInferenceOperator(
         task_id="triage",
         input_path="{{ params.tickets }}",
-        output_path="{{ params.replies }}/sorted",
+        output_path="{{ params.replies }}",
         input_column="question",
-        output_column="priority",
-        task="classify",
-        labels=["Urgent", "Routine"],
-        template="Ticket: {input}\n\nIs this ticket Urgent or Routine? Answer with one word.",
-        keep_warm=300,
-    )
-    VLLMBatchInferenceOperator(
-        task_id="reply",
-        input_path=triage.output["output_path"],
-        output_path="{{ params.replies }}/urgent",
-        # A missed emergency costs more than a needless draft.
-        filters=[("priority_probabilities.Urgent", ">=", 0.3)],
-        row_function=draft_and_check,
-        output_column="reply",
-        system_prompt="You work in customer support. Answer in one sentence.",
-        sampling_params={"temperature": 0, "max_tokens": 48},
+        output_columns={
+            "priority": {
+                "task": "classify",
+                "labels": ["Urgent", "Routine"],
+                "template": "Ticket: {input}\n\nIs this ticket Urgent or Routine? Answer with one word.",
+            },
+            "reply": {
+                # A missed emergency costs more than a needless draft.
+                "when": [("priority_probabilities.Urgent", ">=", 0.3)],
+                "row_function": draft_and_check,
+                "system_prompt": "You work in customer support. Answer in one sentence.",
+                "sampling_params": {"temperature": 0, "max_tokens": 48},
+            },
+        },
     )

@@ -1,6 +1,7 @@
 """What a chunk holds beside the answer columns, and the sums over them."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -35,6 +36,13 @@ def without_errors(saved: pa.Table) -> pa.Table:
     return saved.filter(pc.is_null(saved[f"{saved.column_names[0]}_error"]))
 
 
+def are_skipped(saved: pa.Table) -> pa.ChunkedArray:
+    """A row that was not to be asked is null in every column, while any other has a count or an error."""
+    name = saved.column_names[0]
+    tokens, errors = saved[f"{name}_prompt_tokens"], saved[f"{name}_error"]
+    return pc.and_(pc.and_(pc.is_null(tokens), pc.is_null(errors)), pc.is_null(saved[name]))
+
+
 def worth_keeping(saved: pa.Table) -> pa.Table:
     """Without the error rows that another try may mend."""
     return saved.filter(pc.equal(saved[f"{saved.column_names[0]}_error"], CUT_OFF_UNASKED).fill_null(True))
@@ -56,7 +64,8 @@ def without_a_chosen_limit(answers: pa.Table, limit: int | None) -> pa.Table:
 
 
 def count_cut_off_unasked(totals: Totals) -> int:
-    return totals.errors.get(cause_of(CUT_OFF_UNASKED), 0)
+    columns = totals.columns.values() or [totals]
+    return min(totals.failed, sum(one.errors.get(cause_of(CUT_OFF_UNASKED), 0) for one in columns))
 
 
 def with_earlier_answers(saved: pa.Table, earlier: pa.Table) -> pa.Table:
@@ -110,4 +119,18 @@ def totals_of(saved: pa.Table) -> Totals:
         generated_tokens=total(saved[f"{name}_generated_tokens"]),
         cached_tokens=total(saved[CACHED_TOKENS]),
         **by_cause(errors),
+        skipped=total(are_skipped(saved)),
     )
+
+
+def have_failed(columns: Sequence[pa.Table]) -> pa.ChunkedArray:
+    """For each row, whether any of its columns has."""
+    return reduce(pc.or_, (saved[f"{saved.column_names[0]}_error"].is_valid() for saved in columns))
+
+
+def totals_side_by_side(columns: Sequence[pa.Table]) -> Totals:
+    """Of ``output_columns`` that have all their rows."""
+    whole = Totals.side_by_side({saved.column_names[0]: totals_of(saved) for saved in columns})
+    whole.failed = pc.sum(have_failed(columns)).as_py() or 0
+    whole.truncated = pc.sum(reduce(pc.or_, map(are_cut_off, columns))).as_py() or 0
+    return whole

@@ -3,7 +3,7 @@
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 import pyarrow as pa
@@ -33,11 +33,13 @@ class Chunks:
         path = join(self._folder, key, f"{uuid.uuid4().hex}.{self._kind}")
         self._storage.write(path, seal(sink.getvalue().to_pybytes()))
 
-    def read(self, key: str, schema: pa.Schema) -> pa.Table:
+    def read(
+        self, key: str, schema: pa.Schema, usable: Callable[[pa.Table], pa.Table] = lambda chunk: chunk
+    ) -> pa.Table:
         """Each saved row once, in row order. A damaged chunk counts as missing."""
-        tables = map_calls(self.read_one, self.paths(key))
+        tables = map(usable, filter(None, map_calls(self.read_one, self.paths(key))))
         # An earlier release wrote fewer bookkeeping columns.
-        saved = pa.concat_tables([schema.empty_table(), *filter(None, tables)], promote_options="default")
+        saved = pa.concat_tables([schema.empty_table(), *tables], promote_options="default")
         position_of_row = {row: position for position, row in enumerate(saved[ROW].to_pylist())}
         # Always a copy: Arrow crashes when it casts a list of only nulls as a compressed stream gives it.
         return saved.take(pa.array([position_of_row[row] for row in sorted(position_of_row)], pa.int64()))

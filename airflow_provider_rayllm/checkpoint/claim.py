@@ -249,9 +249,8 @@ class Claim:
             raise
 
     def _clear_leftovers(self, keep_chunks: bool) -> None:
-        keys = {shard.key for _, shard in self.plan.shards()}
         wanted = {
-            *(keys if keep_chunks else ()),
+            *(self.plan.step_keys() if keep_chunks else ()),
             self.plan.spare if self._state.progress.is_a_trial else None,
         }
         chunks = [path for path in self.store.chunks.paths() if key_of(path) not in wanted]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_serializer
 
 from airflow_provider_rayllm.checkpoint.envelope import GATED_FORMAT, Document, seal
 from airflow_provider_rayllm.checkpoint.layout import STAGED
@@ -44,6 +44,10 @@ class Totals(BaseModel):
     """Failed rows by their most frequent causes."""
     examples: dict[str, str] = Field(default_factory=dict)
     """For each of those causes, the start of one row's error. Release 7d99990 stored none."""
+    skipped: int = 0
+    """Rows that a column's ``when`` leaves out."""
+    columns: dict[str, Totals] = Field(default_factory=dict)
+    """Of each of ``output_columns``."""
 
     def __add__(self, other: Totals) -> Totals:
         return self._combine(other, 1)
@@ -58,16 +62,47 @@ class Totals(BaseModel):
         errors = Counter(self.errors)
         errors.update({cause: sign * count for cause, count in other.errors.items()})
         causes, known = most_frequent(+errors), other.examples | self.examples
-        return Totals(**counts, errors=causes, examples={one: known[one] for one in causes if one in known})
+        examples = {one: known[one] for one in causes if one in known}
+        columns = {
+            name: self.columns.get(name, Totals())._combine(other.columns.get(name, Totals()), sign)
+            for name in self.columns | other.columns
+        }
+        return Totals(**counts, errors=causes, examples=examples, columns=columns)
 
     def list_errors(self, most_characters: int) -> str:
         """A line for each cause, with its count and an example."""
-        text, left = "", self.failed
+        text, left = "", max(self.failed, sum(self.errors.values()))
         for cause, count in self.errors.items():
             line = f"\n  {count} x {self.examples.get(cause, cause)}"
             if cause != OTHER_CAUSES and len(text + line) <= most_characters:
                 text, left = text + line, left - count
         return f"{text}\n  {left} x {OTHER_CAUSES}" if left else text
+
+    @model_serializer(mode="wrap")
+    def _without_what_only_columns_have(self, handler: Any) -> Any:
+        return {name: one for name, one in handler(self).items() if one or name not in ("skipped", "columns")}
+
+    def of(self, column: str) -> Totals:
+        return self.columns.get(column, self)
+
+    @staticmethod
+    def side_by_side(columns: Mapping[str, Totals]) -> Totals:
+        """Of one shard. A row counts by the share of its columns that are done."""
+        parts = columns.values()
+        whole, rows = Totals.sum(parts), sum(one.rows for one in parts) // len(parts)
+        # Until the shard is published, nothing tells whether two columns' counts are of the same rows.
+        for name in ("failed", "truncated", "empty", "input_cut", "deduplicated"):
+            setattr(whole, name, min(rows, max(getattr(one, name) for one in parts)))
+        causes = {f"{name}: {cause}": n for name, one in columns.items() for cause, n in one.errors.items()}
+        whole.rows, whole.skipped, whole.errors = rows, 0, most_frequent(Counter(causes))
+        examples = {
+            f"{name}: {cause}": f"{name}: {example}"
+            for name, one in columns.items()
+            for cause, example in one.examples.items()
+        }
+        whole.examples = {cause: examples[cause] for cause in whole.errors if cause in examples}
+        whole.columns = dict(columns)
+        return whole
 
     @staticmethod
     def sum(parts: Iterable[Totals]) -> Totals:

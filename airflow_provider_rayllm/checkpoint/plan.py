@@ -1,15 +1,17 @@
 """The frozen list of a partition's shards."""
 
 import base64
+import itertools
 import math
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 from pydantic import BaseModel, Field
 
-from airflow_provider_rayllm.checkpoint.documents import Progress
+from airflow_provider_rayllm.checkpoint.documents import Progress, Totals
 from airflow_provider_rayllm.checkpoint.envelope import Document, digest
 from airflow_provider_rayllm.checkpoint.layout import Layout, part_name
 from airflow_provider_rayllm.io.columns import find_column, with_partition_columns
@@ -51,10 +53,13 @@ class Shard(BaseModel):
     def rows(self) -> int:
         return self.slice.rows if self.selected is None else self.selected
 
-    @property
-    def cut_off_key(self) -> str:
+    def key_of(self, step: int) -> str:
+        """Names one step's chunks and requests."""
+        return f"{self.key}-{step}" if step else self.key
+
+    def cut_off_key(self, step: int) -> str:
         """Of the chunks with the answers that are redone, which stay if the longer ones fail."""
-        return f"cut-{self.key}"
+        return f"cut-{self.key_of(step)}"
 
 
 class PlannedFile(BaseModel):
@@ -100,6 +105,18 @@ class SetAside(BaseModel):
         return time.time() >= self.replaced_at + days * 86_400
 
 
+@dataclass(frozen=True)
+class PlannedStep:
+    schema: pa.Schema
+    """Its answer columns."""
+    uses: dict[str, int]
+    """The answer columns of earlier steps that it is made from, each with its step's number."""
+
+    @property
+    def name(self) -> str:
+        return str(self.schema.names[0])
+
+
 class Plan(Document):
     """Only dates in it are edited: a late file or a replacement makes a new plan, which the state names."""
 
@@ -115,6 +132,8 @@ class Plan(Document):
     answer_schema: str
     named_columns: list[str] = Field(default_factory=list)
     """Those that a row function's code mentions. The report shows a row by one of them."""
+    columns: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """Each of ``output_columns``, with its `PlannedStep.uses`."""
     files: list[PlannedFile]
     retired: list[str] = Field(default_factory=list)
     """Output files that earlier plans had and this one has not."""
@@ -132,6 +151,17 @@ class Plan(Document):
     @property
     def selection(self) -> Selection:
         return self.spec.selection
+
+    @property
+    def steps(self) -> list[PlannedStep]:
+        fields, uses = list(decode_schema(self.answer_schema)), list(self.columns.values()) or [{}]
+        starts = [at for at, field in enumerate(fields) if field.name in self.columns or not at]
+        spans = zip(itertools.pairwise([*starts, len(fields)]), uses, strict=True)
+        return [PlannedStep(pa.schema(fields[start:end]), used) for (start, end), used in spans]
+
+    def totals(self, of_steps: Mapping[str, Totals]) -> Totals:
+        """Of a shard."""
+        return Totals.side_by_side(of_steps) if self.columns else of_steps[self.spec.output_column]
 
     @property
     def sink(self) -> Sink:
@@ -181,6 +211,10 @@ class Plan(Document):
 
     def shards(self) -> Iterator[tuple[PlannedFile, Shard]]:
         return ((file, shard) for file in self.files for shard in file.shards)
+
+    def step_keys(self) -> set[str]:
+        steps = range(len(self.columns) or 1)
+        return {shard.key_of(step) for _, shard in self.shards() for step in steps}
 
     def files_without(self, shard_keys: Container[str]) -> list[PlannedFile]:
         return [

@@ -109,6 +109,8 @@ class Request:
     """What the row holds for each image part, in order."""
     key: bytes | None = None
     """Equal for equal requests of one step, whatever their ``max_tokens``."""
+    step: int = 0
+    """The number of the job's step that asks it."""
     pieces: Sequence[str] = ()
     """``text`` or the last message, as the template's words and the row's texts in turn. Only a job that
     truncates has them, and without them all of it is the row's."""
@@ -287,7 +289,7 @@ class Engine(Protocol):
     async def start(self, warm_up: Request) -> None:
         """Raise `ConfigError` if no other try could start it, or if it refuses requests like ``warm_up``.
 
-        A warm engine is started again by each job, and then only checks ``warm_up``.
+        It is started again for each further step and job, and then only checks ``warm_up``.
         """
 
     async def reset(self) -> None:

@@ -42,13 +42,14 @@ def templatable(value: Any) -> Any:
 
 
 @dataclass(frozen=True, repr=False)
-class _AsWritten:
+class AsWritten:
     """Airflow does not look into it. A stop text or a schema may hold braces, or end in a line break."""
 
     value: Any
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        # A function's own has its address, and would change the DAG at every parse.
+        return getattr(self.value, "__qualname__", None) or repr(self.value)
 
 
 def _is_a_number(name: str) -> bool:
@@ -59,7 +60,7 @@ def _is_a_number(name: str) -> bool:
 def with_templatable_numbers(sampling: Any) -> Any:
     if not isinstance(sampling, dict):
         return sampling
-    return {name: value if _is_a_number(name) else _AsWritten(value) for name, value in sampling.items()}
+    return {name: value if _is_a_number(name) else AsWritten(value) for name, value in sampling.items()}
 
 
 def with_rendered_numbers(sampling: Any) -> Any:
@@ -67,7 +68,7 @@ def with_rendered_numbers(sampling: Any) -> Any:
     if not isinstance(sampling, dict):
         return sampling
     return {
-        name: value.value if isinstance(value, _AsWritten) else value
+        name: value.value if isinstance(value, AsWritten) else value
         for name, value in sampling.items()
         if not (_is_a_number(name) and isinstance(value, str) and optional(value) is None)
     }

@@ -18,8 +18,15 @@ from airflow_provider_rayllm.operators._arguments import (
     without_empty_values,
 )
 from airflow_provider_rayllm.operators._base import JobOperator
+from airflow_provider_rayllm.operators._columns import (
+    are_written_out,
+    check_columns,
+    rendered_columns,
+    templatable_columns,
+)
 from airflow_provider_rayllm.operators._lineage import lineage
-from airflow_provider_rayllm.spec.engine import vLLMEngineConfig
+from airflow_provider_rayllm.spec.columns import about
+from airflow_provider_rayllm.spec.engine import vLLMEngineConfig, with_the_engine_unpacked
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.row_function import RowFunction
 
@@ -48,7 +55,8 @@ class VLLMBatchInferenceOperator(JobOperator):
     in the file of ``rayllm run --config``. ``None`` stands for a setting's default.
 
     Airflow renders only ``template_fields``. Of ``sampling_params`` it renders the numbers. Prompts and
-    ``vllm_kwargs`` reach the job as they are written: ``template_vars`` brings values into a prompt.
+    ``vllm_kwargs`` reach the job as they are written: ``template_vars`` brings values into a prompt. The same
+    holds within each of ``output_columns``.
 
     :param ray_conn_id: A connection of type ``rayllm``. Left out, a private Ray runs on this worker.
     :param aws_conn_id: S3's endpoint and region, and the keys for a private Ray.
@@ -73,6 +81,7 @@ class VLLMBatchInferenceOperator(JobOperator):
         "partitions",
         "template_vars",
         "sampling_params",
+        "output_columns",
         "lora_config",
         "checkpoint_config",
         "overwrite",
@@ -127,9 +136,12 @@ class VLLMBatchInferenceOperator(JobOperator):
         if callable(settings["row_function"]):  # one that cannot travel fails the DAG's import
             RowFunction.of(settings["row_function"])
         # Taken apart here, so that Jinja renders the model and never a chat template among vllm_kwargs.
-        for name, value in JobSpec.with_the_engine_unpacked(settings).items():
+        for name, value in with_the_engine_unpacked(settings).items():
             setattr(self, name, templatable(value) if name in self.template_fields else value)
         self.sampling_params = with_templatable_numbers(settings["sampling_params"])
+        if are_written_out(settings["output_columns"]):
+            check_columns(settings)
+            self.output_columns = templatable_columns(settings["output_columns"])
         self.ray_conn_id = ray_conn_id
         self.aws_conn_id = aws_conn_id
         self.gcp_conn_id = gcp_conn_id
@@ -150,18 +162,31 @@ class VLLMBatchInferenceOperator(JobOperator):
 
         connections = self._connections()
         settings = {name: getattr(self, name) for name in JobSpec.model_fields}
+
+        def after_rendering(name: str, value: Any) -> Any:
+            value = _AFTER_RENDERING.get(name, without_empty_values)(structured(value))
+            return connections.take_from(value) if name in _WITH_PATHS else value
+
         for name in settings.keys() & VLLMBatchInferenceOperator.template_fields:
-            settings[name] = _AFTER_RENDERING.get(name, without_empty_values)(structured(settings[name]))
-        for name in settings.keys() & _WITH_PATHS:
-            settings[name] = connections.take_from(settings[name])
+            settings[name] = after_rendering(name, settings[name])
         if isinstance(settings["checks"], list | tuple):
             settings["checks"] = [_with_a_plain_baseline(check, connections) for check in settings["checks"]]
         if settings["partitions"] == {}:
             settings["partitions"] = None
+        columns = {}
+        if are_written_out(settings["output_columns"]):
+            columns = settings["output_columns"] = rendered_columns(
+                settings["output_columns"], after_rendering
+            )
         if connections.endpoint_conn_id:
-            settings["endpoint"] = _with_address(settings["endpoint"], connections.endpoint_conn_id)
+            # It is the job's, unless only some columns have an endpoint.
+            owners = [own for own in columns.values() if own.get("endpoint") is not None]
+            for owner in owners if owners and settings["endpoint"] is None else [settings]:
+                owner["endpoint"] = _with_address(owner["endpoint"], connections.endpoint_conn_id)
         spec = JobSpec.parse(settings)
-        check_prompt(spec)  # refuses here what the cluster would refuse
+        for step in spec.steps:
+            with about(step):
+                check_prompt(step)  # refuses here what the cluster would refuse
         return spec, connections
 
 

@@ -27,7 +27,7 @@ from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartitio
 from airflow_provider_rayllm.planner.fingerprint import differences
 from airflow_provider_rayllm.planner.survey import Survey
 from airflow_provider_rayllm.planner.value_rules import mended_placeholder, mended_rule, why_outdated
-from airflow_provider_rayllm.planner.wanted import Wanted
+from airflow_provider_rayllm.planner.wanted import Wanted, is_under_the_settings_of
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.step import Step
 
@@ -210,8 +210,8 @@ def _go_back_if_needed(job: Job, wanted: Wanted, decision: Decision) -> None:
     is_undone = wanted.other_requests(unfinished) and not wanted.other_requests(published)
     if is_undone or (has_lost_a_file and job.source.missing_input == "keep"):
         # What has been set aside since, under these settings, is mostly a copy. `Reuse` takes the rest.
-        own = [one for one in published.set_aside if one.settings == published.settings]
-        others = [one for one in unfinished.set_aside if one.settings != published.settings]
+        own = [one for one in published.set_aside if is_under_the_settings_of(published, one)]
+        others = [one for one in unfinished.set_aside if not is_under_the_settings_of(published, one)]
         plan = published.model_copy(update={"set_aside": own + others})
         decision.given_up, decision.found = unfinished, replace(decision.found, plan=plan)
 
@@ -223,9 +223,9 @@ def _follow(job: Job, wanted: Wanted, decision: Decision, plan: Plan) -> None:
     before, now = plan.selection.selection, job.source.selection
     if changes := differences(before, now) + wanted.other_layout(plan):
         decision.start_over(changes)
-    elif job.step.sampling_params.has_a_chosen_limit and not decision.gone:
-        state = decision.found.state
-        if state and count_cut_off_unasked(state.progress.totals):
+    elif (state := decision.found.state) and not decision.gone:
+        limited = (step.output_column for step in job.steps if step.sampling_params.has_a_chosen_limit)
+        if any(count_cut_off_unasked(state.progress.totals.of(name)) for name in limited):
             decision.start_over(["max_tokens is set, so answers that it cuts off are no errors"])
     if plan.selection.is_a_trial or snapshot:
         decision.missing = []
@@ -285,7 +285,8 @@ def _keep_what_is_published(decision: Decision) -> None:
 def refuse_to_replace(job: Job, decision: Decision, reasons: list[str], code: ErrorCode) -> None:
     if job.sink.overwrite or not decision.survey.has_answers:
         return
-    cost = "" if decision.answers_still_hold else "Replacing them means paying for every row again."
+    what = "those columns" if job.has_columns else "every row"
+    cost = "" if decision.answers_still_hold else f"Replacing them means paying for {what} again."
     folder = decision.layout.folder
     text = f"{folder} holds answers that this run would not give. What differs:\n{listed(reasons)}{cost}"
     raise StaleOutputError(text, code=code, folders=[folder])

@@ -4,6 +4,7 @@ import logging
 
 from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore
 from airflow_provider_rayllm.checkpoint.answers import totals_of
+from airflow_provider_rayllm.checkpoint.documents import Totals
 from airflow_provider_rayllm.checkpoint.output_state import take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import StaleOutputError
@@ -67,13 +68,13 @@ def announce_deletions(storage: Store, decision: Decision, reused: int) -> None:
     if not (decision.replaces and old):
         return
     done, store = take_inventory(storage, layout, old).done, AnswerStore(storage, layout, old)
-    totals = [
-        done[shard.number].totals if shard.number in done else totals_of(store.answers(shard, None))
-        for file in decision.replaced_files()
-        for shard in file.shards
-    ]
+    totals = list[Totals]()
+    for shard in (shard for file in decision.replaced_files() for shard in file.shards):
+        marker, stored = done.get(shard.number), store.of(shard)
+        for number, step in enumerate(store.steps):
+            totals.append(marker.totals.of(step.name) if marker else totals_of(stored.answers(number)))
     spare = sum(map(len, store.chunks.each(old.spare))) if old.spare else 0
-    if (going := sum(one.rows - one.failed for one in totals) + spare - reused) > 0:
+    if (going := sum(one.rows - one.failed - one.skipped for one in totals) + spare - reused) > 0:
         log.warning(
             "%s: %d stored answer(s) leave the output, and %d are reused, because:\n%s",
             layout.folder,

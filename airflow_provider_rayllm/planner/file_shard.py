@@ -1,16 +1,17 @@
 """One shard of a plan, and the rows that it stands for. Planning and workers read them by this one way."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
-from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore, weight_of
+from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore, ShardAnswers, weight_of
 from airflow_provider_rayllm.checkpoint.documents import Place
+from airflow_provider_rayllm.checkpoint.earlier import Earlier
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
-from airflow_provider_rayllm.errors import InputError
+from airflow_provider_rayllm.errors import InputError, NotAskedError, RowError
 from airflow_provider_rayllm.io.sources.contract import source_of
 from airflow_provider_rayllm.io.sources.filters import Filters
 from airflow_provider_rayllm.io.sources.locations import folder_above, without_globs
@@ -19,6 +20,8 @@ from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.inputs import require_unchanged
 from airflow_provider_rayllm.planner.value_rules import why_outdated
 from airflow_provider_rayllm.spec.step import Step
+from airflow_provider_rayllm.tasks.columns import with_earlier_columns
+from airflow_provider_rayllm.tasks.gate import Gate
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 
 
@@ -36,6 +39,17 @@ class ShardRows:
     """How many of the split's rows pass the filters."""
     is_from_arrow: bool
     builder: PromptBuilder
+    step: int = 0
+    skipped: Collection[int] = ()
+    """Rows that the step does not ask."""
+    waiting: Collection[int] = ()
+    """Rows that lack an earlier answer which the step uses."""
+
+    def refusal(self, row: int) -> RowError | None:
+        """Why no request is made for it."""
+        if row in self.errors:
+            return RowError(self.errors[row])
+        return NotAskedError() if row in self.skipped else None
 
 
 @dataclass(frozen=True)
@@ -51,13 +65,45 @@ class FileShard:
     """Where a relative name of an image starts."""
     attempt: str = ""
     is_staged: bool = False
+    steps: tuple[int, ...] = (0,)
+    """Those that are asked in this pass over its rows."""
+    turn: int = 0
+    """Tells its passes apart, if it takes several."""
+    is_the_last_pass: bool = True
+    embedding_sizes: Mapping[int, int | None] = field(default_factory=dict)
+    """By step, as the engines of other passes have told."""
 
     @property
     def key(self) -> str:
-        return self.planned.key
+        return f"{self.planned.key}/{self.turn}" if self.turn else self.planned.key
 
     def store(self, storage: Store) -> AnswerStore:
         return AnswerStore(storage, self.layout, self.plan)
+
+    def answers(self, storage: Store) -> ShardAnswers:
+        return self.store(storage).of(self.planned)
+
+    def read_for(self, storage: Store, steps: Sequence[Step], stored: ShardAnswers) -> list[ShardRows]:
+        """The rows as each of this pass's steps sees them. ``steps`` are all of the job's."""
+        if not self.plan.columns:
+            return [self.read(storage, steps[0])]
+        plan, planned, answers = self.plan, self.plan.steps, decode_schema(self.plan.answer_schema)
+        views, also = list[tuple[int, PromptBuilder, Gate]](), list[str]()
+        for number in self.steps:
+            step, uses = steps[number], list(planned[number].uses)
+            known = with_earlier_columns(plan.known_columns, answers, uses)
+            available = step.columns_for_requests(known.names, plan.partition_values)
+            builder = PromptBuilder(step, planned[number].schema.names, available, self.input_folder)
+            views.append((number, builder, gate := Gate(step, known, uses)))
+            also += gate.of_the_input([*builder.columns, *gate.columns])
+        shared, found = self.read(storage, steps[0], also), []
+        for number, builder, gate in views:
+            rows, is_open = (
+                replace(shared, step=number, builder=builder),
+                not (steps[number].conditions or planned[number].uses),
+            )
+            found.append(rows if is_open else _through(gate, rows, stored.earlier(number)))
+        return found
 
     def read(self, storage: Store, step: Step, also: Sequence[str] = ()) -> ShardRows:
         """The cells are those that requests are made from, and those of ``also``."""
@@ -94,6 +140,20 @@ class FileShard:
             records.is_from_arrow,
             builder,
         )
+
+
+def _through(gate: Gate, rows: ShardRows, earlier: list[Earlier | None]) -> ShardRows:
+    cells, errors, skipped, waiting = list(rows.cells), dict(rows.errors), set[int](), set[int]()
+    for row, one in enumerate(earlier):
+        if one is None:
+            waiting.add(row)
+        elif row not in errors:
+            cells[row] = gate.cells(cells[row], one)
+            if isinstance(refusal := gate.refusal(cells[row], one), NotAskedError):
+                skipped.add(row)
+            elif refusal:
+                errors[row] = str(refusal)
+    return replace(rows, cells=cells, errors=errors, skipped=skipped, waiting=waiting)
 
 
 def shards_of(

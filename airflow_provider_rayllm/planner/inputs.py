@@ -17,6 +17,7 @@ from airflow_provider_rayllm.planner.overlaps import without_own_output
 from airflow_provider_rayllm.planner.snapshots import table_partitions
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.source import SourceSettings
+from airflow_provider_rayllm.spec.step import Step
 
 # They go with the job's storage, whose keys must not stay in a warm engine's process.
 _fingerprints = WeakKeyDictionary[Store, dict[FileInfo, str]]()
@@ -47,11 +48,11 @@ def list_input(storage: Store, settings: SourceSettings, exclude: Sequence[str] 
     return partitions[::-1] if settings.partition_order == "descending" else partitions
 
 
-def may_hold_messages(plan: Plan) -> bool:
+def may_hold_messages(plan: Plan, step: Step) -> bool:
     """Whether the input column is more than plain text."""
     schema = decode_schema(plan.input_schema)
-    name = find_column(plan.spec.input_column, schema.names)
-    is_json = plan.spec.input_is_json or any(file.dialect.get("openai_batch") for file in plan.files)
+    name = find_column(step.input_column, schema.names)
+    is_json = step.input_is_json or any(file.dialect.get("openai_batch") for file in plan.files)
     return bool(is_json or (name and pa.types.is_nested(schema.field(name).type)))
 
 

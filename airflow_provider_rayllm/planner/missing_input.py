@@ -15,9 +15,9 @@ from airflow_provider_rayllm.io.storage.paths import join, normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.decide import Decision, refuse_to_replace
-from airflow_provider_rayllm.planner.file_shard import a_few_at_a_time, shards_of
+from airflow_provider_rayllm.planner.file_shard import FileShard, a_few_at_a_time, shards_of
 from airflow_provider_rayllm.planner.refusals import refusing_together
-from airflow_provider_rayllm.planner.shard_keys import keys_to_look_up
+from airflow_provider_rayllm.planner.shard_keys import ShardKeys, keys_to_look_up
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.status.partitions import checkpointed_folders
 
@@ -107,7 +107,7 @@ def settle_missing_files(
     def requests() -> Iterator[bytes]:
         shards = (new for one, plan, files in arrivals for new in shards_of(plan, one.layout, files))
         for batch in a_few_at_a_time(shards):
-            for found in map_calls(lambda shard: keys_to_look_up(storage, job, shard), batch):
+            for found in map_calls(lambda shard: _requests_of(storage, job, shard), batch):
                 yield from (*found.keys, *found.former.values())
 
     new_rows, lost = None, dict[str, list[str]]()
@@ -131,6 +131,11 @@ def settle_missing_files(
     )
 
 
+def _requests_of(storage: Store, job: Job, shard: FileShard) -> ShardKeys:
+    (rows,) = shard.read_for(storage, job.steps, shard.answers(storage))
+    return keys_to_look_up(storage, job, shard, rows)
+
+
 def _arrived_files(decision: Decision, plan: Plan) -> list[PlannedFile]:
     names = {file.name for file in decision.arrived}
     return [file for file in decision.new_files_of(plan) if file.name in names]
@@ -148,7 +153,8 @@ def _requests_before_edits(storage: Store, decisions: list[Decision]) -> Iterato
 
 def _stored_requests(storage: Store, decision: Decision, file: PlannedFile) -> Iterator[bytes]:
     assert decision.found.plan
-    stored = map_calls(AnswerStore(storage, decision.layout, decision.found.plan).keys, file.shards)
+    store = AnswerStore(storage, decision.layout, decision.found.plan)
+    stored = map_calls(lambda shard: store.of(shard).keys(0), file.shards)
     return (key for keys in stored for key in keys or ())
 
 

@@ -2,9 +2,10 @@
 
 import json
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from airflow_provider_rayllm.engines.encoder.rule import encoder_for
 from airflow_provider_rayllm.engines.models.adapters import inspect_adapters
@@ -24,6 +25,7 @@ from airflow_provider_rayllm.planner.fingerprint import (
 )
 from airflow_provider_rayllm.planner.named_files import engine_marks, helper_marks
 from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.columns import Column, about
 from airflow_provider_rayllm.spec.engine import EngineSettings
 from airflow_provider_rayllm.spec.pool import PoolSettings
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
@@ -52,11 +54,6 @@ class ResolvedModel:
     encoder: EncoderModel | None
     grammar_context_bytes: int | None
 
-    def description(self) -> str:
-        """What made an answer, as JSON."""
-        made_by = {"model": self.step.model, "revision": self.identity.revision, "settings": self.settings}
-        return json.dumps(made_by)
-
     def engine_setup(
         self, pool: PoolSettings, gpus: float, executor: str | None, row_fields: Collection[str] = ()
     ) -> EngineSetup:
@@ -83,6 +80,19 @@ class ResolvedModel:
             fingerprint=" ".join([self.identity.fingerprint, *named]),
             default_prompt=self.settings.get(DEFAULT_PROMPT, ""),
         )
+
+
+def description_of(models: Sequence[ResolvedModel]) -> str:
+    """What made the answers, as JSON."""
+    each = {
+        one.step.output_column: {
+            "model": one.step.model,
+            "revision": one.identity.revision,
+            "settings": one.settings,
+        }
+        for one in models
+    }
+    return json.dumps({"output_columns": each} if isinstance(models[0].step, Column) else each.popitem()[1])
 
 
 def _needs(spec: Step, row_fields: Collection[str] = ()) -> EngineNeeds:
@@ -123,6 +133,25 @@ def _prompt_marks(spec: Step, model: ModelConfig, encoder: EncoderModel | None) 
         UNPOOLED_PROMPT: encoder and bool(encoder.unpooled_prompt),
     }
     return {name: mark for name, mark in marks.items() if mark}
+
+
+def resolve_models(steps: Sequence[Step], job: EngineSettings, access: Access) -> list[ResolvedModel]:
+    """The job has one key for an endpoint, which no other server must see."""
+    servers = [step.endpoint and urlsplit(step.endpoint.url)[:2] for step in steps]
+    owners = {urlsplit(job.endpoint.url)[:2]} if job.endpoint else set(filter(None, servers))
+    if len(owners) > 1 and access.secrets.endpoint_api_key:
+        raise ConfigError(
+            "The columns name several servers, and the job has one key. Give the server that it is for as "
+            "the job's endpoint. The others then get no key."
+        )
+    keyless = access.model_copy(
+        update={"secrets": access.secrets.model_copy(update={"endpoint_api_key": None})}
+    )
+    models = []
+    for step, server in zip(steps, servers, strict=True):
+        with about(step):
+            models.append(resolve_model(step, keyless if server and server not in owners else access))
+    return models
 
 
 def resolve_model(spec: Step, access: Access) -> ResolvedModel:

@@ -27,11 +27,10 @@ from airflow_provider_rayllm.planner.deletions import (
 )
 from airflow_provider_rayllm.planner.earlier_outputs import Output, earlier_outputs
 from airflow_provider_rayllm.planner.file_shard import shards_of
-from airflow_provider_rayllm.planner.fingerprint import settings_to_store
 from airflow_provider_rayllm.planner.labels import require_labels
 from airflow_provider_rayllm.planner.missing_input import moved_partitions, settle_missing_files
 from airflow_provider_rayllm.planner.overlaps import refuse_repartitioned_input
-from airflow_provider_rayllm.planner.preflight import check_columns, may_be_without_a_header
+from airflow_provider_rayllm.planner.preflight import check_columns, check_fields, may_be_without_a_header
 from airflow_provider_rayllm.planner.redo import Retry
 from airflow_provider_rayllm.planner.refusals import refusing_together
 from airflow_provider_rayllm.planner.reuse import Reuse
@@ -41,8 +40,8 @@ from airflow_provider_rayllm.planner.survey import survey
 from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.planner.work import NextPlan, PartitionWork, already_complete, claim_all
 from airflow_provider_rayllm.spec.job import Job
-from airflow_provider_rayllm.tasks.columns import answer_schema, row_sampling_fields
-from airflow_provider_rayllm.tasks.placeholders import Placeholders
+from airflow_provider_rayllm.spec.request import FUNCTION_OF
+from airflow_provider_rayllm.tasks.columns import answer_schema, earlier_answers, row_sampling_fields
 
 Draft = NextPlan | PartitionWork
 _GUESSED_ROW_BYTES = 1000
@@ -127,6 +126,7 @@ class Planner:
             may_need_few = (
                 earlier
                 or job.source.leaves_out_rows
+                or (job.has_columns and any(one.found.plan for one in decisions))
                 or any(one.may_have_answers_to_offer for one in decisions)
             )
             if not may_need_few and (size := sum(file.info.size for one in decisions for file in one.new)):
@@ -142,7 +142,7 @@ class Planner:
         if not (self._job.sink.checkpoint_config.resume_from_checkpoint and needs_answers):
             return []
         own = {one.layout for one in decisions}
-        earlier, mark = earlier_outputs(self._storage, self._job.sink, own, self._wanted.other_requests)
+        earlier, mark = earlier_outputs(self._storage, self._job.sink, own, self._wanted.why_no_answer_holds)
         self._looked_up = mark if earlier else None
         for one in decisions if earlier else ():
             is_news = one.found.plan and one.found.plan.looked_up != mark
@@ -185,18 +185,26 @@ class Planner:
         return bool(self._retry) or review.baselines == self._baselines.mark_for(files)
 
     def _plan_of(self, decision: Decision, common_schema: pa.Schema) -> Plan:
-        step, stored, partition = self._job.step, decision.found.plan, decision.partition
+        job, stored, partition = self._job, decision.found.plan, decision.partition
         old = stored if decision.kept else None
-        answers = answer_schema(step, row_sampling_fields(step, common_schema, self._scans.body_fields))
+        answers = pa.schema(
+            field
+            for step in job.steps
+            for field in answer_schema(
+                step, row_sampling_fields(step, common_schema, self._scans.body_fields)
+            )
+        )
+        uses = zip(job.steps, earlier_answers(job.steps), strict=True) if job.has_columns else ()
         plan = Plan(
-            settings=settings_to_store(stored.settings if stored else None, self._wanted.settings),
+            settings=self._wanted.settings_to_store(stored),
             spec=self._stored.model_copy(update={"input_path": self._own_input_path(partition)}),
-            origin=self._origin | ({"row_function": step.row_function.name} if step.row_function else {}),
+            origin=self._origin | _names_of_functions(job),
             adapters={**(old.adapters if old else {}), **self._wanted.adapters},
             partition_values=partition.values,
             input_schema=old.input_schema if old else encode_schema(common_schema),
             answer_schema=old.answer_schema if old else encode_schema(answers),
-            named_columns=step.row_function.named(common_schema.names) if step.row_function else [],
+            named_columns=function.named(common_schema.names) if (function := job.step.row_function) else [],
+            columns={step.output_column: used for step, used in uses},
             files=[],
             moved_to=decision.moved_to,
             looked_up=self._looked_up,
@@ -206,7 +214,7 @@ class Planner:
         # A file of one line and no header passes for a header without rows.
         if not old and (plan.rows or (common_schema.names and may_be_without_a_header(partition))):
             check_columns(self._job, common_schema.names, partition)
-            Placeholders(step, plan.input_columns).check_fields(common_schema)
+            check_fields(job, plan)
         return plan
 
     def _own_input_path(self, partition: InputPartition) -> str | list[str]:
@@ -260,3 +268,11 @@ class Planner:
             draft = NextPlan(draft.name, decision.found, plan, replaces=False, stays_complete=draft)
         draft.plan.set_aside = reuse.set_aside[layout]
         return replace(draft, reused=reuse.rows_in[layout])
+
+
+def _names_of_functions(job: Job) -> dict[str, str]:
+    return {
+        FUNCTION_OF + step.output_column if job.has_columns else "row_function": step.row_function.name
+        for step in job.steps
+        if step.row_function
+    }

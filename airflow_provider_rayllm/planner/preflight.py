@@ -1,27 +1,39 @@
 """Checks a run before any work. What shows only in a full scan or in the stored output is the planner's."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
+import pyarrow as pa
+
 from airflow_provider_rayllm.checkpoint.documents import State
 from airflow_provider_rayllm.checkpoint.layout import Layout, is_part
+from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.io.columns import match_columns
 from airflow_provider_rayllm.io.partitions import is_partition_folder
 from airflow_provider_rayllm.io.sources.contract import InputPartition, source_at
 from airflow_provider_rayllm.io.sources.files.names import MAY_BE_PROMPTS, may_lack_a_header
-from airflow_provider_rayllm.io.sources.filters import column_of
+from airflow_provider_rayllm.io.sources.filters import Filters, column_of
 from airflow_provider_rayllm.io.storage.paths import join, normalize, parent_of
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.inputs import find_input
-from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_model
+from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_models
 from airflow_provider_rayllm.spec.access import Access
+from airflow_provider_rayllm.spec.columns import about
 from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.status.partitions import read_partitions
-from airflow_provider_rayllm.tasks.columns import answer_schema, refuse_clashes
+from airflow_provider_rayllm.tasks.columns import (
+    answer_schema,
+    earlier_answers,
+    needed_of_the_input,
+    refuse_clashes,
+    with_earlier_columns,
+)
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 log = logging.getLogger(__name__)
@@ -33,7 +45,7 @@ _SEEN_WHOLE_BYTES = 2**18
 @dataclass(frozen=True)
 class CheckedRun:
     partitions: list[InputPartition]
-    model: ResolvedModel
+    models: list[ResolvedModel]
     columns_look_right: bool
     """If not, another file or a later record may have the column. Planning reads them all, and decides."""
 
@@ -46,7 +58,7 @@ def check_run(storage: Store, job: Job, access: Access, task_run: str | None = N
     if not job.sink.output_table:
         _refuse_hidden_folders(storage, normalize(job.sink.output_path), partitions)
     look_right = columns_look_right(storage, job, partitions)
-    return CheckedRun(partitions, resolve_model(job.step, access), look_right)
+    return CheckedRun(partitions, resolve_models(job.steps, job.pool, access), look_right)
 
 
 def _refuse_hidden_folders(storage: Store, output: str, partitions: list[InputPartition]) -> None:
@@ -96,9 +108,10 @@ def _why_unfinished(storage: Store, layout: Layout) -> str | None:
 def columns_look_right(storage: Store, job: Job, partitions: list[InputPartition]) -> bool:
     source = source_at(storage, job.source.input_paths, job.source.input_options)
     files = [(partition, file.info) for partition in partitions for file in partition.files]
+    needed = needed_of_the_input(job.steps)
     for partition, file in files[:1]:
         try:
-            if columns := source.peek_columns(file, job.source.input_options, job.step.needed_columns):
+            if columns := source.peek_columns(file, job.source.input_options, needed):
                 check_columns(job, columns, partition)
                 return _has_the_checked_columns(
                     job, [*(job.source.keep_columns or columns), *partition.values]
@@ -139,15 +152,34 @@ def require_columns(wanted: list[str], available: list[str], partition: InputPar
 
 def check_columns(job: Job, columns: list[str], partition: InputPartition) -> None:
     available = list(dict.fromkeys([*columns, *partition.values]))
-    require_columns(Placeholders(job.step, available).columns, available, partition)
+    for number, (step, uses) in enumerate(zip(job.steps, earlier_answers(job.steps), strict=True)):
+        with about(step):
+            known = list(
+                dict.fromkeys([*available, *uses, *(one.output_column for one in job.steps[:number])])
+            )
+            require_columns(Placeholders(step, known).columns, known, partition)
+            for name, _, _ in (condition for group in step.conditions for condition in group):
+                column_of(name, known)
     for name, _, _ in (condition for group in job.source.filters or () for condition in group):
         column_of(name, available)
     if not job.step.writes_whole_replies:
-        written = (
-            available
-            if job.source.keep_columns is None
-            else match_columns(job.source.keep_columns, available).values()
-        )
-        refuse_clashes(written, answer_schema(job.step))
+        kept = job.source.keep_columns
+        written = available if kept is None else match_columns(kept, available).values()
+        for step in job.steps:
+            with about(step):
+                refuse_clashes(written, answer_schema(step))
     elif not {"custom_id", "id"} & set(available):
         raise ConfigError("output_format='openai' names each result by custom_id or id. Add such a column.")
+
+
+def check_fields(job: Job, plan: Plan) -> None:
+    for step, known in columns_known_to_each_step(job, plan):
+        with about(step):
+            Placeholders(step, known.names).check_fields(known)
+            Filters(step.conditions, known, "when")
+
+
+def columns_known_to_each_step(job: Job, plan: Plan) -> Iterator[tuple[Step, pa.Schema]]:
+    answers = decode_schema(plan.answer_schema)
+    for step, planned in zip(job.steps, plan.steps, strict=True):
+        yield step, with_earlier_columns(plan.known_columns, answers, planned.uses)

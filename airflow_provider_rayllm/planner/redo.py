@@ -62,30 +62,37 @@ class Retry:
             is_named = draft.only is None or shard.number in draft.only
             if not is_named or (marker and not self.has_rows_to_redo(marker)):
                 continue
-            staying = saved = store.answers(shard, marker)
-            if self.spec.retry_failed_rows:
-                staying = worth_keeping(staying)  # the same limit would cut those off again
-            # An earlier retry may have allowed as much already, and its answers are no shorter.
-            limit, name, cut_off = shard.max_tokens or 0, saved.column_names[0], staying[:0]
+            old, limit = store.of(shard.model_copy(), marker), shard.max_tokens or 0
             is_limit_in_doubt = bool(limit and (marker is None or marker.not_redone))
-            if wanted and (wanted > limit or is_limit_in_doubt):
-                is_cut = are_cut_off(staying)
-                if wanted <= limit:
-                    is_cut = pc.and_(
-                        is_cut, pc.less(staying[f"{name}_generated_tokens"], wanted).fill_null(True)
-                    )
-                cut_off, staying = worth_keeping(staying.filter(is_cut)), staying.filter(pc.invert(is_cut))
-            if staying.num_rows < saved.num_rows and _can_be_written_again(storage, plan, file, shard):
-                old, redone = shard.model_copy(), redone + saved.num_rows - staying.num_rows
-                shard.key, shard.is_mostly_reused = uuid.uuid4().hex, False
+            saved = [old.answers(step) for step in range(len(store.steps))]
+            parts = [self._sorted_out(one, limit, is_limit_in_doubt, bool(plan.columns)) for one in saved]
+            going = sum(map(len, saved)) - sum(len(staying) for staying, _ in parts)
+            if going and _can_be_written_again(storage, plan, file, shard):
+                shard.key, shard.is_mostly_reused, redone = uuid.uuid4().hex, False, redone + going
                 shard.max_tokens = max(wanted, 0 if is_limit_in_doubt else limit) or None
-                pass_on_keys(store, old, shard, pa.concat_tables([staying, cut_off]))
-                store.chunks.write(shard.key, staying)
-                if cut_off.num_rows:
-                    store.chunks.write(shard.cut_off_key, cut_off)
+                for step, (staying, cut_off) in enumerate(parts):
+                    pass_on_keys(old, step, shard, pa.concat_tables([staying, cut_off]))
+                    old.write(step, staying, key=shard.key_of(step))
+                    if cut_off.num_rows:
+                        old.write(step, cut_off, key=shard.cut_off_key(step))
         if redone:
             log.info("%s: %d row(s) are answered again, in place of what they have.", layout.folder, redone)
         return bool(redone)
+
+    def _sorted_out(
+        self, saved: pa.Table, limit: int, is_limit_in_doubt: bool, has_own_limit: bool
+    ) -> tuple[pa.Table, pa.Table]:
+        """The answers that stay, and the cut-off ones that are redone. ``limit`` is an earlier retry's."""
+        # The same limit would cut those off again that `worth_keeping` keeps.
+        staying = worth_keeping(saved) if self.spec.retry_failed_rows else saved
+        wanted = self.spec.max_tokens or 0
+        if not (wanted and (wanted > limit or is_limit_in_doubt)):
+            return staying, staying[:0]
+        is_cut = are_cut_off(staying)
+        if wanted <= limit or has_own_limit:  # as much may have been allowed already
+            tokens = staying[f"{saved.column_names[0]}_generated_tokens"]
+            is_cut = pc.and_(is_cut, pc.less(tokens, wanted).fill_null(True))
+        return staying.filter(pc.invert(is_cut)), worth_keeping(staying.filter(is_cut))
 
 
 def _can_be_written_again(storage: Store, plan: Plan, file: PlannedFile, shard: Shard) -> bool:

@@ -29,12 +29,12 @@ from airflow_provider_rayllm.planner.inputs import find_input
 from airflow_provider_rayllm.planner.model import ResolvedModel
 from airflow_provider_rayllm.planner.planner import Draft, Planner
 from airflow_provider_rayllm.planner.redo import Retry
-from airflow_provider_rayllm.planner.wanted import Wanted
+from airflow_provider_rayllm.planner.wanted import Wanted, steps_of
 from airflow_provider_rayllm.planner.work import PartitionWork, claim_all
+from airflow_provider_rayllm.spec.columns import arguments_for
 from airflow_provider_rayllm.spec.job import Job, JobSpec
 from airflow_provider_rayllm.spec.request import RetrySpec
 from airflow_provider_rayllm.spec.row_function import RowFunction
-from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.status.partitions import PartitionStatus, read_partitions
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class _Stored:
 
 
 def plan_retry(
-    storage: Store, retry: RetrySpec, resolve: Callable[[Step], ResolvedModel], now: float
+    storage: Store, retry: RetrySpec, resolve: Callable[[Job], list[ResolvedModel]], now: float
 ) -> list[RetryGroup]:
     partitions, groups = _idle_partitions(storage, retry, now), dict[str, RetryGroup]()
     known, lock = dict[str, Any](), threading.Lock()
@@ -150,12 +150,23 @@ def _with_overrides(plan: Plan, retry: RetrySpec) -> Job:
     before = plan.spec.model_dump()
     settings = {**before, **retry.overrides, "output_path": retry.output_path}
     settings["vllm_kwargs"] = {**before["vllm_kwargs"], **retry.overrides.get("vllm_kwargs", {})}
-    # Whatever the plan says of code, only the submitter's is used.
-    stored = settings.get("row_function") and RowFunction.parse(settings["row_function"])
-    function = retry.row_function or (stored and stored.model_copy(update={"files": {}}))
-    # Planning anew needs its return type. Should the code differ, the retry is refused before that.
-    settings["row_function"] = function and function.model_copy(update={"returns": stored and stored.returns})
+    if columns := settings.get("output_columns"):
+        for name, column in columns.items():
+            column["vllm_kwargs"] |= arguments_for(
+                column, before["model"], retry.overrides.get("vllm_kwargs", {})
+            )
+            column["row_function"] = _submitted(column, retry.column_functions.get(name))
+    else:
+        settings["row_function"] = _submitted(settings, retry.row_function)
     return JobSpec.parse(settings | {"runtime_env": retry.runtime_env}).as_job()
+
+
+def _submitted(step: dict[str, Any], given: RowFunction | None) -> RowFunction | None:
+    """Whatever the plan says of code, only the submitter's is used."""
+    stored = RowFunction.parse(step["row_function"]) if step.get("row_function") else None
+    function = given or (stored and stored.model_copy(update={"files": {}}))
+    # Planning anew needs its return type. Should the code differ, the retry is refused before that.
+    return function and function.model_copy(update={"returns": stored and stored.returns})
 
 
 def _aimed_at(one: _Stored, job: Job) -> Job:
@@ -184,17 +195,24 @@ def _present_input(stored: _Stored, listed: list[InputPartition]) -> InputPartit
 
 
 def _refuse_other_answers(
-    plan: Plan, retry: RetrySpec, job: Job, resolve: Callable[[Step], ResolvedModel]
+    plan: Plan, retry: RetrySpec, job: Job, resolve: Callable[[Job], list[ResolvedModel]]
 ) -> None:
-    for name in ("row_function", "runtime_env") if job.step.row_function else ():
-        if any(stored.startswith(name) for stored in plan.settings) and not getattr(retry, name):
-            raise ConfigError(
-                f"The job had a {name}. Code is never taken from an output, so give the retry the same "
-                f"{name}: as an argument of the operator, or in the file of --config."
-            )
-    if retry.max_tokens and retry.max_tokens <= (limit := job.step.sampling_params.max_tokens or 0):
+    for step, stored in zip(job.steps, steps_of(plan), strict=True):
+        given = (
+            {"row_function": step.row_function.files, "runtime_env": retry.runtime_env}
+            if step.row_function
+            else {}
+        )
+        for name in given:
+            if any(setting.startswith(name) for setting in stored.settings) and not given[name]:
+                raise ConfigError(
+                    f"The job had a {name}. Code is never taken from an output, so give the retry the same "
+                    f"{name}: as an argument of the operator, or in the file of --config."
+                )
+    limit = min(step.sampling_params.max_tokens or 0 for step in job.steps)
+    if retry.max_tokens and retry.max_tokens <= limit:
         raise ConfigError(f"The answers were cut off at {limit} tokens. Give a max_tokens above that.")
-    wanted = Wanted.of(job, resolve(job.step))
+    wanted = Wanted.of(job, resolve(job))
     if changes := wanted.other_requests(plan) + wanted.other_layout(plan):
         raise StaleOutputError(
             "A retry must give the answers that the original job would have given. What differs:\n"

@@ -16,6 +16,7 @@ from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.planner.decide import Decision
 from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.tasks.columns import needed_of_the_input
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class Scans:
         self._scan(decisions)
 
     def _scan(self, decisions: list[Decision]) -> None:
-        settings, source, needed = self._job.source, self.source, self._job.step.needed_columns
+        settings, source, needed = self._job.source, self.source, needed_of_the_input(self._job.steps)
 
         def scan(file: InputFile) -> None:
             found = source.scan(file.info, settings.input_options, settings.rows_per_shard, needed)

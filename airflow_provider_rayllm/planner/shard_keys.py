@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from airflow_provider_rayllm.checkpoint.answer_store import KEY_BYTES, AnswerStore
+from airflow_provider_rayllm.checkpoint.answer_store import KEY_BYTES, NOT_YET_ASKED, ShardAnswers
 from airflow_provider_rayllm.checkpoint.answers import ROW
 from airflow_provider_rayllm.checkpoint.plan import Shard
 from airflow_provider_rayllm.io.keys import content_key
@@ -19,8 +19,6 @@ from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 from airflow_provider_rayllm.tasks.request_keys import unreadable_key
-
-_NOT_YET_ASKED = bytes(KEY_BYTES)
 
 
 class ShardKeys(NamedTuple):
@@ -35,6 +33,9 @@ def keys_of(rows: ShardRows) -> ShardKeys:
     """Without the images' versions."""
     found, keys = ShardKeys([], {}, {}), rows.builder.keys
     for index, cells in enumerate(rows.cells):
+        if index in rows.waiting:
+            found.keys.append(NOT_YET_ASKED)
+            continue
         if index in rows.errors:
             found.keys.append(unreadable_key(rows.places[index][0] - 1))
             continue
@@ -47,46 +48,49 @@ def keys_of(rows: ShardRows) -> ShardKeys:
     return found
 
 
-def keys_to_look_up(storage: Store, job: Job, shard: FileShard, as_column: str | None = None) -> ShardKeys:
+def keys_to_look_up(
+    storage: Store, job: Job, shard: FileShard, rows: ShardRows, as_column: str | None = None
+) -> ShardKeys:
     """``as_column`` gives those that the rows would have if ``input_column`` had that name."""
-    rows = shard.read(storage, job.step)
+    step = job.steps[rows.step]
     if as_column:
-        step, name = job.step.model_copy(update={"input_column": as_column}), job.step.input_column
+        step, name = step.model_copy(update={"input_column": as_column}), step.input_column
         columns = [as_column if one == name else one for one in rows.builder.columns]
         builder = PromptBuilder(step, shard.store(storage).schema.names, columns, shard.input_folder)
-        rows = replace(rows, cells=[one | {as_column: one[name]} for one in rows.cells], builder=builder)
+        rows = replace(rows, cells=[one | {as_column: one.get(name)} for one in rows.cells], builder=builder)
     found = keys_of(rows)
     if found.images:
         folders = input_folders(job.source.input_paths, storage)
-        for index, key in _with_versions(storage, job.step, shard, found, found.images, folders).items():
+        for index, key in _with_versions(storage, step, shard, found, found.images, folders).items():
             found.keys[index] = key
     return found
 
 
 def keys_to_store(
-    storage: Store, step: Step, shard: FileShard, found: ShardKeys, folders: Sequence[str]
+    storage: Store, step: Step, number: int, shard: FileShard, found: ShardKeys, folders: Sequence[str]
 ) -> list[bytes]:
     """A shard can be loaded many times, and each key must name the images that its row's answer saw."""
     if not found.images:
         return found.keys
-    store, keys = shard.store(storage), list(found.keys)
-    stored, saved = store.keys(shard.planned), set(store.saved(shard.key)[ROW].to_pylist())
+    answers, keys = shard.answers(storage), list(found.keys)
+    stored, saved = answers.keys(number), set(answers.saved(number)[ROW].to_pylist())
     present = _with_versions(storage, step, shard, found, found.images.keys() - saved, folders)
     for index in found.images:
         if index in saved:
             keys[index] = stored[index] if stored else unmatchable()
-        elif stored and stored[index] not in (present[index], found.former[index], _NOT_YET_ASKED):
+        elif stored and stored[index] not in (present[index], found.former[index], NOT_YET_ASKED):
             keys[index] = unmatchable()  # another worker may be answering the image as it was
         else:
             keys[index] = present[index]
     return keys
 
 
-def pass_on_keys(store: AnswerStore, old: Shard, new: Shard, staying: pa.Table) -> None:
+def pass_on_keys(old: ShardAnswers, step: int, new: Shard, staying: pa.Table) -> None:
     """For a redo, since the input cannot tell which images the answers that stay have seen."""
-    if stored := store.keys(old):
+    if stored := old.keys(step):
         rows = set(staying[ROW].to_pylist())
-        store.write_keys(new, [key if row in rows else _NOT_YET_ASKED for row, key in enumerate(stored)])
+        keys = [key if row in rows else NOT_YET_ASKED for row, key in enumerate(stored)]
+        old.write_keys(step, keys, new.key_of(step))
 
 
 def _with_versions(

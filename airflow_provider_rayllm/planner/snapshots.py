@@ -52,6 +52,11 @@ def table_partitions(source: TableSource, job: Job, task_run: str | None) -> lis
 def _identity(job: Job) -> str:
     """Plans store it, so its values must stay as they are."""
     stored, sampling = job.stored().model_dump(mode="json"), job.step.sampling_params
+    if columns := stored.pop("output_columns", None):
+        steps = [
+            {name: one[name] for name in one.keys() & {*_OF_ONE_JOB, "when"}} for one in columns.values()
+        ]
+        return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB}, steps)
     left_out = (*sampling.left_to_the_model, "max_tokens")
     stored["sampling_params"] |= {name: getattr(sampling, name) for name in left_out}
     for place, later_setting in ((stored, "output_schema"), (stored["input_options"], "null_values")):

@@ -15,6 +15,7 @@ from airflow_provider_rayllm.io.partitions import day_of
 from airflow_provider_rayllm.io.sources.contract import InputPartition
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.file_shard import shards_of
+from airflow_provider_rayllm.planner.preflight import columns_known_to_each_step
 from airflow_provider_rayllm.planner.work import PartitionWork
 from airflow_provider_rayllm.spec.inputs import DateRange
 from airflow_provider_rayllm.spec.job import Job
@@ -45,7 +46,12 @@ def warn_of_days_without_input(job: Job, partitions: list[InputPartition]) -> No
 
 def warn_of_templates(job: Job, plans: Iterable[Plan]) -> None:
     examples = {plan.input_schema: plan for plan in plans if plan.rows}.values()
-    found = (text for plan in examples for text in Placeholders(job.step, plan.input_columns).warnings())
+    found = (
+        f"{step.output_column}: {text}" if job.has_columns else text
+        for plan in examples
+        for step, known in columns_known_to_each_step(job, plan)
+        for text in Placeholders(step, known.names).warnings()
+    )
     for text in dict.fromkeys(found):
         log.warning("%s", text)
 

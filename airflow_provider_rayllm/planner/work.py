@@ -1,6 +1,7 @@
 """What an attempt has to do in one partition."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -34,10 +35,10 @@ class PartitionWork:
     """Unpublished shards that a retry did not name, each with its stored failure."""
     quarantined: dict[int, list[int]] = field(default_factory=dict)
     """As in `Failure`."""
-    reused: int = 0
-    """How many of the saved rows this attempt has carried over from other shards or outputs."""
     baselines: Baselines = field(default_factory=Baselines)
     review: Review | None = None
+    reused: Counter[str] = field(default_factory=Counter)
+    """By column, how many of the saved rows this attempt has carried over from other shards or outputs."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class NextPlan:
     replaces: bool
     only: Collection[int] | None = None
     """The shards that a retry named."""
-    reused: int = 0
+    reused: Counter[str] = field(default_factory=Counter)
     stays_complete: PartitionWork | None = None
     """Set if the plan has the same shards as that of the complete partition."""
     baselines: Baselines = field(default_factory=Baselines)
@@ -146,14 +147,16 @@ def _work_under(claim: Claim, draft: NextPlan, inventory: Inventory) -> Partitio
     work = PartitionWork(
         draft.name, plan, inventory.done, claim, reused=draft.reused, baselines=draft.baselines
     )
-    may_have_chunks = draft.reused or not draft.found.is_untouched or plan.spec.checkpoint_config.path
+    may_have_chunks = draft.reused.total() or not draft.found.is_untouched or plan.spec.checkpoint_config.path
     with_chunks = set(map(key_of, claim.store.chunks.paths() if may_have_chunks else []))
     forgiven = []
     for _, shard in plan.shards():
         failure_path = claim.layout.failure(shard.number)
         pending = shard.number not in work.done
-        if pending and shard.key in with_chunks:
-            work.saved[shard.number] = totals_of(claim.store.saved(shard.key))
+        if pending and any(shard.key_of(step) in with_chunks for step in range(len(claim.store.steps))):
+            stored = claim.store.of(shard)
+            totals = {step.name: totals_of(stored.saved(at)) for at, step in enumerate(claim.store.steps)}
+            work.saved[shard.number] = plan.totals(totals)
         has_failed = pending and failure_path in inventory.marker_files
         failure = Failure.load(claim.fence.storage, failure_path) if has_failed else None
         if pending and only is not None and shard.number not in only:

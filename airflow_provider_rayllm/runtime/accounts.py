@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from airflow_provider_rayllm.checkpoint.answers import count_cut_off_unasked
@@ -17,7 +17,6 @@ from airflow_provider_rayllm.errors import Cause, RayLLMError
 from airflow_provider_rayllm.planner.file_shard import FileShard, shards_of
 from airflow_provider_rayllm.planner.work import PartitionWork
 from airflow_provider_rayllm.runtime.messages import ShardFailure
-from airflow_provider_rayllm.runtime.work import Saved
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +34,8 @@ class ShardAccount:
         self.name, self.rows = shard_name(partition.work.name, self._number), shard.planned.rows
         self.totals = partition.work.saved.get(self._number, Totals())
         """What its chunks hold."""
-        self.saved_rows, self.quarantined = self.totals.rows, partition.work.quarantined.get(self._number, [])
+        self.quarantined = partition.work.quarantined.get(self._number, [])
         self.is_taken_over = bool(partition.work.claim and partition.work.claim.has_a_rival)
-        self.has_answers = partition.resumed.rows > partition.resumed.failed
 
     def mark_running(self) -> None:
         self.partition.running.add(self._number)
@@ -45,10 +43,19 @@ class ShardAccount:
     def mark_interrupted(self) -> None:
         self.partition.lost_a_worker = True
 
-    def add_saved(self, saved: Saved) -> None:
-        if self.totals.rows + saved.totals.rows <= self.rows:  # rows of a lost chunk come twice
-            self.totals += saved.totals
-            self.partition.totals += saved.totals
+    def note_saved(self, columns: Mapping[str, Totals]) -> None:
+        """What the chunks of these columns now hold."""
+        totals = self.shard.plan.totals(
+            {name: self.totals.of(name) for name in self.shard.plan.columns} | dict(columns)
+        )
+        self.partition.totals = self.partition.totals - self.totals + totals
+        self.totals = totals
+
+    def note_still_saved(self, columns: Mapping[str, Totals]) -> None:
+        """Answers that were made from others than the present ones no longer count as resumed."""
+        before = self.totals
+        self.note_saved(columns)
+        self.partition.resumed = self.partition.resumed - before + self.totals
 
     def mark_published(self, result: Marker) -> None:
         partition = self.partition
@@ -78,7 +85,7 @@ class PartitionAccount:
         self.rows, self.shards = self.planned.rows_total, self.planned.shards_total
         self.rows_published = sum(marker.totals.rows for marker in work.done.values())
         self.totals = Totals.sum([*(marker.totals for marker in work.done.values()), *work.saved.values()])
-        self.resumed = self.totals
+        self.resumed, self.reused_later = self.totals, Counter[str]()
         self.failures = {number: cause for number, cause in work.left_out.items() if cause}
         self.unrecorded_failures: list[ShardAccount] = []
         self.pending: dict[int, ShardAccount] = {}

@@ -3,20 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Callable, Coroutine
+from typing import Any, Literal, TypeVar
 
 from airflow_provider_rayllm.checkpoint.layout import Layout, shard_name
-from airflow_provider_rayllm.checkpoint.plan import decode_schema
-from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
 from airflow_provider_rayllm.errors import Cause, RayLLMError, StaleOutputError, code_of, describe
-from airflow_provider_rayllm.io.sources.locations import input_folders
 from airflow_provider_rayllm.io.storage.paths import join, normalize, relative_to
 from airflow_provider_rayllm.io.storage.proof import prove_conditional_writes
 from airflow_provider_rayllm.io.storage.router import Storage
-from airflow_provider_rayllm.planner.inputs import may_hold_messages
-from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_model
+from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_models
 from airflow_provider_rayllm.planner.planner import Planner
 from airflow_provider_rayllm.planner.preflight import check_run
 from airflow_provider_rayllm.planner.retry import plan_retry
@@ -28,33 +23,28 @@ from airflow_provider_rayllm.planner.warnings import (
 )
 from airflow_provider_rayllm.planner.work import PartitionWork
 from airflow_provider_rayllm.runtime.accounts import PartitionAccount
-from airflow_provider_rayllm.runtime.dispatcher import Demand, Dispatcher
-from airflow_provider_rayllm.runtime.file_work import FileWork
-from airflow_provider_rayllm.runtime.interleaving import Interleaver
+from airflow_provider_rayllm.runtime.counts import fill_in_this_attempt
+from airflow_provider_rayllm.runtime.fleet import Fleet
 from airflow_provider_rayllm.runtime.logs import FirstWarnings
 from airflow_provider_rayllm.runtime.pool.backend import Backend
-from airflow_provider_rayllm.runtime.pool.engine_pool import EnginePool
 from airflow_provider_rayllm.runtime.pool.meter import Meter
-from airflow_provider_rayllm.runtime.pool.placement import plan_placement
+from airflow_provider_rayllm.runtime.router import Router
 from airflow_provider_rayllm.runtime.run_record import RunRecord
-from airflow_provider_rayllm.runtime.scheduler import Scheduler
-from airflow_provider_rayllm.runtime.spending import Budget, BudgetSpentError, project
+from airflow_provider_rayllm.runtime.spending import Budget, BudgetSpentError, Prices
 from airflow_provider_rayllm.runtime.tracker import PartitionTracker
 from airflow_provider_rayllm.spec.access import Access
-from airflow_provider_rayllm.spec.engine import TokenPrices
 from airflow_provider_rayllm.spec.job import Job, JobSpec
 from airflow_provider_rayllm.spec.pool import Timeouts
-from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
 from airflow_provider_rayllm.status.approval import approval_text
 from airflow_provider_rayllm.status.partitions import fill_in_checks, fill_in_counts, read_own_runs
 from airflow_provider_rayllm.status.runs import Run
 from airflow_provider_rayllm.status.summary import JobStatus, Summary
-from airflow_provider_rayllm.tasks import task_of
-from airflow_provider_rayllm.tasks.columns import row_sampling_fields
 from airflow_provider_rayllm.tasks.row_function.process import with_return_type
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _STATUS_SECONDS, _RECORD_SECONDS = 2, 10
 # If reading the input takes longer than this, the engines start meanwhile.
@@ -80,9 +70,7 @@ class Attempt:
         self._stop_requested = asyncio.Event()
         self._budget: Budget | None = None
         self._budget_error: BudgetSpentError | None = None
-        self._price: float | None = None
-        self._token_prices: TokenPrices | None = None
-        self._answers_per_row = 1
+        self._prices = Prices()
         self._warnings, self._id_checks = FirstWarnings(access.secrets), list[asyncio.Task[None]]()
 
     def stop(self) -> None:
@@ -186,48 +174,44 @@ class Attempt:
         checked = await asyncio.to_thread(check_run, self._storage, job, self._access, self._request.task_run)
         self._partition_names = [one.name for one in checked.partitions]
         warn_of_days_without_input(job, checked.partitions)
-        model, scheduler = checked.model, Scheduler(job.sink.max_shard_retries)
-        job = job.with_step(model.step)
-        wanted, origin = Wanted.of(job, model), self._request.origin
+        job = job.with_steps(model.step for model in checked.models)
+        fleet = self._fleet(job, checked.models, Router(job))
+        wanted, origin = Wanted.of(job, checked.models), self._request.origin
         planner = await asyncio.to_thread(Planner, self._storage, job, wanted, origin)
         new_rows: list[int] = []
-        planning = asyncio.create_task(asyncio.to_thread(planner.plan, checked.partitions, new_rows.append))
-        self._tasks.append(planning)
+        planning = self._spawn(asyncio.to_thread(planner.plan, checked.partitions, new_rows.append))
         while not (await asyncio.wait([planning], timeout=_QUICK_PLAN_SECONDS))[0] and not new_rows:
             pass
-        engines = None
         # What rows may set decides how the engine starts, and only the plan tells that.
-        if (
-            not planning.done()
-            and checked.columns_look_right
-            and not (job.step.sampling_column or self._budget)
-        ):
+        is_known = not any(step.sampling_column for step in job.steps) and not job.step.conditions
+        if not planning.done() and checked.columns_look_right and is_known and not self._budget:
             await asyncio.to_thread(  # the planner does so only once it has read everything
                 prove_conditional_writes, self._storage, Layout(normalize(job.sink.output_path)).checkpoints
             )
-            demand = Demand(max(new_rows[-1], job.pool.min_workers))
-            folders = input_folders(job.source.input_paths, self._storage)
-            engines = self._start_engines(job, model, scheduler, demand, folders)
-        tracker, upkeep = await self._track(job, await planning, scheduler)
+            fleet.start_early(max(new_rows[-1], job.pool.min_workers))
+        tracker, upkeep = await self._track(job, await planning, fleet.router)
         self._warn(job, tracker)
-        await self._serve(engines or await self._engines_for(job, tracker, model), upkeep)
+        await self._serve(fleet, tracker, upkeep)
+
+    def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        self._tasks.append(task := asyncio.create_task(work))
+        return task
+
+    def _fleet(self, job: Job, models: list[ResolvedModel], router: Router) -> Fleet:
+        return Fleet(job, models, router, self._storage, self._meter, self._connect, self._spawn)
 
     def _warn(self, job: Job, tracker: PartitionTracker) -> None:
         partitions = [partition.work for partition in tracker.partitions]
         warn_of_templates(job, (work.plan for work in partitions))
-        self._id_checks.append(asyncio.create_task(warn_of_repeated_ids(self._storage, job, partitions)))
-        self._tasks.append(self._id_checks[-1])
+        self._id_checks.append(self._spawn(warn_of_repeated_ids(self._storage, job, partitions)))
 
     async def _open_budget(self, job: Job) -> None:
-        limits, endpoint = job.budget, job.step.endpoint
-        self._price = None if endpoint else limits.gpu_hour_price
-        self._token_prices = endpoint.token_prices if endpoint else None
-        self._answers_per_row = job.step.sampling_params.n
+        limits, self._prices = job.budget, Prices.of(job)
         if limits.max_gpu_hours or limits.max_cost:
             name = self._request.task_run
             runs = await asyncio.to_thread(read_own_runs, self._storage, job.sink.output_path) if name else []
             tries = [run.summary for run in runs if run.task_run == name]
-            self._budget = Budget(limits.max_gpu_hours, tries, limits.max_cost, self._price)
+            self._budget = Budget(limits.max_gpu_hours, tries, limits.max_cost, self._prices.gpu_hour)
 
     def _stop_if_the_tokens_cost_too_much(self) -> None:
         """At each report of a worker, since an endpoint can spend much between two statuses."""
@@ -239,42 +223,32 @@ class Attempt:
             self._budget_error = error
             self.stop()
 
-    async def _engines_for(
-        self, job: Job, tracker: PartitionTracker, model: ResolvedModel
-    ) -> tuple[Dispatcher, asyncio.Task[None]] | None:
-        """``None`` if no row needs one."""
-        publish = partial(FileWork(job, self._access, made_by=model.description()).publish, self._storage)
-        self._meter.enter_stage("finishing")
-        await tracker.publish_if_all_is_answered(lambda shard: publish(shard, None, None))
-        if tracker.scheduler.is_finished:
-            return None
+    def _check_the_budget(self) -> None:
         if self._budget and (error := self._budget.error(self._status().summary)):
             raise error
-        return self._start_engines(job, model, tracker.scheduler, *self._demand(job, tracker))
 
     async def _retry(self, retry: RetrySpec) -> None:
-        resolve = partial(resolve_model, access=self._access)
+        def resolve(job: Job) -> list[ResolvedModel]:
+            return resolve_models(job.steps, job.pool, self._access)
+
         self._access.retry_timeout = Timeouts.parse(retry.overrides.get("timeouts", {})).storage
         groups = await asyncio.to_thread(plan_retry, self._storage, retry, resolve, time.time())
         self._partition_names = [work.name for group in groups for work in group.partitions]
         await self._open_budget(groups[0].job)
         # All at once, so that those which wait their turn are not taken for abandoned.
-        tracked = [
-            await self._track(one.job, one.partitions, Scheduler(one.job.sink.max_shard_retries))
-            for one in groups
-        ]
+        tracked = [await self._track(one.job, one.partitions, Router(one.job)) for one in groups]
         for job, (tracker, upkeep) in zip((group.job for group in groups), tracked, strict=True):
-            self._access.retry_timeout, engines = job.pool.timeouts.storage, None
-            if not tracker.scheduler.is_finished:
-                model = await asyncio.to_thread(resolve_model, job.step, self._access)
+            self._access.retry_timeout, fleet = job.pool.timeouts.storage, None
+            if not tracker.router.is_finished:
+                models = await asyncio.to_thread(resolve, job)
                 self._warn(job, tracker)
-                engines = await self._engines_for(job.with_step(model.step), tracker, model)
-            await self._serve(engines, upkeep)
+                fleet = self._fleet(job.with_steps(model.step for model in models), models, tracker.router)
+            await self._serve(fleet, tracker, upkeep)
 
     async def _track(
-        self, job: Job, partitions: list[PartitionWork], scheduler: Scheduler
+        self, job: Job, partitions: list[PartitionWork], router: Router
     ) -> tuple[PartitionTracker, asyncio.Task[None]]:
-        tracker = PartitionTracker(partitions, scheduler)
+        tracker = PartitionTracker(partitions, router)
         self._trackers.append(tracker)
         rows = sum(one.rows for one in tracker.partitions)
         resumed = sum(one.resumed.rows for one in tracker.partitions)
@@ -298,54 +272,18 @@ class Attempt:
             )
             self._record = RunRecord(Storage(self._access, 0), self._meter, run)  # it is worth no waiting
             await self._record.store(summary)
-        self._tasks.append(asyncio.create_task(tracker.run()))
-        return tracker, self._tasks[-1]
-
-    def _start_engines(
-        self,
-        job: Job,
-        model: ResolvedModel,
-        scheduler: Scheduler,
-        demand: Demand,
-        image_folders: list[str],
-    ) -> tuple[Dispatcher, asyncio.Task[None]]:
-        if self._trackers:
-            self._meter.enter_stage("running")  # connecting is part of the wait for resources
-        backend = self._connect()
-        work = FileWork(job, self._access, image_folders, model.description())
-        dispatcher = Dispatcher(model, work, scheduler, self._meter)
-        if task_of(job.step).gains_from_order:
-            dispatcher.interleaver = Interleaver(scheduler, partial(work.load, self._storage))
-        dispatcher.demand.set_result(demand)
-        placement = plan_placement(job.pool, backend.nodes(), is_cpu_build())
-        pool = EnginePool(backend, job.pool, placement, dispatcher, self._meter)
-        self._tasks.append(asyncio.create_task(pool.run()))
-        return dispatcher, self._tasks[-1]
+        return tracker, self._spawn(tracker.run())
 
     async def _serve(
-        self, engines: tuple[Dispatcher, asyncio.Task[None]] | None, upkeep: asyncio.Task[None]
+        self, fleet: Fleet | None, tracker: PartitionTracker, upkeep: asyncio.Task[None]
     ) -> None:
-        if engines:
-            dispatcher, pool = engines
-            self._meter.enter_stage("running")
-            dispatcher.planned.set()
-            if dispatcher.interleaver:
-                self._tasks.append(asyncio.create_task(dispatcher.interleaver.run()))
-            for task in (await asyncio.wait([pool, upkeep], return_when="FIRST_EXCEPTION"))[0]:
+        if fleet:
+            answering = self._spawn(fleet.run(tracker.partitions, self._check_the_budget))
+            for task in (await asyncio.wait([answering, upkeep], return_when="FIRST_COMPLETED"))[0]:
                 task.result()
+            await answering
         self._meter.enter_stage("finishing")
         await upkeep
-
-    def _demand(self, job: Job, tracker: PartitionTracker) -> tuple[Demand, list[str]]:
-        """With the folders that rows may name images in."""
-        rows = sum(shard.rows - shard.totals.rows for shard in tracker.pending_shards())
-        plans = [partition.work.plan for partition in tracker.partitions if partition.pending]
-        schemas = map(decode_schema, {plan.input_schema for plan in plans})
-        row_fields = {name for schema in schemas for name in row_sampling_fields(job.step, schema)}
-        takes_images = isinstance(job.step.prompt_config, MultimodalConfig)
-        with_images = (plan for plan in plans if takes_images or may_hold_messages(plan))
-        inputs = dict.fromkeys(path for plan in with_images for path in plan.spec.input_paths)
-        return Demand(max(rows, 1), row_fields), input_folders(list(inputs), self._storage)
 
     def _partitions(self) -> list[PartitionAccount]:
         return [partition for tracker in self._trackers for partition in tracker.partitions]
@@ -359,26 +297,14 @@ class Attempt:
         }
         summary = Summary(output_path=normalize(self._request.output_path), warnings=self._warnings.texts)
         fill_in_counts(summary, [partition.progress() for partition in partitions], failures)
-        fresh = [partition.totals - partition.resumed for partition in partitions if partition.work.claim]
-        summary.rows_reused = sum(partition.work.reused for partition in partitions)
-        summary.rows_resumed = sum(partition.resumed.rows for partition in partitions) - summary.rows_reused
-        summary.rows_deduplicated = sum(totals.deduplicated for totals in fresh)
-        summary.rows_generated = sum(totals.rows - totals.failed - totals.deduplicated for totals in fresh)
-        summary.rows_done = min(summary.rows_total, summary.rows_done + self._meter.unsaved_rows)
         summary.partitions_done = sum(partition.ended == "complete" for partition in partitions)
         summary.partitions_held = sum(partition.unpublished is not None for partition in partitions)
         fill_in_checks(summary, {partition.work.name: partition.work.review for partition in partitions})
         self._meter.fill_in(summary)
-        if self._price or self._token_prices or self._meter.token_cost:
-            summary.cost = round(self._meter.token_cost + summary.gpu_seconds / 3600 * (self._price or 0), 9)
+        fill_in_this_attempt(summary, partitions, self._meter)
+        self._prices.fill_in(summary, self._meter.token_cost)
         if is_a_trial := any(partition.planned.is_a_trial for partition in partitions):
-            summary.projection = project(
-                summary,
-                sum(one.planned.rows_untried for one in partitions),
-                self._price,
-                self._token_prices,
-                self._answers_per_row,
-            )
+            self._prices.project(summary, sum(one.planned.rows_untried for one in partitions))
         rate = summary.rows_per_second
         return JobStatus(
             summary=summary,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from airflow_provider_rayllm.engines.protocol import EngineLimits, EngineSetup
-from airflow_provider_rayllm.planner.model import ResolvedModel
+from airflow_provider_rayllm.planner.passes import EngineGroup
 from airflow_provider_rayllm.runtime.inference.window import lease_rows, window_rows
 from airflow_provider_rayllm.runtime.interleaving import Interleaver
 from airflow_provider_rayllm.runtime.messages import Report
@@ -35,8 +35,8 @@ class Demand:
 class Dispatcher:
     """The pool's `Workload`. Engines start once ``demand`` is set, and get rows once ``planned`` is."""
 
-    def __init__(self, model: ResolvedModel, work: Work, scheduler: Scheduler, meter: Meter) -> None:
-        self._model, self._work, self.scheduler, self._meter = model, work, scheduler, meter
+    def __init__(self, group: EngineGroup, work: Work, scheduler: Scheduler, meter: Meter) -> None:
+        self._group, self._work, self.scheduler, self._meter = group, work, scheduler, meter
         self.demand: asyncio.Future[Demand] = asyncio.get_running_loop().create_future()
         self.planned = asyncio.Event()
         self.interleaver: Interleaver | None = None
@@ -71,7 +71,7 @@ class Dispatcher:
 
     def likely_setup(self, gpus: float, executor: str | None) -> EngineSetup:
         row_fields = self.demand.result().row_fields if self.demand.done() else ()
-        return self._model.engine_setup(self._work.pool, gpus, executor, row_fields)
+        return self._group.engine_setup(gpus, executor, row_fields)
 
     async def engine_setup(self, gpus: float, executor: str | None) -> EngineSetup:
         await asyncio.shield(self.demand)
@@ -95,7 +95,7 @@ class Dispatcher:
         finally:
             self._serving.discard(worker)
         self.scheduler.take_back(holder, last.failure, last.in_flight)
-        if self.is_finished:
+        if self.is_finished and self._meter.engines["serving"] <= len(self._serving) + 1:  # no other model's
             self._meter.enter_stage("finishing")
         windows = holder.rows_saved / holder.window_rows
         return Service(last.failure, time.monotonic() - began, windows, holder.found_a_poison_row)
@@ -120,7 +120,7 @@ class Dispatcher:
                 orders = self.scheduler.orders_for(holder, report.wanted_rows)
                 if not holder.is_idle:
                     busy_at = time.monotonic()
-                elif time.monotonic() - busy_at > _RELEASE_IDLE_AFTER_SECONDS and engines["serving"] > 1:
+                elif time.monotonic() - busy_at > _RELEASE_IDLE_AFTER_SECONDS and len(self._serving) > 1:
                     break
                 exchange = asyncio.ensure_future(worker.call("exchange", orders))
                 async with asyncio.timeout(retry_timeout):

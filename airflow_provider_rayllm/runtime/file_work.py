@@ -2,91 +2,149 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
 from itertools import compress
 
-from airflow_provider_rayllm.checkpoint.answers import ROW, totals_of, with_earlier_answers
+from airflow_provider_rayllm.checkpoint.answers import ROW, have_failed, totals_of, totals_side_by_side
 from airflow_provider_rayllm.checkpoint.commit import publish, published_marker
-from airflow_provider_rayllm.checkpoint.documents import Marker
+from airflow_provider_rayllm.checkpoint.documents import Marker, Totals
 from airflow_provider_rayllm.checkpoint.fence import Fence
 from airflow_provider_rayllm.engines.protocol import EngineLimits
-from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.io.sinks.contract import MadeBy
+from airflow_provider_rayllm.io.sinks.contract import MadeBy, side_by_side
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.planner.file_shard import FileShard
+from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows
+from airflow_provider_rayllm.planner.passes import EngineGroup
 from airflow_provider_rayllm.planner.shard_keys import keys_of, keys_to_store
 from airflow_provider_rayllm.runtime.work import Finished, LoadedShard, RowsMissingError, Saved, Work
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.tasks import task_of
-from airflow_provider_rayllm.tasks.answers import answer_table
+from airflow_provider_rayllm.tasks.answers import Outcome, answer_table
 from airflow_provider_rayllm.tasks.contract import Asked
+
+
+@dataclass(frozen=True)
+class Unpublished:
+    """A pass has ended, and the driver is to see what else its shard needs."""
+
+    embedding_size: int | None
 
 
 class FileWork(Work):
     def __init__(
-        self, job: Job, access: Access, image_folders: Sequence[str] = (), made_by: str = ""
+        self,
+        job: Job,
+        access: Access,
+        image_folders: Sequence[str] = (),
+        made_by: str = "",
+        group: EngineGroup | None = None,
     ) -> None:
-        super().__init__(job.step, job.pool, job.sink.checkpoint_config, access, image_folders)
-        self._made_by = MadeBy(job.step.model, made_by)
+        """Any worker can publish a shard, but it answers only the steps of its ``group``."""
+        steps, pool = (group.steps, group.pool) if group else (dict(enumerate(job.steps)), job.pool)
+        super().__init__(steps, pool, job.sink.checkpoint_config, access, image_folders)
+        self._all_steps, self._made_by = job.steps, MadeBy(job.step.model, made_by)
 
     def load(self, storage: Store, shard: FileShard) -> LoadedShard:
-        rows = shard.read(storage, self.step)
-        found, builder, max_tokens = keys_of(rows), rows.builder, shard.planned.max_tokens
-        stored = keys_to_store(storage, self.step, shard, found, self.image_folders)
-        shard.store(storage).write_keys(shard.planned, stored)
-        file = f"{json.dumps(shard.plan.partition_values, sort_keys=True)}/{shard.file.name}"
+        stored, file = (
+            shard.answers(storage),
+            f"{json.dumps(shard.plan.partition_values, sort_keys=True)}/{shard.file.name}",
+        )
 
-        def build(row: int) -> Asked:
-            if row in rows.errors:
-                raise RowError(rows.errors[row])
+        def build(rows: ShardRows, keys: list[bytes], row: int) -> Asked:
+            if refusal := rows.refusal(row):
+                raise refusal
             name = f"{file}/{rows.places[row][0] - 1}"
-            return builder.build(rows.cells[row], name, rows.is_from_arrow, found.keys[row], max_tokens)
+            return rows.builder.build(
+                rows.cells[row], name, rows.is_from_arrow, keys[row], shard.planned.max_tokens
+            )
 
-        reorders, needs_few = task_of(self.step).gains_from_order, shard.planned.is_mostly_reused
+        views, builds = shard.read_for(storage, self._all_steps, stored), {}
+        for rows in views:
+            if rows.waiting:
+                raise RowsMissingError(f"The checkpoint of {len(rows.waiting)} row(s) is missing or damaged.")
+            found, step = keys_of(rows), self.steps[rows.step]
+            stored.write_keys(
+                rows.step, keys_to_store(storage, step, rows.step, shard, found, self.image_folders)
+            )
+            builds[rows.step] = partial(build, rows, found.keys)
         return LoadedShard(
-            rows.table, build, builder.warnings, rows.places, reorders, shard.file.path, needs_few
+            views[0].table,
+            builds,
+            [rows.builder.warnings for rows in views],
+            views[0].places,
+            any(task_of(self.steps[step]).gains_from_order for step in shard.steps),
+            shard.file.path,
+            [stored.bases(step) for step in shard.steps],
+            shard.planned.is_mostly_reused,
         )
 
     def saved_rows(self, storage: Store, shard: FileShard) -> set[int]:
-        return set(shard.store(storage).saved(shard.key)[ROW].to_pylist())
+        stored, steps = shard.answers(storage), shard.steps
+        return {
+            row * len(steps) + at
+            for at, step in enumerate(steps)
+            for row in stored.saved(step)[ROW].to_pylist()
+        }
 
     def save(self, storage: Store, finished: list[Finished]) -> list[Saved]:
-        def write(one: Finished) -> Saved:
-            store = one.shard.store(storage)
-            table = answer_table(task_of(self.step), store.schema, one.outcomes)
-            store.chunks.write(one.shard.key, table)
-            return Saved(one.shard.key, totals_of(table))
+        def write(shard: FileShard, step: int, outcomes: list[tuple[int, Outcome]]) -> Saved:
+            store = shard.store(storage)
+            table = answer_table(task_of(self.steps[step]), store.steps[step].schema, outcomes)
+            store.of(shard.planned).write(step, table, [outcome.basis for _, outcome in outcomes])
+            return Saved(shard.key, totals_of(table), step)
 
-        return map_calls(write, finished)
+        parts = [(one.shard, *part) for one in finished for part in one.by_step(one.shard.steps)]
+        return map_calls(lambda part: write(*part), parts)
 
     def publish(
         self, storage: Store, shard: FileShard, loaded: LoadedShard | None, limits: EngineLimits | None
+    ) -> Marker | Unpublished:
+        if shard.is_the_last_pass:
+            try:
+                return self.publish_the_file(storage, shard, loaded, limits)
+            except RowsMissingError:
+                if not shard.turn:  # or else they may be of another pass
+                    raise
+        return Unpublished(limits.embedding_size if limits else None)
+
+    def publish_the_file(
+        self,
+        storage: Store,
+        shard: FileShard,
+        loaded: LoadedShard | None = None,
+        limits: EngineLimits | None = None,
     ) -> Marker:
-        planned, store, fence = (
-            shard.planned,
-            shard.store(storage),
-            Fence(storage, shard.layout, shard.attempt),
-        )
+        planned, store, steps = shard.planned, shard.store(storage), range(len(self._all_steps))
         # A worker may have published it and died before it could say so.
         marker = published_marker(storage, shard.layout, planned, shard.is_staged)
         if marker is None:
-            saved = store.saved(shard.key)
-            if missing := planned.rows - saved.num_rows:
+            stored, fence = store.of(planned), Fence(storage, shard.layout, shard.attempt)
+            if missing := max(planned.rows - stored.saved(step).num_rows for step in steps):
                 fence.check()  # a newer attempt may have cleaned up
                 raise RowsMissingError(f"The checkpoint of {missing} row(s) is missing or damaged.")
-            totals = with_errors = totals_of(saved)
-            if planned.max_tokens and with_errors.failed:
-                saved = with_earlier_answers(saved, store.saved(planned.cut_off_key))
-                totals = totals_of(saved)
-            answers, inputs = saved.select(store.schema.names), loaded or shard.read(storage, self.step)
-            finished = task_of(self.step).finish(
-                answers, lambda: limits.embedding_size if limits else len(answers[0].drop_null()[0])
+            saved, inputs = (
+                list(map(stored.answers, steps)),
+                loaded or shard.read(storage, self._all_steps[0]),
             )
-            data = shard.plan.sink.encode(inputs.table, finished, self._made_by)
-            failed = compress(inputs.places, saved[f"{self.step.output_column}_error"].is_valid().to_pylist())
-            name, not_redone = shard.plan.part_name(planned), (with_errors - totals).errors
-            marker = publish(fence, planned, name, data, totals, list(failed), not_redone)
-        if self.checkpoints.cleanup_checkpoint:
-            store.chunks.drop(store.chunks.paths(shard.key))
+            sizes = {
+                **shard.embedding_sizes,
+                **{step: limits.embedding_size for step in shard.steps if limits},
+            }
+            columns = [
+                task_of(step).finish(saved[at].select(store.steps[at].schema.names), sizes.get(at))
+                for at, step in enumerate(self._all_steps)
+            ]
+            data = shard.plan.sink.encode(inputs.table, reduce(side_by_side, columns), self._made_by)
+            totals = totals_side_by_side(saved) if shard.plan.columns else totals_of(saved[0])
+            not_redone = Totals.sum(
+                totals_of(stored.saved(step)) - totals_of(saved[step]) for step in steps if planned.max_tokens
+            )
+            failed = list(compress(inputs.places, have_failed(saved).to_pylist()))
+            marker = publish(
+                fence, planned, shard.plan.part_name(planned), data, totals, failed, not_redone.errors
+            )
+        for step in steps if self.checkpoints.cleanup_checkpoint else ():
+            store.chunks.drop(store.chunks.paths(planned.key_of(step)))
         return marker

@@ -1,5 +1,6 @@
 """Decides which worker gets which rows, and what happens to them when something fails."""
 
+import bisect
 import itertools
 import logging
 import time
@@ -60,6 +61,8 @@ class _Shard:
     fresh: Sequence[int]
     """The positions that were never leased."""
     unsettled: int
+    rank: int
+    together: int
     workers: int = 0
     failures: int = 0
     turns: deque[str] = field(default_factory=deque)
@@ -110,7 +113,8 @@ class Scheduler:
         self.engines = 1
         """How many will share the rows."""
 
-    def add(self, account: Account) -> None:
+    def add(self, account: Account, rank: int = 0, together: int = 1) -> None:
+        """A lower ``rank`` goes first. A lease takes ``together`` positions at a time, those of one row."""
         key, quarantined = account.shard.key, set(account.quarantined)
         fresh: Sequence[int] = range(account.rows)
         unsettled = account.rows
@@ -121,8 +125,11 @@ class Scheduler:
             fresh = [position for position in fresh if position not in quarantined]
             self.quarantine.add(Row(key, position) for position in account.quarantined)
         revision = int(account.saved_rows > 0 or account.is_taken_over)
-        self._pending[key] = _Shard(key, account, revision, fresh, unsettled)
-        self._unopened.append(self._pending[key])
+        self._pending[key] = shard = _Shard(key, account, revision, fresh, unsettled, rank, together)
+        if self._unopened and self._unopened[-1].rank > rank:
+            bisect.insort(self._unopened, shard, key=lambda one: one.rank)
+        else:
+            self._unopened.append(shard)
         self.unleased_rows += len(fresh)
         self._has_answers |= account.has_answers
 
@@ -235,7 +242,7 @@ class Scheduler:
             if self.engines > 1:  # leases shrink towards the end, so that all engines finish together
                 rows = min(rows, max(_SMALLEST_LEASE, self.unleased_rows // (4 * self.engines)))
             if not turns:
-                return [self._lease_fresh(holder.shard, rows)]
+                return [self._lease_fresh(holder.shard, rows + -rows % holder.shard.together)]
             runs = itertools.groupby([turns.popleft() for _ in range(min(rows, len(turns)))])
             shards = [(self._pending.get(key), len(list(run))) for key, run in runs]
             leases = [self._lease_fresh(shard, count) for shard, count in shards if shard and shard.fresh]

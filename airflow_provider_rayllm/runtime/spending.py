@@ -1,10 +1,12 @@
 """What a job has spent, and what its other rows would cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.spec.engine import TokenPrices
-from airflow_provider_rayllm.status.summary import Projection, Summary
+from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.status.summary import ColumnSummary, Projection, Summary
 
 
 class BudgetSpentError(RayLLMError):
@@ -51,35 +53,53 @@ class Budget:
         )
 
     def _cost_of(self, tries: list[Summary]) -> float:
-        tokens = sum(one.cost or 0 for one in tries if not one.gpu_seconds)
+        tokens = sum(one.token_cost if one.gpu_seconds else one.cost or 0 for one in tries)
         return tokens + _gpu_hours_of(tries) * (self.gpu_hour_price or 0)
 
 
-def project(
-    trial: Summary,
-    rows_untried: int,
-    gpu_hour_price: float | None,
-    token_prices: TokenPrices | None = None,
-    prompts_per_row: int = 1,
-) -> Projection | None:
-    """An endpoint is paid for the prompt of each of a row's answers."""
-    if not trial.rows_done:
-        return None
-    rows = trial.rows_total + rows_untried
-    hours = _gpu_hours_for(rows, trial)
-    read, written = (
-        round(one * rows / trial.rows_done) for one in (trial.prompt_tokens, trial.generated_tokens)
-    )
-    cost = hours and gpu_hour_price and hours * gpu_hour_price
-    if token_prices:
-        cost = token_prices.of(read * prompts_per_row, written)
-    return Projection(
-        rows=rows,
-        prompt_tokens=read,
-        generated_tokens=written,
-        gpu_hours=hours and _rounded(hours),
-        cost=cost and _rounded(cost),
-    )
+@dataclass(frozen=True)
+class Prices:
+    gpu_hour: float | None = None
+    tokens: dict[str, TokenPrices] = field(default_factory=dict)
+    """By column. An endpoint is paid for the prompt of each of a row's answers, which these include."""
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        tokens = {
+            step.output_column: prices.model_copy(update={"input": prices.input * step.sampling_params.n})
+            for step in job.steps
+            if step.endpoint and (prices := step.endpoint.token_prices)
+        }
+        return cls(None if all(step.endpoint for step in job.steps) else job.budget.gpu_hour_price, tokens)
+
+    def fill_in(self, summary: Summary, token_cost: float) -> None:
+        if self.gpu_hour or self.tokens or token_cost:
+            summary.cost = round(token_cost + summary.gpu_seconds / 3600 * (self.gpu_hour or 0), 9)
+            summary.token_cost = round(token_cost, 9)
+
+    def project(self, trial: Summary, rows_untried: int) -> None:
+        if not trial.rows_done:
+            return
+        rows = trial.rows_total + rows_untried
+
+        def scaled(part: Summary | ColumnSummary, prices: TokenPrices | None) -> Projection:
+            read, written = (
+                round(one * rows / part.rows_done) for one in (part.prompt_tokens, part.generated_tokens)
+            )
+            cost = _rounded(prices.of(read, written)) if prices else None
+            return Projection(rows=rows, prompt_tokens=read, generated_tokens=written, cost=cost)
+
+        for name, column in trial.columns.items():
+            column.projection = scaled(column, self.tokens.get(name)) if column.rows_done else None
+        whole = trial.projection = scaled(
+            trial, None if trial.columns else next(iter(self.tokens.values()), None)
+        )
+        hours = _gpu_hours_for(rows, trial)
+        costs = [whole.cost, *(one.projection.cost for one in trial.columns.values() if one.projection)]
+        known = [
+            cost for cost in (*costs, hours and self.gpu_hour and hours * self.gpu_hour) if cost is not None
+        ]
+        whole.gpu_hours, whole.cost = hours and _rounded(hours), _rounded(sum(known)) if known else None
 
 
 def _rounded(number: float) -> float:

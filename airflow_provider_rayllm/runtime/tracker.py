@@ -5,22 +5,18 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Literal
 
 from airflow_provider_rayllm.checkpoint.completion import Completion
-from airflow_provider_rayllm.checkpoint.documents import Marker, Progress
+from airflow_provider_rayllm.checkpoint.documents import Progress
 from airflow_provider_rayllm.checkpoint.fence import SupersededError
 from airflow_provider_rayllm.checkpoint.files import PartitionFiles
 from airflow_provider_rayllm.checkpoint.review import refusal_of
 from airflow_provider_rayllm.errors import Cause, RayLLMError, StorageError
-from airflow_provider_rayllm.io.storage.router import map_calls
-from airflow_provider_rayllm.planner.file_shard import FileShard, a_few_at_a_time
 from airflow_provider_rayllm.planner.work import PartitionWork
-from airflow_provider_rayllm.runtime.accounts import PartitionAccount, ShardAccount
+from airflow_provider_rayllm.runtime.accounts import PartitionAccount
 from airflow_provider_rayllm.runtime.gate import needs_an_approval, review_files, warn_of_results
-from airflow_provider_rayllm.runtime.scheduler import Scheduler
-from airflow_provider_rayllm.runtime.work import RowsMissingError
+from airflow_provider_rayllm.runtime.router import Router
 from airflow_provider_rayllm.waiting import wait_at_most
 
 log = logging.getLogger(__name__)
@@ -35,9 +31,9 @@ _CALLS_AT_ONCE = 32
 
 
 class PartitionTracker:
-    def __init__(self, partitions: list[PartitionWork], scheduler: Scheduler) -> None:
+    def __init__(self, partitions: list[PartitionWork], router: Router) -> None:
         self.partitions = [PartitionAccount(work, self._on_change) for work in partitions]
-        self.scheduler, self._changed = scheduler, asyncio.Event()
+        self.router, self._changed = router, asyncio.Event()
         now = time.monotonic()
         # Its claim has stored a partition's progress, but for the rows that were there before.
         self._stored = {one: (now, None if one.resumed.rows else one.progress()) for one in self.partitions}
@@ -47,32 +43,15 @@ class PartitionTracker:
         self._by_folder = {one.work.claim.layout.folder: one for one in self.partitions if one.work.claim}
         # Two pools, so that a round of heartbeats holds back no _SUCCESS.
         self._refreshing, self._finishing = (ThreadPoolExecutor(_CALLS_AT_ONCE) for _ in range(2))
-        for shard in self.pending_shards():
-            scheduler.add(shard)
+        for shard in (shard for partition in self.partitions for shard in partition.pending.values()):
+            router.add(shard)
         for work in partitions:
             if work.review:  # it is complete
                 warn_of_results(work.review, work.name or "the output")
 
-    def pending_shards(self) -> list[ShardAccount]:
-        return [shard for partition in self.partitions for shard in partition.pending.values()]
-
-    async def publish_if_all_is_answered(self, publish: Callable[[FileShard], Marker]) -> None:
-        """It takes no engine then."""
-        shards = {shard.shard.key: shard for shard in self.pending_shards()}
-        if not all(shard.totals.failed < shard.totals.rows == shard.rows for shard in shards.values()):
-            return
-        with suppress(RowsMissingError):  # that takes an engine after all
-            for batch in a_few_at_a_time(shard.shard for shard in shards.values()):
-                for one, marker in zip(
-                    batch, await asyncio.to_thread(map_calls, publish, batch), strict=True
-                ):
-                    self.scheduler.drop(one.key)
-                    if not shards[one.key].partition.ended:
-                        shards[one.key].mark_published(marker)
-
     def _on_change(self, partition: PartitionAccount) -> None:
         while partition.pending:  # another run has it now
-            self.scheduler.drop(partition.pending.popitem()[1].shard.key)
+            self.router.drop(partition.pending.popitem()[1])
         if not partition.ended:
             self._ready_since[partition] = time.monotonic()
         self._changed.set()
@@ -121,16 +100,14 @@ class PartitionTracker:
 
     async def abandon(self, status: Literal["failed", "stopped"], cause: Cause) -> None:
         """The job is ending early: say so in every partition that is still open."""
-        quarantined: dict[str, list[int]] = {}
-        for row in self.scheduler.quarantine.known() if status == "failed" else []:
-            quarantined.setdefault(row.shard, []).append(row.position)
+        quarantined = self.router.quarantined() if status == "failed" else {}
 
         def give_up(partition: PartitionAccount, progress: Progress) -> None:
             assert partition.work.claim
             self._record_failures(partition)
-            for one in (shard.shard for shard in partition.pending.values()):
-                if one.key in quarantined:
-                    partition.work.claim.record_failure(one.planned, cause, quarantined[one.key])
+            for one in partition.pending.values():
+                if one in quarantined:
+                    partition.work.claim.record_failure(one.shard.planned, cause, quarantined[one])
             partition.work.claim.give_up(status, progress, cause)
             partition.ended = status
 

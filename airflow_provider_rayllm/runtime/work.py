@@ -1,7 +1,7 @@
 """What a worker does before and after its engine. It differs between the file job and ``transform``."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.documents import Place, Totals
 from airflow_provider_rayllm.engines.protocol import EngineLimits
-from airflow_provider_rayllm.errors import RayLLMError, RowError, describe
+from airflow_provider_rayllm.errors import NotAskedError, RayLLMError, RowError, describe
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.runtime.inference.ordering import ShardOrder
 from airflow_provider_rayllm.spec.access import Access
@@ -38,58 +38,82 @@ class LoadedShard:
     def __init__(
         self,
         table: pa.Table,
-        build: Callable[[int], Asked],
-        warnings: Collection[str],
+        builds: Mapping[int, Callable[[int], Asked]],
+        warnings: Sequence[Collection[str]],
         places: Sequence[Place] = (),
         reorders: bool = True,
         file: str = "",
+        bases: Sequence[Sequence[bytes]] = (),
         needs_few: bool = False,
     ) -> None:
-        """``build`` makes the request of a row, given its number, and may add to ``warnings``.
+        """Each step's build makes the request of a row, given its number, and may add to ``warnings``.
 
-        With ``needs_few``, that is put off until the row is leased.
+        ``requests`` has those of each row in turn, and where a worker says row, it means a place there.
+        With ``needs_few``, each is built only once it is leased.
         """
-        self.table, self.warnings, self.places, self._file = table, warnings, places, file
-        requests = _Unbuilt(build, table.num_rows)
+        self.table, self._warnings, self.places, self._file = table, warnings, places, file
+        self._steps, self._bases = len(builds), bases if any(bases) else ()
+        requests = _Unbuilt(list(builds.items()), table.num_rows)
         self.requests = requests if needs_few else list(requests)
-        self.order = ShardOrder(self.requests, reorders and not needs_few)
+        self.order = ShardOrder(self.requests, reorders and not needs_few, len(builds))
 
-    def name_of(self, row: int) -> str:
+    @property
+    def warnings(self) -> set[str]:
+        return {text for some in self._warnings for text in some}
+
+    def basis_of(self, request: int) -> bytes:
+        row, step = divmod(request, self._steps)
+        return self._bases[step][row] if self._bases and self._bases[step] else b""
+
+    def name_of(self, request: int) -> str:
         if not self.places:
             return "A row"
-        number, line = self.places[row]
+        number, line = self.places[request // self._steps]
         return f"Line {line} of {self._file}" if line else f"Row {number} of {self._file}"
 
 
 @dataclass(frozen=True)
 class _Unbuilt(Sequence[Asked | RowError]):
-    build: Callable[[int], Asked]
+    builds: list[tuple[int, Callable[[int], Asked]]]
     rows: int
 
     def __len__(self) -> int:
-        return self.rows
+        return self.rows * len(self.builds)
 
     def __iter__(self) -> Iterator[Asked | RowError]:
-        return map(self.__getitem__, range(self.rows))
+        return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, row: int) -> Asked | RowError:  # type: ignore[override]
+    def __getitem__(self, place: int) -> Asked | RowError:  # type: ignore[override]
+        row, offset = divmod(place, len(self.builds))
+        step, build = self.builds[offset]
         try:
-            return self.build(row)
+            asked = build(row)
+        except NotAskedError:
+            return NotAskedError()  # without its traceback
         except (RowError, TypeError, ValueError, RecursionError) as error:  # a cell can hold anything
             return RowError(describe(error))
+        asked.step = step
+        return asked
 
 
 @dataclass
 class Finished:
     shard: Any
     outcomes: list[tuple[int, Outcome]] = field(default_factory=list)
-    """Each with its row's number in the shard."""
+    """Each with its place in `LoadedShard.requests`."""
+
+    def by_step(self, steps: Sequence[int]) -> Iterator[tuple[int, list[tuple[int, Outcome]]]]:
+        """Each outcome with its row's number in the shard."""
+        for offset, step in enumerate(steps):
+            if own := [(at // len(steps), one) for at, one in self.outcomes if at % len(steps) == offset]:
+                yield step, own
 
 
 @dataclass(frozen=True)
 class Saved:
     key: str
     totals: Totals
+    step: int = 0
     answers: pa.Table | None = None
     """For a driver that does not find them in storage."""
 
@@ -98,7 +122,8 @@ class Saved:
 class Work(ABC):
     """It travels to each worker, which calls it on threads."""
 
-    step: Step
+    steps: Mapping[int, Step]
+    """Those that this worker's engine answers, by their numbers."""
     pool: PoolSettings
     checkpoints: CheckpointConfig
     access: Access

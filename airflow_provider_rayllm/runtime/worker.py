@@ -68,6 +68,7 @@ class _Running:
     rows: list[tuple[int, int, Asked | RowError]] = field(default_factory=list)
     """Position, row number and request."""
     unfinished: int = 0
+    loaded: LoadedShard | None = None
 
 
 class Worker:
@@ -91,7 +92,7 @@ class Worker:
         work = self._work
         try:
             self._pipeline = Pipeline(
-                setup, work.step, work.pool.timeouts, work.image_folders, self._warm_engine
+                setup, work.steps, work.pool.timeouts, work.image_folders, self._warm_engine
             )
             self._closing.push_async_callback(self._pipeline.close)
             await self._pipeline.start()
@@ -200,7 +201,7 @@ class Worker:
             self._pipeline.warnings.add(
                 f"{loaded.name_of(row)} keeps killing the engine, and becomes an error row."
             )
-        running.unfinished = len(running.rows)
+        running.unfinished, running.loaded = len(running.rows), loaded
         return self._pipeline.prepare([request for _, _, request in running.rows])
 
     async def _feed(self) -> None:
@@ -222,7 +223,9 @@ class Worker:
             await self.wake()
 
     def _on_outcome(self, running: _Running, index: int, outcome: Outcome) -> None:
-        self._saver.add(running.lease.shard, running.rows[index][1], outcome)
+        assert running.loaded
+        outcome.basis = running.loaded.basis_of(row := running.rows[index][1])
+        self._saver.add(running.lease.shard, row, outcome)
         running.unfinished -= 1
         if not running.unfinished:
             self._on_finished(running)

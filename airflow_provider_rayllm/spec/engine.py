@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.spec.base import Answers, Effect, PathText, Settings, Sizes, Steers
 
 CREDENTIAL = re.compile("hf_token|session_token|secret|password|api_key|access_key", re.IGNORECASE)
@@ -89,6 +90,18 @@ class vLLMEngineConfig(Settings):
     model: PathText
     lora_config: LoRAConfig | None = None
     vllm_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+def with_the_engine_unpacked(data: dict[str, Any]) -> dict[str, Any]:
+    """A `vLLMEngineConfig` as ``model`` stands for three settings."""
+    if not isinstance(data.get("model"), vLLMEngineConfig | dict):
+        return data
+    engine = vLLMEngineConfig.parse(data["model"])
+    inside = {name: value for name, value in engine if value and name != "model"}
+    for name in inside:
+        if data.get(name):
+            raise ConfigError(f"Give {name} inside vLLMEngineConfig or beside it, not both.")
+    return data | inside | {"model": engine.model}
 
 
 class TokenPrices(Settings):

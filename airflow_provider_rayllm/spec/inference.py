@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from airflow_provider_rayllm.errors import ConfigError
+from pydantic import ValidationInfo, field_validator
+
+from airflow_provider_rayllm.spec.base import Answers
 from airflow_provider_rayllm.spec.checkpoint import CheckpointSettings
-from airflow_provider_rayllm.spec.engine import vLLMEngineConfig
+from airflow_provider_rayllm.spec.columns import Column, columns_of
+from airflow_provider_rayllm.spec.engine import with_the_engine_unpacked
 from airflow_provider_rayllm.spec.pool import PoolSettings
 from airflow_provider_rayllm.spec.step import Step
 
@@ -15,23 +18,33 @@ _ALSO_IN_VLLM_KWARGS = ("num_workers", "distributed_executor_backend")
 class InferenceSpec(Step, PoolSettings, CheckpointSettings):
     """The parts as users write them: side by side. A function takes the part that it uses."""
 
-    @staticmethod
-    def with_the_engine_unpacked(data: dict[str, Any]) -> dict[str, Any]:
-        """A `vLLMEngineConfig` as ``model`` stands for three settings."""
-        if not isinstance(data.get("model"), vLLMEngineConfig | dict):
-            return data
-        engine = vLLMEngineConfig.parse(data["model"])
-        inside = {name: value for name, value in engine if value and name != "model"}
-        for name in inside:
-            if data.get(name):
-                raise ConfigError(f"Give {name} inside vLLMEngineConfig or beside it, not both.")
-        return data | inside | {"model": engine.model}
+    output_columns: Answers[dict[str, Column] | None] = None
+    """Several answers for each row: each column's name, with the settings that say what is asked and of which
+    model. The job's own are the defaults. See docs/workloads/columns.md."""
+
+    @field_validator("output_columns", mode="before")
+    @classmethod
+    def _give_the_columns_their_defaults(cls, given: Any, info: ValidationInfo) -> Any:
+        if not info.data.keys() >= Step.model_fields.keys():  # one of them is wrong, and is reported
+            return None
+        columns = columns_of(info.data, given)
+        if info.data["output_column"] not in ("response", next(iter(columns))):
+            raise ValueError("it names the columns itself. Remove output_column.")
+        return columns
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(self.output_columns.values()) if self.output_columns else (self,)
+
+    @property
+    def only_holds_defaults(self) -> bool:
+        return self.output_columns is not None
 
     @classmethod
     def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
         # None means "left out" for every setting, which is how the operator and the CLI pass them.
         data = {name: value for name, value in data.items() if value is not None}
-        data = cls.with_the_engine_unpacked(data)
+        data = with_the_engine_unpacked(data)
         if isinstance(data.get("endpoint"), str):
             data["endpoint"] = {"url": data["endpoint"]}
         if isinstance(data.get("vllm_kwargs"), dict):

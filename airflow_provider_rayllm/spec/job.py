@@ -1,12 +1,13 @@
 """A job over files: flat, as users write it, and in the parts that the rest of the code takes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pydantic import PositiveFloat, model_validator
 
 from airflow_provider_rayllm.spec.base import Settings, Steers
-from airflow_provider_rayllm.spec.engine import EngineSettings
+from airflow_provider_rayllm.spec.columns import Column
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.pool import PoolSettings
 from airflow_provider_rayllm.spec.sink import SinkSettings
@@ -30,6 +31,8 @@ class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):
 
     @model_validator(mode="after")
     def _check_the_output(self) -> Self:
+        if self.output_format == "openai" and self.output_columns:
+            raise ValueError("OpenAI's result format holds one answer, and no output_columns. Write Parquet.")
         if self.output_table and self.output_format != "parquet":
             raise ValueError("output_table is filled from Parquet output. Remove output_format.")
         if self.output_format == "openai" and (self.typed_output or self.output_schema):
@@ -41,9 +44,10 @@ class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):
 
     @model_validator(mode="after")
     def _check_the_price(self) -> Self:
-        if self.max_cost and not (self.endpoint.token_prices if self.endpoint else self.gpu_hour_price):
-            price = "endpoint.token_prices" if self.endpoint else "gpu_hour_price"
-            raise ValueError(f"max_cost needs a price to count with. Set {price} in the job.")
+        for endpoint in (step.endpoint for step in self.steps if self.max_cost):
+            if not (endpoint.token_prices if endpoint else self.gpu_hour_price):
+                price = "endpoint.token_prices" if endpoint else "gpu_hour_price"
+                raise ValueError(f"max_cost needs a price to count with. Set {price} in the job.")
         return self
 
     @property
@@ -55,7 +59,7 @@ class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):
         step._writes_whole_replies = self.writes_whole_replies
         return Job(
             SourceSettings.part_of(self),
-            (step,),
+            self.steps if self.output_columns else (step,),
             SinkSettings.part_of(self),
             PoolSettings.part_of(self),
             BudgetSettings.part_of(self),
@@ -72,17 +76,25 @@ class Job:
 
     @property
     def step(self) -> Step:
-        """For the code that can run only one."""
-        (step,) = self.steps
-        return step
+        """The first, which uses no other. Its requests decide a sample, and tell a moved file's rows."""
+        return self.steps[0]
 
-    def with_step(self, step: Step) -> Self:
-        engine = dict(EngineSettings.part_of(step))
-        return replace(self, steps=(step,), pool=self.pool.model_copy(update=engine))
+    @property
+    def has_columns(self) -> bool:
+        """Whether it was written with ``output_columns``."""
+        return isinstance(self.step, Column)
+
+    def with_steps(self, steps: Iterable[Step]) -> Self:
+        return replace(self, steps=tuple(steps))
 
     def stored(self) -> StoredJob:
         """Without code, or anything that brings code. A retry gets those from whoever submits it."""
         code: Any = {"runtime_env": True, "row_function": {"files"}}
-        parts = (self.source, self.sink, self.budget, self.pool, self.step)
-        flat = (pair for part in parts for pair in part.model_dump(mode="json", exclude=code).items())
-        return StoredJob.model_validate(dict(flat))
+        parts = (self.source, self.sink, self.budget, self.pool)
+        flat = dict(pair for part in parts for pair in part.model_dump(mode="json", exclude=code).items())
+        steps = [step.model_dump(mode="json", exclude=code) for step in self.steps]
+        if not self.has_columns:
+            return StoredJob.model_validate(flat | steps[0])
+        first = {name: steps[0][name] for name in ("input_column", "output_column")}
+        columns = {step["output_column"]: step for step in steps}
+        return StoredJob.model_validate(flat | first | {"output_columns": columns})

@@ -25,12 +25,13 @@ _PLACES = {
     "checkpoint_config": [*CheckpointConfig.model_fields],
     "endpoint": [*EndpointConfig.model_fields],
     "lora_config": [*LoRAConfig.model_fields],
+    "a column in output_columns": ["when"],
 }
 
 
 def hint_for(name: str, known: Iterable[str]) -> str:
     """For a name that is not among the ``known`` ones of its place."""
-    places = ["the job itself"] * (name in JobSpec.model_fields and "input_column" not in known)
+    places = ["the job itself"] * (name in JobSpec.model_fields and "num_workers" not in known)
     places += [place for place, names in _PLACES.items() if name in names and not places]
     return (
         f"It is a setting of {' or of '.join(places)}: move it there."

@@ -88,6 +88,17 @@ class PoolSettings(EngineSettings, Environment):
         if (len(with_gpus) > 1 or self.distributed_executor_backend == "ray") and set(with_gpus) != {1}:
             raise ValueError("with the ray executor each bundle holds one GPU. Split the bundles.")
 
+    def for_engine(self, engine: EngineSettings) -> Self:
+        """A column's engine of another shape than the job's gets the resources that it would by default."""
+        changes = dict(EngineSettings.part_of(engine))
+        if engine.ranks != self.ranks or bool(engine.endpoint) != bool(self.endpoint):
+            changes |= dict.fromkeys(("placement_group_config", "distributed_executor_backend"))
+            stays_on_a_cpu = self.gpus_per_worker == 0
+            changes["gpus_per_worker"] = 0 if stays_on_a_cpu else None
+        if engine.endpoint and not self.endpoint:
+            changes |= {"accelerator_type": None, "resources_per_worker": {}, "cpus_per_worker": 0}
+        return self.model_copy(update=changes)
+
     @property
     def min_workers(self) -> int:
         return self.num_workers if isinstance(self.num_workers, int) else self.num_workers[0]

@@ -14,6 +14,8 @@ from airflow_provider_rayllm.spec.runtime_env import RuntimeEnv
 # The driver finds these in its working folder. Ray shows variables and metadata to every API client.
 REQUEST_FILE = "rayllm-request.json"
 SECRETS_FILE = "rayllm-secrets.json"
+FUNCTION_OF = "row_function of "
+"""In a plan's ``origin``, before the name of a column."""
 
 # The rest of what steers a run says which rows go where, and a retry takes that from the stored plan.
 RETRY_OVERRIDES = (
@@ -35,6 +37,8 @@ class RetrySpec(Settings):
     max_tokens: PositiveInt | None = None
     """For the rows that ``truncated_rows`` redoes. The stored settings stay as they are."""
     row_function: GivenFunction | None = None
+    column_functions: dict[str, GivenFunction] = Field(default_factory=dict)
+    """Those of ``output_columns``, by their columns."""
     runtime_env: RuntimeEnv = Field(default_factory=dict)
     """Like the function, it is never taken from the output, and must be that of the job."""
     overrides: dict[str, Any] = Field(default_factory=dict)
@@ -56,15 +60,23 @@ class RetrySpec(Settings):
         return self
 
     def find_the_function(self, origin: dict[str, str]) -> None:
-        """On this machine, by the name that the last run gave it."""
+        """On this machine, by the name that the last run gave it. So too those of ``output_columns``."""
         if self.row_function is None and (name := origin.get("row_function")):
-            try:
-                self.row_function = RowFunction.find(name)
-            except ConfigError as error:
-                raise ConfigError(
-                    f"This output was made by the row function {name}. Code is never taken from an output, "
-                    f"so a retry needs it here, or as row_function (--row-function). {error}"
-                ) from None
+            self.row_function = _function_named(name)
+        for key, name in origin.items():
+            if key.startswith(FUNCTION_OF):
+                given = self.row_function if self.row_function and self.row_function.name == name else None
+                self.column_functions[key.removeprefix(FUNCTION_OF)] = given or _function_named(name)
+
+
+def _function_named(name: str) -> RowFunction:
+    try:
+        return RowFunction.find(name)
+    except ConfigError as error:
+        raise ConfigError(
+            f"This output was made by the row function {name}. Code is never taken from an output, "
+            f"so a retry needs it here, or as row_function (--row-function). {error}"
+        ) from None
 
 
 class JobRequest(StoreSettings):

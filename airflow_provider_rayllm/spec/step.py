@@ -15,6 +15,7 @@ from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.row_function import GivenFunction
 from airflow_provider_rayllm.spec.runtime_env import Environment
 from airflow_provider_rayllm.spec.sampling import SamplingParams, StructuredOutputs
+from airflow_provider_rayllm.spec.selection import Condition
 from airflow_provider_rayllm.spec.template import NAME, Template, root_of
 
 
@@ -104,6 +105,8 @@ class Step(ReplySettings, EngineSettings, Environment):
 
     @model_validator(mode="after")
     def _check_the_request(self) -> Self:
+        if self.only_holds_defaults:
+            return self
         if not (self.input_column or self.row_function):
             raise ValueError("input_column is required: it names the column with the prompts")
         if self.template is not None and self.prompt_config is not None:
@@ -133,6 +136,15 @@ class Step(ReplySettings, EngineSettings, Environment):
             raise ValueError("output_schema and sampling_params.structured_outputs differ. Keep one.")
         structured = given or StructuredOutputs(json_schema=schema)
         self.sampling_params = self.sampling_params.model_copy(update={"structured_outputs": structured})
+
+    @property
+    def only_holds_defaults(self) -> bool:
+        return False
+
+    @property
+    def conditions(self) -> list[list[Condition]]:
+        """A row is asked only if it meets one of these lists, or if there are none."""
+        return []
 
     @property
     def prompt_template(self) -> str:

@@ -15,7 +15,7 @@ from airflow_provider_rayllm.io.storage.paths import join, name_of, normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.runs import Run
-from airflow_provider_rayllm.status.summary import MAX_LISTED, CheckSummary, Summary
+from airflow_provider_rayllm.status.summary import MAX_LISTED, CheckSummary, ColumnSummary, Summary
 
 SILENCE_SECONDS = 120
 
@@ -207,6 +207,9 @@ def fill_in_counts(summary: Summary, partitions: list[Progress], failures: dict[
     """Set the fields of ``summary`` that describe the output."""
     for name, count in counts_of(partitions).items():
         setattr(summary, name, count)
+    for name, totals in Totals.sum(one.totals for one in partitions if one.totals.columns).columns.items():
+        counts = counts_of([Progress(totals=totals)])
+        summary.columns[name] = ColumnSummary.model_validate({**counts, "rows_skipped": totals.skipped})
     summary.rows_skipped = sum(one.rows_skipped for one in partitions)
     summary.partitions_total = len(partitions)
     summary.failed_shards = {name: failures[name][:300] for name in sorted(failures)[:MAX_LISTED]}

@@ -31,6 +31,26 @@ class CheckSummary(BaseModel):
     passed: bool | None
 
 
+class ColumnSummary(BaseModel):
+    """One of ``output_columns``. The names mean what they do in `Summary`."""
+
+    rows_done: int = 0
+    rows_generated: int = 0
+    rows_resumed: int = 0
+    rows_reused: int = 0
+    rows_skipped: int = 0
+    """Left out by ``when``, or with an answer that they are made from."""
+    rows_deduplicated: int = 0
+    rows_failed: int = 0
+    rows_truncated: int = 0
+    rows_empty: int = 0
+    rows_input_cut: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cached_tokens: int = 0
+    projection: Projection | None = None
+
+
 class Summary(BaseModel):
     """A few kB of strict JSON at any job size.
 
@@ -68,6 +88,8 @@ class Summary(BaseModel):
     """The part of ``gpu_seconds`` in which warm engines wait for a job."""
     cost: float | None = None
     """``None`` without a price."""
+    token_cost: float = 0.0
+    """The part of ``cost`` that is for endpoints."""
     requests_throttled: int = 0
     total_seconds: float = 0.0
     first_request_at: float | None = None
@@ -78,6 +100,8 @@ class Summary(BaseModel):
     accelerations: dict[str, str] = Field(default_factory=dict)
     """For each speed-up, ``on``, or ``off:`` and the reason."""
     projection: Projection | None = None
+    columns: dict[str, ColumnSummary] = Field(default_factory=dict)
+    """Each of ``output_columns``."""
     engines: int = 0
     engines_reused: int = 0
     engine_restarts: int = 0

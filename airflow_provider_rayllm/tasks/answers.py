@@ -14,7 +14,7 @@ from airflow_provider_rayllm.checkpoint.answers import (
     with_bookkeeping,
 )
 from airflow_provider_rayllm.engines.protocol import Completion
-from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.errors import NotAskedError, RowError
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.tasks.contract import Task
 
@@ -25,6 +25,8 @@ class Outcome:
     sampling: SamplingParams | None = None
     deduplicated: bool = False
     is_cut: bool = False
+    basis: bytes = b""
+    """Of the earlier answers that it was made from."""
 
 
 def answer_table(task: Task, schema: pa.Schema, outcomes: Sequence[tuple[int, Outcome]]) -> pa.Table:
@@ -40,7 +42,7 @@ def answer_table(task: Task, schema: pa.Schema, outcomes: Sequence[tuple[int, Ou
 def _record(task: Task, schema: pa.Schema, outcome: Outcome) -> dict[str, Any]:
     name, result = task.name, outcome.result
     if isinstance(result, RowError):
-        return _failure(name, str(result))
+        return {} if isinstance(result, NotAskedError) else _failure(name, str(result))
     cells = task.cells(result, outcome.sampling, schema)
     return {
         f"{name}_prompt_tokens": result.prompt_tokens,

@@ -1,11 +1,13 @@
 """The columns that a job adds to its input."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import pyarrow as pa
 
 from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.io.storage.values import is_list
+from airflow_provider_rayllm.spec.columns import about, named_by
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
 
@@ -38,6 +40,33 @@ def answer_schema(spec: Step, row_fields: Collection[str] = ()) -> pa.Schema:
         f"{name}_error": pa.string(),
     }
     return pa.schema(shared | own)
+
+
+def earlier_answers(steps: Sequence[Step]) -> list[dict[str, int]]:
+    """For each step, the answer columns of earlier ones that it uses, each with its step's number."""
+    owners, found = dict[str, int](), []
+    for number, step in enumerate(steps):
+        found.append({name: owners[name] for name in named_by(step, owners)})
+        with about(step):
+            names = answer_schema(step).names
+            if taken := [name for name in owners if name.lower() in map(str.lower, names)]:
+                other = steps[owners[taken[0]]].output_column
+                raise ConfigError(f"The column {other!r} writes {taken[0]!r} too. Rename one of them.")
+        owners |= dict.fromkeys(names, number)
+    return found
+
+
+def needed_of_the_input(steps: Sequence[Step]) -> list[str]:
+    pairs = zip(steps, earlier_answers(steps), strict=True)
+    names = (name for step, uses in pairs for name in step.needed_columns if not find_column(name, [*uses]))
+    return list(dict.fromkeys(names))
+
+
+def with_earlier_columns(inputs: pa.Schema, answers: Iterable[pa.Field], used: Collection[str]) -> pa.Schema:
+    """What a step can name. An answer hides a column of the input that the output leaves out."""
+    hidden = {name.lower() for name in used}
+    own = [field for field in inputs if field.name.lower() not in hidden]
+    return pa.schema([*own, *(field for field in answers if field.name in used)])
 
 
 def refuse_clashes(input_columns: Iterable[str], answers: pa.Schema) -> None:

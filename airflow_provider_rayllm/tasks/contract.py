@@ -35,6 +35,8 @@ class Row:
     """For `Task.run`, those that are known beforehand."""
     max_tokens: int | None = None
     """A redo of cut-off rows allows each of its calls at least this many."""
+    step: int = 0
+    """As in `Request`."""
 
     @property
     def is_a_warm_up(self) -> bool:
@@ -132,7 +134,7 @@ class Task(ABC):
         """A stored answer, for an output that may have other columns. ``None`` if it would lose a part."""
         return cells
 
-    def finish(self, answers: pa.Table, embedding_size: Callable[[], int | None]) -> pa.Table:
+    def finish(self, answers: pa.Table, embedding_size: int | None) -> pa.Table:
         """The columns as they are written, where that takes what only an engine knows."""
         return answers
 

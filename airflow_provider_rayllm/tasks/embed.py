@@ -1,7 +1,7 @@
 """A vector for each row."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -79,7 +79,9 @@ class Embed(Task):
             cells[f"{name}_embeddings"] = [result.embedding, *result.further_embeddings]
         return cells
 
-    def finish(self, answers: pa.Table, embedding_size: Callable[[], int | None]) -> pa.Table:
-        if f"{self.name}_dimensions" in answers.column_names or (size := embedding_size()) is None:
+    def finish(self, answers: pa.Table, embedding_size: int | None) -> pa.Table:
+        """An endpoint promises no size."""
+        size = embedding_size or next(map(len, answers[0].drop_null()), None)
+        if f"{self.name}_dimensions" in answers.column_names or self.settings.endpoint or size is None:
             return answers
         return answers.set_column(0, self.name, answers[0].cast(pa.list_(pa.float32(), size)))

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -244,7 +244,7 @@ class Generate(Task):
                 return None
         return cells
 
-    def finish(self, answers: pa.Table, embedding_size: Callable[[], int | None]) -> pa.Table:
+    def finish(self, answers: pa.Table, embedding_size: int | None) -> pa.Table:
         """An answer that was reused from an output without choices is its own one choice."""
         name, text, column = self.name, self._text_column, f"{self.name}_choices"
         if column not in answers.column_names or answers[column].null_count <= answers[text].null_count:

@@ -61,11 +61,19 @@ class PromptTokenizer:
         except RowError as error:
             self._can_chat = not isinstance(error, NoChatTemplateError)
         self._check_the_template()
-        self._labels = self._warm_up.options.labels if self._generates else ()
-        if self._labels:
-            ending = PromptBuilder(spec).words[-1] or "\n"
-            self._after_text = AnswerStart.after(ending, "", self._labels, self._plain_ids)
-            self._after_chat = self._start_in_a_chat() if self._can_chat else self._after_text
+        self._starts = lru_cache(maxsize=256)(self._find_the_starts)  # a row function's calls bring their own
+        if labels := self._labels_of(self._warm_up):
+            self._starts(labels)
+
+    def _labels_of(self, request: Request) -> tuple[str, ...]:
+        return request.options.labels if self._generates else ()
+
+    def _find_the_starts(self, labels: tuple[str, ...]) -> tuple[AnswerStart, AnswerStart]:
+        """After a text, and in a chat."""
+        after_text = AnswerStart.after(
+            PromptBuilder(self._spec).words[-1] or "\n", "", labels, self._plain_ids
+        )
+        return after_text, self._start_in_a_chat(labels) if self._can_chat else after_text
 
     def prepare(self) -> None:
         """Does now what the first rows would have to wait for."""
@@ -82,7 +90,7 @@ class PromptTokenizer:
         request = replace(self._warm_up, chat_template_kwargs=arguments)
         return self._renderer.chat([*messages, {"role": "user", "content": content}, *later], request)
 
-    def _start_in_a_chat(self) -> AnswerStart:
+    def _start_in_a_chat(self, labels: tuple[str, ...]) -> AnswerStart:
         def ending(*later: Message) -> str:
             chat = self._probe(_PROBE, *later, **NO_THINKING, add_generation_prompt=not later)
             text = chat if isinstance(chat, str) else self._decode(chat)
@@ -93,17 +101,22 @@ class PromptTokenizer:
             with suppress(RowError):  # not every template takes a chat that ends in an answer
                 prompt = ending()
                 answered = ending({"role": "assistant", "content": _PROBE_ANSWER})
-        return AnswerStart.after(prompt, answered.rpartition(_PROBE_ANSWER)[0], self._labels, self._plain_ids)
+        return AnswerStart.after(prompt, answered.rpartition(_PROBE_ANSWER)[0], labels, self._plain_ids)
 
     def _start_after(self, request: Request, is_chat: bool) -> AnswerStart:
         opens_a_turn = is_chat and template_arguments(request)["add_generation_prompt"]
-        return self._after_chat if opens_a_turn else self._after_text
+        try:
+            return self._starts(request.options.labels)[bool(opens_a_turn)]
+        except ConfigError as error:
+            raise RowError(str(error)) from None
 
     def reads_labels_plainly(self) -> bool:
         """Whether each label, encoded alone, follows the prompt as any other job would send it."""
         _, is_chat = self._prompt_of(self._warm_up)
         start = self._start_after(self._warm_up, is_chat)
-        if start.opening or start.labels != tuple(tuple(self._plain_ids(one)) for one in self._labels):
+        if start.opening or start.labels != tuple(
+            tuple(self._plain_ids(one)) for one in self._warm_up.options.labels
+        ):
             return False
         return not is_chat or self._probe(_PROBE) == self._probe(_PROBE, **NO_THINKING) != self._probe(
             "other"
@@ -158,7 +171,7 @@ class PromptTokenizer:
         for index, request in enumerate(requests):
             try:
                 prompt, is_chat = self._prompt_of(request)
-                if self._labels:
+                if self._labels_of(request):
                     starts[index] = self._start_after(request, is_chat)
                 if isinstance(prompt, list):
                     results[index] = prompt
@@ -217,11 +230,11 @@ class PromptTokenizer:
             has_only_a_prefix and isinstance(messages[0]["content"], str)
         )
         if not (self._can_chat if is_optional else request.messages is not None):
-            opening = self._after_text.opening if self._labels else ""
+            opening = self._start_after(request, False).opening if self._labels_of(request) else ""
             return self._default_prompt + messages[-1]["content"] + opening, False
         if not self._can_chat:
             raise self._no_template()
-        if not self._labels:
+        if not self._labels_of(request):
             return self._renderer.chat(messages, request), True
         request = replace(request, chat_template_kwargs=(request.chat_template_kwargs or {}) | NO_THINKING)
         chat, opening = self._renderer.chat(messages, request), self._start_after(request, True).opening

@@ -220,7 +220,7 @@ def lag(folder):
 
     async def both():
         requests = [Request(spec.sampling_params, text=text, chat_if_possible=True) for text in texts]
-        pipeline = Pipeline(EngineSetup(spec, Access()), spec, spec.timeouts)
+        pipeline = Pipeline(EngineSetup(spec, Access()), {0: spec}, spec.timeouts)
         await pipeline.start()
         await answer(pipeline, requests[:1])
         await measure("tokenizing on the event loop", on_the_loop(requests))

@@ -26,6 +26,7 @@ from airflow_provider_rayllm.spec.request import JobRequest
 
 WORKLOADS = ["classify", "classify-77", "shared-prefix-spread", "long-tail", "extract", "chat"]
 ALL = [f"{name}/{leg}" for leg in ("rayllm", "vllm-tuned") for name in WORKLOADS]
+ALL += ["questions/rayllm", "questions/one-question={questions: 1}", "questions/vllm-tuned"]
 ALL += ["embed:300000/rayllm", "embed:300000/sentence-transformers-tuned"]
 QUERY = ["nvidia-smi", "--query-gpu=utilization.gpu,power.draw", "--format=csv,noheader,nounits", "-lms=200"]
 
@@ -55,7 +56,7 @@ def run_jobs(legs, gpu):
             done = run_job(
                 request, None, ray.cluster, on_line=lambda line: print(line, file=sys.stderr)
             ).summary
-            if done.state != "succeeded" or (done.rows_failed and not leg.spec.labels):
+            if done.state != "succeeded" or (done.rows_failed and leg.spec.task != "classify"):
                 sys.exit(f"== {title} failed: {done.error}")
             off = {name: state for name, state in done.accelerations.items() if state != "on"}
             more = f"{done.prompt_tokens - done.cached_tokens} + {done.generated_tokens} tokens, "

@@ -11,7 +11,7 @@ from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.status.partitions import read_partition
-from tests.support.engines import SMALL_ENGINE, TEXT_MODEL, needs_vllm
+from tests.support.engines import EMBEDDING_MODEL, SMALL_ENGINE, TEXT_MODEL, needs_vllm
 from tests.support.jobs import questions, read_output, write_jsonl
 from tests.support.ray_nodes import is_alive, wait_for
 
@@ -90,3 +90,36 @@ def test_a_killed_driver_takes_its_engine_along_and_the_job_resumes(shared_ray, 
     assert saved <= resumed.rows_resumed < ROWS
     assert resumed.rows_generated == ROWS - resumed.rows_resumed
     assert_each_row_is_whole_and_there_once(spec)
+
+
+@pytest.mark.extended
+def test_columns_of_two_models_resume_after_a_kill(shared_ray, spec):
+    columns = {
+        "topic": {
+            "task": "classify",
+            "labels": ["Yes", "No"],
+            "template": "{input}\n\nA question? Yes or No.",
+        },
+        "summary": {"template": "{input}\n\nYou said {topic}. Why?", "when": [("id", "!=", 1)]},
+        "vector": {"task": "embed", "model": EMBEDDING_MODEL, "input_column": "summary"},
+    }
+    settings = spec.model_dump() | {"output_columns": columns, "rows_per_shard": 12}
+    spec, progress = JobSpec.parse(settings), lambda: read_partition(Storage(), spec.output_path).progress
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(run_job, JobRequest(run=spec), cluster=shared_ray.cluster)
+        saved = wait_for(
+            lambda: progress().totals.of("summary").generated_tokens // 8, 400, "the first summaries"
+        )
+        for driver in named(shared_ray, "-m airflow_provider_rayllm.runtime.driver"):
+            driver.kill()
+    resumed = run_job(JobRequest(run=spec), cluster=shared_ray.cluster).summary
+    assert (job.result().summary.state, resumed.state) == ("failed", "succeeded"), resumed.error
+    print(resumed.model_dump_json())
+    topic, summary, _ = resumed.columns.values()
+    assert topic.rows_resumed >= 12
+    assert topic.rows_generated + topic.rows_resumed == ROWS
+    assert saved <= summary.rows_resumed < ROWS
+    rows = read_output(spec.output_path)
+    assert [(row["id"], row["summary_generated_tokens"], len(row["vector"] or ())) for row in rows] == [
+        (1, None, 0) if number == 1 else (number, 8, 384) for number in range(ROWS)
+    ]

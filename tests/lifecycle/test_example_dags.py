@@ -63,10 +63,14 @@ def the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them(air
     write_jsonl(tmp_path / "in" / "a.jsonl", [{"question": question} for question in asked])
     run = airflow.trigger("rayllm_triage", model=model, tickets=tmp_path / "in", replies=tmp_path / "out")
     run.wait_for_success()
-    summary, sorted_rows = run.task("reply").xcom(), read_output(tmp_path / "out" / "sorted")
-    assert (summary["engines_reused"], summary["rows_failed"]) == (1, 0)
-    urgent = [row["question"] for row in sorted_rows if row["priority_probabilities"]["Urgent"] >= 0.3]
-    replies = read_output(tmp_path / "out" / "urgent")
+    summary, rows = run.task("triage").xcom(), read_output(tmp_path / "out")
+    assert (summary["engines"], summary["rows_failed"], list(summary["columns"])) == (
+        1,
+        0,
+        ["priority", "reply"],
+    )
+    urgent = [row["question"] for row in rows if row["priority_probabilities"]["Urgent"] >= 0.3]
+    replies = [row for row in rows if row["reply"]]
     assert [row["question"] for row in replies] == urgent
     assert urgent[0] == asked[0]
     assert all(row["reply"]["text"] and 1 <= row["reply"]["drafts"] <= 3 for row in replies)

@@ -12,7 +12,7 @@ import pytest
 from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.storage.router import Storage
-from airflow_provider_rayllm.runtime.spending import Budget, project
+from airflow_provider_rayllm.runtime.spending import Budget, Prices
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.status.readiness import PartitionWait
@@ -206,7 +206,8 @@ def test_a_sample_takes_the_same_rows_however_they_are_filed(job):
 def test_a_projection_counts_one_start_and_the_rows_at_the_trials_rate():
     rates = {"rows_per_second": 10, "engine_start_seconds": 60, "gpus": 2, "gpu_seconds": 140, "engines": 2}
     trial = Summary(output_path="", rows_total=100, rows_done=100, generated_tokens=500, **rates)
-    projection = project(trial, rows_untried=35_300, gpu_hour_price=3)
+    Prices(gpu_hour=3).project(trial, rows_untried=35_300)
+    projection = trial.projection
     assert (projection.generated_tokens, projection.gpu_hours, projection.cost) == (177_000, 2, 6)
 
 

@@ -55,7 +55,7 @@ def test_a_new_setting_changes_answers_unless_it_declares_otherwise():
 
 
 def test_each_setting_that_changes_answers_is_in_a_part_that_the_fingerprint_reads():
-    read = {*Step.model_fields, *SourceSettings.model_fields, "output_format"}
+    read = {*Step.model_fields, *SourceSettings.model_fields, "output_format", "output_columns"}
     assert read.issuperset(JobSpec.fields_with(Effect.CHANGES_ANSWERS))
 
 

@@ -27,6 +27,7 @@ SYSTEMS = {
 }
 
 _PEER_SETTINGS = ("vllm_kwargs", "sampling_params", "num_workers", "distributed_executor_backend")
+_OF_A_LEG = ("batch_size", "questions")
 _FIXED_SETTINGS = ("input_path", "input_column", "output_path", "output_column", "sampling_column")
 
 
@@ -65,8 +66,8 @@ def parse_leg(text: str) -> tuple[str, str, dict[str, Any]]:
     if system not in SYSTEMS:
         raise ConfigError(f"Unknown system {system!r}. {did_you_mean(system, SYSTEMS)}")
     for setting in settings:
-        if is_peer(system) and setting not in (*_PEER_SETTINGS, "batch_size"):
-            known = did_you_mean(str(setting), (*_PEER_SETTINGS, "batch_size"))
+        if is_peer(system) and setting not in (*_PEER_SETTINGS, *_OF_A_LEG):
+            known = did_you_mean(str(setting), (*_PEER_SETTINGS, *_OF_A_LEG))
             raise ConfigError(f"Leg {name}: {system} has no setting {setting!r}. {known}")
     return name, system, settings
 
@@ -80,6 +81,13 @@ def make_leg(name: str, system: str, work: Mapping[str, Any], own: Mapping[str, 
     batch_size = settings.pop("batch_size", None)
     if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
         raise ConfigError(f"Leg {name}: batch_size must be a whole number of at least 1.")
+    if (questions := settings.pop("questions", None)) is not None:
+        columns = list((settings.get("output_columns") or {}).items())
+        if questions not in range(1, len(columns) + 1):
+            raise ConfigError(
+                f"Leg {name}: questions keeps the first of a workload's {len(columns)} columns."
+            )
+        settings["output_columns"] = dict(columns[:questions])
     if system == "endpoint":
         for setting in ("vllm_kwargs", "distributed_executor_backend"):
             settings.pop(setting, None)

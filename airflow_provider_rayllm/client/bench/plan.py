@@ -96,7 +96,7 @@ def make_plan(options: BenchOptions, scratch: Path, storage: Storage) -> Plan:
         "vllm_kwargs": workload.vllm_kwargs | ({} if model else {"load_format": "dummy"}),
         **workload.settings,
     }
-    if "labels" in work:  # after random words no label is likely, which makes an error row
+    if work.get("task") == "classify":  # after random words no label is likely, which makes an error row
         work["max_failed_rows"] = 1.0
     if workload.instruction_words:
         instructions = random_text(Random(options.seed + 1), _words(tokenizer), workload.instruction_words)

@@ -28,6 +28,11 @@ class LegResult(BaseModel):
     settings: dict[str, Any]
     summary: Summary | None = None
 
+    @property
+    def questions(self) -> int:
+        """For each row."""
+        return len(self.settings.get("output_columns", ())) or 1
+
     @classmethod
     def of(cls, leg: Leg, outcome: Measurement | str, started: float, ended: float, log: str) -> Self:
         """``outcome`` is what the leg measured, or why it failed."""
@@ -70,10 +75,11 @@ class Results(BaseModel):
             ):
                 if expected is not None and done != expected:
                     found.append(f"{leg.name} did other work: {done:,} {unit}, not {expected:,}")
-            if leg.prompt_tokens != finished[0].prompt_tokens:
+            alike = next(other for other in finished if other.questions == leg.questions)
+            if leg.prompt_tokens != alike.prompt_tokens:
                 found.append(
                     f"{leg.name} did other work: {leg.prompt_tokens:,} prompt tokens, where "
-                    f"{finished[0].name} had {finished[0].prompt_tokens:,}"
+                    f"{alike.name} had {alike.prompt_tokens:,}"
                 )
         return found
 
@@ -87,7 +93,12 @@ class Results(BaseModel):
             tokens = f"{finished[0].prompt_tokens:,} prompt tokens"
             if self.generated_tokens:
                 tokens += f" and {self.generated_tokens:,} generated"
-            lines.append(f"Every leg did the same work: {tokens}.")
+            first, others = finished[0], [leg for leg in finished if leg.questions != finished[0].questions]
+            legs = f"Every leg of {first.questions} question(s)" if others else "Every leg"
+            lines.append(f"{legs} did the same work: {tokens}.")
+            for leg in others:
+                times = leg.rows_per_second / first.rows_per_second
+                lines.append(f"{first.name} took {times:.2f} x the time of {leg.name}.")
         return "\n".join([*lines, *self.problems])
 
 

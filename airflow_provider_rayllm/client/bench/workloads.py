@@ -46,6 +46,13 @@ _TICKET = {
     "wants_refund": {"type": "boolean"},
 }
 _SCHEMA = {"type": "object", "properties": _TICKET, "required": list(_TICKET), "additionalProperties": False}
+_QUESTIONS = {
+    "topic": ("Which topic?", _LABELS),
+    "mood": ("Which mood?", ["calm", "sad", "angry"]),
+    "urgent": ("Is it urgent?", ["yes", "no"]),
+    "refund": ("Does it ask for a refund?", ["yes", "no"]),
+    "language": ("Which language?", ["English", "French", "German"]),
+}
 _SMALL_BLOCKS = {"block_size": 16}
 _BARE_LEGS = ("rayllm", "vllm", "vllm-tuned")
 
@@ -113,6 +120,10 @@ def _shared_prefix(random: Random, words: list[str], rows: int) -> list[Prompt]:
     return prompts
 
 
+def _texts(random: Random, words: list[str], rows: int) -> list[Prompt]:
+    return [Prompt(random_text(random, words, 500)) for _ in range(rows)]
+
+
 _CHAT = Workload(
     "opt-1.3b", 10_000, 100, _chat, tuned_kwargs={"max_num_seqs": 512, "attention_backend": "TRITON_ATTN"}
 )
@@ -149,6 +160,21 @@ WORKLOADS = {
     "classify": replace(_TICKETS, settings={"task": "classify", "labels": _LABELS}),
     "classify-77": replace(
         _TICKETS, settings={"task": "classify", "labels": _INTENTS}, legs=("rayllm", "vllm-tuned")
+    ),
+    "questions": Workload(
+        "llama-3.1-8b",
+        rows=3000,
+        max_tokens=0,
+        make_prompts=_texts,
+        settings={
+            "task": "classify",
+            "output_columns": {
+                name: {"template": f"{{input}}\n\n{question}", "labels": labels}
+                for name, (question, labels) in _QUESTIONS.items()
+            },
+        },
+        tuned_kwargs=_SMALL_BLOCKS,
+        legs=("rayllm", "one-question={questions: 1}", "vllm-tuned"),
     ),
     "extract": replace(
         _TICKETS,

@@ -65,7 +65,8 @@ def load_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def is_missing(name: str, settings: dict[str, Any]) -> bool:
-    return settings.get(name) is None and not (name == "input_column" and settings.get("row_function"))
+    needs_no_column = settings.get("row_function") or settings.get("output_columns")
+    return settings.get(name) is None and not (name == "input_column" and needs_no_column)
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:

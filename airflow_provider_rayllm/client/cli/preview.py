@@ -51,6 +51,7 @@ def _preview(args: argparse.Namespace) -> int:
     from airflow_provider_rayllm.client.cli.preview_output import print_for_people, print_json
     from airflow_provider_rayllm.client.cli.preview_rows import Preview
     from airflow_provider_rayllm.client.cli.preview_tokens import load_counter
+    from airflow_provider_rayllm.spec.columns import about
     from airflow_provider_rayllm.spec.job import JobSpec
 
     settings = {name: value for name, value in load_settings(args).items() if value is not None}
@@ -60,15 +61,20 @@ def _preview(args: argparse.Namespace) -> int:
     spec = JobSpec.parse({"model": _NO_MODEL, "output_path": "unused", **settings})
     access = access_from_environment()
     limit = _ROWS_FOR_PEOPLE if args.limit is None and not args.json else args.limit
-    # An endpoint's model name is the server's own, and may name no tokenizer.
-    counts_tokens = bool(args.model) or ("model" in settings and spec.endpoint is None)
-    preview = Preview(
-        spec,
-        access,
-        has_output="output_path" in settings,
-        rows_needed=limit if args.json and not counts_tokens else None,
-    )
-    if counts_tokens:
-        preview.counter = load_counter(spec, access, required=bool(args.model))
-    (print_json if args.json else print_for_people)(preview, limit)
+    previews: list[Preview] = []
+    for number, step in enumerate(spec.steps):
+        # An endpoint's model name is the server's own, and may name no tokenizer.
+        is_asked_for = bool(args.model) and step.model == spec.model
+        counts_tokens = is_asked_for or (step.model != _NO_MODEL and step.endpoint is None)
+        rows_needed = limit if args.json and not counts_tokens else None
+        with about(step):
+            first = previews[0] if previews else None
+            preview = Preview(
+                spec, access, number, first, has_output="output_path" in settings, rows_needed=rows_needed
+            )
+            if counts_tokens:
+                preview.counter = load_counter(preview.spec, access, required=is_asked_for)
+        previews.append(preview)
+    for preview in previews:
+        (print_json if args.json else print_for_people)(preview, limit)
     return 0

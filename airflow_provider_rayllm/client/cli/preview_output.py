@@ -21,6 +21,8 @@ def print_json(preview: Preview, limit: int | None) -> None:
     for row in preview.rows(limit):
         totals.add(row)
         line: dict[str, object] = {"row": row.values, "prompt": row.prompt, "error": row.error}
+        if preview.column:
+            line |= {"column": preview.column, "skipped": row.is_skipped}
         if row.request and row.request.messages:
             line["messages"] = row.request.messages
         if row.request and (tools := _tools_of(row.request)):
@@ -34,7 +36,7 @@ def print_json(preview: Preview, limit: int | None) -> None:
     if preview.counter and not preview.spec.row_function:
         is_whole = (limit is None or totals.rows < limit) and not preview.spec.is_a_trial
         lines = totals.lines(preview, preview.rows_total) if is_whole else _sampled_totals(preview)
-        print(*map(printable, lines), sep="\n", file=sys.stderr)
+        print(*map(printable, [*_heading(preview), *lines]), sep="\n", file=sys.stderr)
     _print_warnings(preview)
 
 
@@ -48,15 +50,23 @@ def print_for_people(preview: Preview, limit: int | None) -> None:
     lines.append("Columns: " + ", ".join(f"{field.name} ({field.type})" for field in preview.schema))
     if preview.spec.is_a_trial:
         lines.append("The rows below are those of the trial that limit and sample ask for.")
+    lines = [*(lines if preview.is_first else ()), *_heading(preview)]
     for row in preview.rows(limit):
         lines += ["", _place(row) + ("" if row.tokens is None else f", {_counted(row.tokens, 'token')}")]
         if row.request:
             lines += _lines_of(preview, row.request)
-        if row.error:
-            lines.append(f"  error: {row.error}")
+        if row.error or row.is_skipped:
+            lines.append(f"  error: {row.error}" if row.error else "  left out by when")
     print(*map(printable, [*lines, ""]), sep="\n", flush=True)
     print(*map(printable, _sampled_totals(preview)), sep="\n", flush=True)
     _print_warnings(preview)
+
+
+def _heading(preview: Preview) -> Iterator[str]:
+    if preview.column:
+        yield from ("", f"== The column {preview.column} ==")
+    if preview.waits_for:
+        yield f"It uses {', '.join(preview.waits_for)}. The figures below lack those answers."
 
 
 def _sampled_totals(preview: Preview) -> Iterator[str]:
@@ -92,13 +102,16 @@ def _lines_of(preview: Preview, request: Request) -> Iterator[str]:
 
 class _Totals:
     def __init__(self, rows: Iterable[PreviewRow] = ()) -> None:
-        self.rows = self._failed = self._too_long = self._tokens = self._longest = self._most_generated = 0
+        self.rows = self._skipped = self._failed = self._too_long = self._tokens = self._longest = (
+            self._most_generated
+        ) = 0
         self._examples: dict[bool, list[str]] = {True: [], False: []}
         for row in rows:
             self.add(row)
 
     def add(self, row: PreviewRow) -> None:
         self.rows += 1
+        self._skipped += row.is_skipped
         self._longest = max(self._longest, row.tokens or 0)
         if row.error is None:
             self._tokens += row.tokens or 0
@@ -119,8 +132,10 @@ class _Totals:
         yield "The whole input:" if is_exact else f"The whole input, estimated from {rows_read:,} rows:"
         if preview.spec.filters:
             yield f"Rows that the filters leave out: {for_all(rows_read - self.rows)}"
+        if preview.has_conditions:
+            yield f"Rows that when leaves out: {for_all(self._skipped)}"
         if preview.counter:
-            mean = self._tokens / max(1, self.rows - self._failed)
+            mean = self._tokens / max(1, self.rows - self._failed - self._skipped)
             yield f"Prompt tokens: {for_all(self._tokens)} (mean {mean:,.0f}, longest {self._longest:,})"
             if self._most_generated:
                 yield f"Generated tokens, at most: {for_all(self._most_generated)}"

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from airflow_provider_rayllm.checkpoint.earlier import Earlier
+from airflow_provider_rayllm.client.cli.preview_columns import question_comes_first, stand_in
 from airflow_provider_rayllm.client.cli.preview_tokens import TokenCounter
 from airflow_provider_rayllm.engines.protocol import Request
-from airflow_provider_rayllm.errors import RowError, describe
+from airflow_provider_rayllm.errors import ConfigError, RowError, describe
 from airflow_provider_rayllm.io.columns import with_partition_columns
 from airflow_provider_rayllm.io.sources.contract import InputPartition, Scan, source_at
 from airflow_provider_rayllm.io.sources.filters import Filters
@@ -18,7 +20,15 @@ from airflow_provider_rayllm.planner.preflight import require_columns
 from airflow_provider_rayllm.planner.warnings import describe_repeats, id_column
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.step import Step
+from airflow_provider_rayllm.tasks.columns import (
+    answer_schema,
+    earlier_answers,
+    needed_of_the_input,
+    with_earlier_columns,
+)
 from airflow_provider_rayllm.tasks.contract import Row
+from airflow_provider_rayllm.tasks.gate import Gate
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder, check_prompt, preview_text
 from airflow_provider_rayllm.tasks.row_function.first_calls import first_calls
@@ -43,13 +53,27 @@ class PreviewRow:
     is_too_long: bool = False
     max_generated_tokens: int = 0
     is_sampled: bool = True
+    is_skipped: bool = False
+    """By its column's ``when``."""
 
 
 class Preview:
-    def __init__(self, spec: JobSpec, access: Access, *, has_output: bool, rows_needed: int | None) -> None:
-        """Files after the first ``rows_needed`` rows are not opened."""
+    def __init__(
+        self,
+        job: JobSpec,
+        access: Access,
+        number: int = 0,
+        first: "Preview | None" = None,
+        *,
+        has_output: bool,
+        rows_needed: int | None,
+    ) -> None:
+        """Of the job's step ``number``. Files after the first ``rows_needed`` rows are not opened."""
+        steps, storage = job.steps, Storage(access)
+        step, uses = steps[number], earlier_answers(steps)[number]
+        self.spec = spec = job.model_copy(update={**dict(Step.part_of(step)), "output_columns": None})
+        self.column, self.is_first = step.output_column if job.output_columns else None, first is None
         check_prompt(spec)
-        self.spec, storage = spec, Storage(access)
         self.source = source_at(storage, spec.input_paths, spec.input_options)
         self.counter: TokenCounter | None = None
         self.partitions = find_input(storage, spec.as_job()) if has_output else list_input(storage, spec)
@@ -57,25 +81,33 @@ class Preview:
         self._slices: list[tuple[InputPartition, str, dict[str, Any]]] = []
         self.rows_total = 0
         files = [(partition, file) for partition in self.partitions for file in partition.files]
-        skips_rows = spec.filters or spec.sample
+        skips_rows, needed = spec.filters or spec.sample or step.conditions, needed_of_the_input(steps)
         for partition, file in files:
             if rows_needed is not None and not skips_rows and self.rows_total >= max(rows_needed, 1):
                 break
-            scan = self.source.scan(file.info, spec.input_options, _SLICE_ROWS, spec.needed_columns)
+            scan = first.scans.get(file.info.path) if first else None
+            scan = scan or self.source.scan(file.info, spec.input_options, _SLICE_ROWS, needed)
             self.scans[file.info.path] = scan
             self._slices += [(partition, file.info.path, part) for part in scan.splits]
             self.rows_total += sum(split["rows"] for split in scan.splits)
         self._file_schema = self.source.schema(self.scans)
         keys = dict.fromkeys(key for partition in self.partitions for key in partition.values)
         self.schema = with_partition_columns(self._file_schema, keys, "")
-        self._warnings: list[str] = []
+        self._warnings = list(filter(None, [question_comes_first(steps, number)]))
+        answers = (field for one in steps[:number] for field in answer_schema(one))
+        known = with_earlier_columns(self.schema, answers, uses)
+        self._gate, self.waits_for = None, list(uses)
+        self._earlier = Earlier({name: stand_in(name, known.field(name).type) for name in uses})
         if self.schema.names:
-            require_columns(spec.needed_columns, self.schema.names, self.partitions[0])
-            placeholders = Placeholders(spec, self.schema.names)
-            placeholders.check_fields(self.schema)
+            require_columns(spec.needed_columns, known.names, self.partitions[0])
+            placeholders, self._gate = Placeholders(spec, known.names), Gate(step, known, uses)
+            placeholders.check_fields(known)
             self._warnings += placeholders.warnings()
-        columns = spec.columns_for_requests(self.schema.names, keys)
+        columns = spec.columns_for_requests(known.names, keys) if self.schema.names else None
         self._builder = PromptBuilder(spec, input_columns=columns or None)
+        self._sampler: PromptBuilder = first._sampler if first else self._builder
+        self.has_conditions = bool(step.conditions and self._gate and not uses.keys() & self._gate.columns)
+        """That can be told without an answer."""
         self._filters = Filters((self.schema.names and spec.filters) or [], self.schema)
         self._id_column = id_column(spec.output_format, self.schema.names) or ""
         self._ids: dict[str, dict[tuple[str, int], Any]] = {}
@@ -87,7 +119,8 @@ class Preview:
         repeats = (describe_repeats(self._id_column, name, ids.values()) for name, ids in self._ids.items())
         hides_tools = self._has_tools and self.counter and not self.counter.shows_tools()
         of_rows = [*sorted(self._builder.warnings), *filter(None, repeats)]
-        return [*self._warnings, *of_rows, *([TOOLS_ARE_HIDDEN] if hides_tools else [])]
+        texts = [*self._warnings, *of_rows, *([TOOLS_ARE_HIDDEN] if hides_tools else [])]
+        return [f"{self.column}: {text}" if self.column else text for text in texts]
 
     def rows(self, limit: int | None) -> Iterator[PreviewRow]:
         """Those that the job would take."""
@@ -119,7 +152,8 @@ class Preview:
 
     def _read(self, partition: InputPartition, path: str, part: dict[str, Any]) -> list[PreviewRow]:
         names = self.schema.names
-        dialect, columns = self.scans[path].dialect, [*names, *self._builder.columns]
+        own = self._gate.of_the_input(self._builder.columns) if self._gate else self._builder.columns
+        dialect, columns = self.scans[path].dialect, [*names, *own, *self._sampler.columns]
         records = self.source.read(path, dialect, part, self._file_schema, columns, partition.values)
         rows = []
         for index, values in enumerate(records.rows):
@@ -129,17 +163,24 @@ class Preview:
             rows.append(row)
             if self.spec.sample and self.schema.names:
                 unreadable_at = row.number - 1 if index in records.errors else None
-                row.is_sampled = self._builder.keys.is_sampled(values, unreadable_at, self.spec.sample)
+                row.is_sampled = self._sampler.keys.is_sampled(values, unreadable_at, self.spec.sample)
             if self._id_column:
                 self._ids.setdefault(partition.name, {})[path, row.number] = values[self._id_column]
             try:
                 if index in records.errors:
                     raise RowError(records.errors[index])
+                if self._gate:
+                    values = self._gate.cells(values, self._earlier)
+                    if self.has_conditions and self._gate.refusal(values, self._earlier):
+                        row.is_skipped = True
+                        continue
                 asked = self._builder.build(values, f"{path}:{row.number}", records.is_from_arrow)
                 if isinstance(asked, Request):
                     row.request = asked
                 else:
                     row.request, row.run = next(iter(asked.requests), None), asked
+            except ConfigError:
+                raise
             except (RowError, TypeError, ValueError, RecursionError) as error:  # a cell can hold anything
                 row.error = describe(error)
         return rows if self.spec.row_function else self._described(rows)

@@ -84,8 +84,10 @@ class EndpointEngine:
         # Not at the top, since a client checks its settings with this module and may have no aiohttp.
         from airflow_provider_rayllm.engines.endpoint.client import EndpointClient
 
-        self._client, url = EndpointClient(self._config, self._secrets, self.load), self._config.url
-        self._embedder = Embedder(self._client, f"{url}/embeddings", self._fields)
+        url = self._config.url
+        if not hasattr(self, "_client"):  # it is started once for each step
+            self._client = EndpointClient(self._config, self._secrets, self.load)
+            self._embedder = Embedder(self._client, f"{url}/embeddings", self._fields)
         try:
             served = await self._read_the_models()
             try:

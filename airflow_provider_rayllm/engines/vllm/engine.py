@@ -73,7 +73,7 @@ class VLLMEngine:
         self._in_flight: dict[int, tuple[str, dict[str, int]]] = {}
         """By ``id(request)``: its name in vLLM, and the tokens last seen of each of its answers."""
         self._adapters: dict[Adapter, asyncio.Future[LoRARequest]] = {}
-        self._classifier = functools.lru_cache(maxsize=8)(self._classifier_for)
+        self._classifier = functools.lru_cache(maxsize=64)(self._classifier_for)
 
     async def start(self, warm_up: Request) -> None:
         try:

@@ -16,7 +16,7 @@ class MadeBy(NamedTuple):
 
 
 class Sink(ABC):
-    """The first of the answer columns is the answer itself, and its name is the prefix of the others."""
+    """The first of a step's answer columns is the answer itself, and its name is the prefix of the others."""
 
     extension: ClassVar[str]
 

@@ -28,8 +28,8 @@ class ParquetSink(Sink):
         )
         sink = pa.BufferOutputStream()
         # A vector's numbers never repeat, and looking for a dictionary would take most of the time.
-        is_a_vector = pa.types.is_fixed_size_list(answers.field(0).type)
-        with_dictionary = inputs.column_names if is_a_vector else True
+        has_vectors = any(map(pa.types.is_fixed_size_list, answers.schema.types))
+        with_dictionary = inputs.column_names if has_vectors else True
         with pq.ParquetWriter(
             sink, table.schema, compression="zstd", use_dictionary=with_dictionary
         ) as writer:

@@ -32,9 +32,11 @@ _OPERATORS = {
 
 
 class Filters:
-    def __init__(self, groups: Sequence[Sequence[Condition]], schema: pa.Schema) -> None:
+    def __init__(
+        self, groups: Sequence[Sequence[Condition]], schema: pa.Schema, setting: str = "filters"
+    ) -> None:
         """Raises for a column or a field that ``schema`` lacks."""
-        self._groups = [[_Test(condition, schema) for condition in group] for group in groups]
+        self._groups = [[_Test(condition, schema, setting) for condition in group] for group in groups]
         self.columns = [test.column for group in self._groups for test in group]
 
     def passes(self, cells: Mapping[str, Any]) -> bool:
@@ -54,16 +56,15 @@ def column_of(name: str, columns: Sequence[str]) -> tuple[str, list[str]]:
 
 
 class _Test:
-    def __init__(self, condition: Condition, schema: pa.Schema) -> None:
+    def __init__(self, condition: Condition, schema: pa.Schema, setting: str) -> None:
         self.name, self._operator, value = condition
+        self._about = f"{setting}: {self.name}"
         self.column, self._fields = column_of(self.name, schema.names)
         kind = schema.field(self.column).type
         for field in self._fields:
             names = [one.name for one in kind] if pa.types.is_struct(kind) else []
             if field not in names:
-                raise ConfigError(
-                    f"filters: {self.name} has no field {field!r}. {did_you_mean(field, names)}"
-                )
+                raise ConfigError(f"{self._about} has no field {field!r}. {did_you_mean(field, names)}")
             kind = kind.field(field).type
         self._kind, self._is_ordered = kind, self._operator[0] in "<>"
         self._values: list[Any] = value if isinstance(value, list) else [value]
@@ -92,7 +93,7 @@ class _Test:
             raise
         except (ValueError, TypeError):
             raise ConfigError(
-                f"filters: {self.name} holds {cell!r:.100}, which cannot be compared with "
+                f"{self._about} holds {cell!r:.100}, which cannot be compared with "
                 f"{next(iter(self._values), [])!r:.100}. Give a value of the column's type."
             ) from None
 
@@ -110,7 +111,7 @@ class _Test:
             return self._holds(cell)
         doubt = "whose day and month could be either way round" if verdicts else "which is no known date"
         raise ConfigError(
-            f"filters: {self.name} holds {cell!r:.100}, {doubt}, so it cannot be compared with "
+            f"{self._about} holds {cell!r:.100}, {doubt}, so it cannot be compared with "
             f"{self._given[0]!r}. Write the column's dates as 2026-12-01 or 2026-12-01T10:00:00+01:00. "
             "A CSV file's word for no value goes in null_values of input_options."
         )
@@ -121,12 +122,12 @@ class _Test:
         if not _NUMBER.fullmatch(cell):
             if readings(cell) and not (_YEAR_OR_MONTH.fullmatch(value) and _DATE.match(cell)):
                 raise ConfigError(
-                    f"filters: {self.name} holds the date {cell!r:.100}, which would sort against {value!r} "
+                    f"{self._about} holds the date {cell!r:.100}, which would sort against {value!r} "
                     "by the alphabet. Write the condition's value as 2026-12-01."
                 )
         elif _NUMBER.fullmatch(value) and compare(cell, value) != compare(Decimal(cell), Decimal(value)):
             raise ConfigError(
-                f"filters: {self.name} holds the text {cell!r:.100}, which sorts against the text {value!r} "
+                f"{self._about} holds the text {cell!r:.100}, which sorts against the text {value!r} "
                 f"otherwise than the numbers do. To compare numbers, write {Decimal(value)} without quotes."
             )
 

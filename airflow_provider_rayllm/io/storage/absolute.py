@@ -6,6 +6,7 @@ from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
+from airflow_provider_rayllm.spec.step import Step
 
 
 def make_paths_absolute(spec: InferenceSpec) -> None:
@@ -21,6 +22,11 @@ def make_paths_absolute(spec: InferenceSpec) -> None:
             check.against = normalize(check.against)
     if spec.checkpoint_config.path:
         spec.checkpoint_config.path = normalize(spec.checkpoint_config.path)
+    for step in (spec, *(spec.output_columns or {}).values()):
+        _make_the_models_paths_absolute(step)
+
+
+def _make_the_models_paths_absolute(spec: Step) -> None:
     if not spec.endpoint:
         spec.model = _name_or_path(spec.model)
     if tokenizer := spec.vllm_kwargs.get("tokenizer"):

@@ -5,8 +5,8 @@ from collections import OrderedDict
 from airflow_provider_rayllm.engines.protocol import Completion
 
 _BUDGET_BYTES = 32 * 2**20
-Key = tuple[bytes, int | None]
-"""`Request.key`, and the request's ``max_tokens``."""
+Key = tuple[int, bytes, int | None]
+"""A request's step, its key and its ``max_tokens``."""
 
 
 class RecentAnswers:

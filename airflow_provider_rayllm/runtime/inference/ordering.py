@@ -35,9 +35,15 @@ class ShardOrder:
     It depends on the rows alone, so every worker finds the same order and can take any stretch of it.
     """
 
-    def __init__(self, requests: Sequence[Asked | RowError], reorders: bool = True) -> None:
+    def __init__(self, requests: Sequence[Asked | RowError], reorders: bool = True, steps: int = 1) -> None:
+        """With several ``steps``, each row has that many requests, and they stay together."""
         self.rows, self._cuts = list(range(len(requests))), list(range(len(requests) + 1))
         if not reorders:
+            return
+        if steps > 1:
+            of_rows = (requests[at : at + steps] for at in range(0, len(requests), steps))
+            firsts = [next((one for one in some if isinstance(one, Request)), some[0]) for some in of_rows]
+            self.rows = [row * steps + step for row in ShardOrder(firsts).rows for step in range(steps)]
             return
         valid = {row: one for row, one in enumerate(requests) if isinstance(one, Request)}
         texts = {row: leading_text(request) for row, request in valid.items()}

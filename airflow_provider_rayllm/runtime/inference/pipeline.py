@@ -5,34 +5,25 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from airflow_provider_rayllm.engines.factory import create_engine
-from airflow_provider_rayllm.engines.models.adapters import AdapterLoader
-from airflow_provider_rayllm.engines.protocol import Completion, Engine, EngineSetup, Request, TokenIds
+from airflow_provider_rayllm.engines.protocol import Completion, Engine, EngineSetup, Request
 from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.runtime.inference.deduplicate import Key, RecentAnswers
 from airflow_provider_rayllm.runtime.inference.row_runs import RowRuns
-from airflow_provider_rayllm.runtime.inference.tokenizer_pool import TokenizerPool, open_pool
+from airflow_provider_rayllm.runtime.inference.step_stages import StepStages
 from airflow_provider_rayllm.runtime.inference.watchdog import StalledError, Watchdog
 from airflow_provider_rayllm.runtime.inference.window import Window
+from airflow_provider_rayllm.spec.columns import about
 from airflow_provider_rayllm.spec.pool import Timeouts
-from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.step import Step
-from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.answers import Outcome
 from airflow_provider_rayllm.tasks.contract import Asked, Host, Row
-from airflow_provider_rayllm.tasks.conversations import transcript
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
-from airflow_provider_rayllm.tasks.tokenize import INPUT_IS_CUT, TOOLS_ARE_HIDDEN
-from airflow_provider_rayllm.waiting import bounded_storage_wait
-
-if TYPE_CHECKING:
-    from airflow_provider_rayllm.io.images.loader import ImageLoader
 
 _TOKENIZE_BATCH = 16
 _SHOWN_AT_EACH_END = 300
@@ -62,14 +53,13 @@ class Pipeline:
     def __init__(
         self,
         setup: EngineSetup,
-        spec: Step,
+        steps: Mapping[int, Step],
         timeouts: Timeouts,
         image_folders: Sequence[str] = (),
         engine: Engine | None = None,
     ) -> None:
         """An ``engine`` that is given is already started, and is not closed here."""
-        self._task, self._timeouts = task_of(spec), timeouts
-        self._setup, self._spec, self._image_folders = setup, self._task.step_of_calls, list(image_folders)
+        self._setup, self._timeouts = setup, timeouts
         self.engine, self._owns_engine = engine or create_engine(setup), engine is None
         self.usage, self.watchdog = Usage(), Watchdog(self.engine, timeouts.stall)
         self.failure: BaseException | None = None
@@ -79,71 +69,53 @@ class Pipeline:
         self.first_prompt: str | None = None
         """Its ends, after the chat template, unless the engine applies that itself."""
         self.warnings: set[str] = set()
-        self._hides_tools = False
-        self._tokenizers: TokenizerPool | None = None
-        self._images: ImageLoader | None = None
-        self._adapters = spec.lora_config and AdapterLoader(
-            spec.lora_config, setup.settings, setup.access, setup.revision, setup.needs.max_lora_rank
-        )
+        self._steps = {
+            number: StepStages(setup, step, timeouts, image_folders, self.warnings)
+            for number, step in steps.items()
+        }
         self._recent = RecentAnswers()
         self._waiting_for: dict[Key, list[Deliver]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._serving: asyncio.Task[None] | None = None
+        self._serving: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        if not self.engine.limits.tokenizes_itself:
-            self._tokenizers = await asyncio.to_thread(open_pool, self._setup, self._spec)
-            self._hides_tools = not await asyncio.to_thread(self._tokenizers.original.shows_tools)
-        if isinstance(self._spec.prompt_config, MultimodalConfig):
-            self._image_loader()  # so that a wrong folder shows before the engine starts
-        host = Host(
-            asyncio.Future(),
-            self._timeouts.row,
-            self._tokenizers.original.save if self._tokenizers else None,
-            self._setup.access.secrets,
-            self.warnings,
-            self.changed,
-        )
-        self._serving = self.spawn(self._task.serve(host))
-        await self.engine.start(PromptBuilder(self._spec).warm_up())
+        capacity, tasks = asyncio.Future[int](), {number: step.task for number, step in self._steps.items()}
+        for step in self._steps.values():
+            with about(step.task.settings):
+                await step.open(tokenizes=not self.engine.limits.tokenizes_itself)
+            save_tokenizer = step.tokenizers.original.save if step.tokenizers else None
+            secrets = self._setup.access.secrets
+            host = Host(capacity, self._timeouts.row, save_tokenizer, secrets, self.warnings, self.changed)
+            self._serving.append(self.spawn(step.task.serve(host)))
+        for task in tasks.values():
+            with about(task.settings):
+                await self.engine.start(PromptBuilder(task.step_of_calls).warm_up())
         self.window = Window(self.engine.limits)
         self.warnings.update(self.engine.limits.warnings)
-        self._runs = RowRuns(self, self._task)
-        host.capacity.set_result(self._runs.capacity)
-        await self.until(lambda: not self._task.backlog)
+        self._runs = RowRuns(self, tasks)
+        capacity.set_result(self._runs.capacity)
+        await self.until(lambda: not self._runs.backlog)
 
     def prepare(self, requests: Sequence[Asked | RowError]) -> list[Batch]:
         """Start tokenizing at once, so that it overlaps the feeding of earlier rows."""
-        size = self.engine.limits.batch_rows or _TOKENIZE_BATCH
+        size = self.engine.limits.batch_rows or _TOKENIZE_BATCH * len(self._steps)
         starts = range(0, len(requests), size)
         return [asyncio.ensure_future(self._tokenize(requests[at : at + size])) for at in starts]
 
     async def _tokenize(self, batch: Sequence[Asked | RowError]) -> list[Asked | RowError]:
-        valid, results = [one for one in batch if isinstance(one, Request)], list(batch)
-        if self._tokenizers and valid:
-            encoded = iter(await self._tokenizers.encode(valid, self.engine.limits.max_model_len))
-            for index, one in enumerate(batch):
-                if isinstance(one, Request):
-                    if isinstance(ids := next(encoded), RowError):
-                        results[index] = ids
-                    else:
-                        one.token_ids = ids
-                        if isinstance(ids, TokenIds) and ids.is_cut:
-                            one.is_cut = True
-                            self.warnings.add(INPUT_IS_CUT.format(self.engine.limits.max_model_len))
-        if self._hides_tools and any("tools" in (one.chat_template_kwargs or ()) for one in valid):
-            self.warnings.add(TOOLS_ARE_HIDDEN)
+        results = list(batch)
+        for number, step in self._steps.items():
+            if own := {
+                at: one for at, one in enumerate(batch) if isinstance(one, Request) and one.step == number
+            }:
+                done = await step.tokenize(list(own.values()), self.engine.limits.max_model_len)
+                for at, result in zip(own, done, strict=True):
+                    results[at] = result
         return results
 
     async def _note_the_first_prompt(self, batch: list[Asked | RowError]) -> None:
-        request = next((one for one in batch if isinstance(one, Request)), None)
-        if request and request.token_ids and self._tokenizers:
-            text_of = self._tokenizers.original.text_of
-            self.first_prompt = _ends(await asyncio.to_thread(text_of, request, request.token_ids))
-        elif request:
-            self.first_prompt = _ends(
-                transcript(request.messages) if request.messages else request.text or ""
-            )
+        if request := next((one for one in batch if isinstance(one, Request)), None):
+            self.first_prompt = _ends(await self._steps[request.step].text_of(request))
 
     async def feed(
         self, batches: list[Batch], deliver: Callable[[int, Outcome], None], must_wait: Callable[[], bool]
@@ -205,9 +177,9 @@ class Pipeline:
         if isinstance(request, RowError):
             deliver(Outcome(request))
             return None
-        if request.key is None or not self._task.is_repeatable(request):  # a sample deserves its own answer
-            return request, None, deliver
-        if known := self._recent.get(key := (request.key, request.sampling.max_tokens)):
+        if request.key is None or not self._steps[request.step].task.is_repeatable(request):
+            return request, None, deliver  # a sample deserves its own answer
+        if known := self._recent.get(key := (request.step, request.key, request.sampling.max_tokens)):
             deliver(Outcome(known, request.sampling, deduplicated=True, is_cut=request.is_cut))
         elif key in self._waiting_for:
             self._waiting_for[key].append(deliver)
@@ -242,16 +214,17 @@ class Pipeline:
 
     async def _generate(self, request: Request, key: Key | None, deliver: Deliver, tokens: int) -> None:
         result: Completion | RowError
+        step = self._steps[request.step]
         try:
             if request.adapter_name is not None or request.image_sources:
-                await self._fetch_what_it_names(request)
+                await step.fetch_what_it_names(request, self.engine.limits.max_model_len)
             if request.sampling.uses_dry and not self._setup.needs.dry:
                 raise RowError(
                     "The row uses DRY, which is not loaded. Set dry_multiplier in sampling_params."
                 )
             result = await self.watchdog.answer(request)
             self.usage.generated_tokens += sum(choice.generated_tokens for choice in result.choices)
-            self.warnings.update(self._task.warnings(result))
+            self.warnings.update(step.task.warnings(result))
         except RowError as error:
             result = RowError(self._setup.access.secrets.redact(str(error)))
         except Exception as error:
@@ -270,30 +243,6 @@ class Pipeline:
                 self._recent.add(key, result)
             for other in self._waiting_for.pop(key):
                 other(Outcome(result, request.sampling, deduplicated=True, is_cut=request.is_cut))
-
-    async def _fetch_what_it_names(self, request: Request) -> None:
-        async with bounded_storage_wait(self._timeouts.stall + self._timeouts.storage):
-            if self._adapters and request.adapter_name is not None:
-                request.adapter = await self._adapters.load(request.adapter_name)
-            if request.image_sources:
-                request.images = await self._image_loader().load(request.image_sources)
-        if request.images and self._tokenizers and self._tokenizers.original.needs_image_sizes:
-            (again,) = await self._tokenize([request])
-            if isinstance(again, RowError):
-                raise again
-
-    def _image_loader(self) -> ImageLoader:
-        """A conversation may hold images under any config. Those have the default guards."""
-        if self._images is None:
-            from airflow_provider_rayllm.io.images.loader import ImageLoader
-
-            config = self._spec.prompt_config
-            self._images = ImageLoader(
-                config if isinstance(config, MultimodalConfig) else MultimodalConfig(),
-                Storage(self._setup.access, self._timeouts.storage),
-                self._image_folders,
-            )
-        return self._images
 
     def rows_in_flight(self) -> list[Asked]:
         """In the order of sending. Those that met the engine's death stay."""
@@ -328,11 +277,9 @@ class Pipeline:
         for task in self._tasks:
             task.cancel()
         if self._serving:
-            await asyncio.wait([self._serving])
-        if self._tokenizers:
-            self._tokenizers.close()
-        if self._images:
-            await self._images.close()
+            await asyncio.wait(self._serving)
+        for step in self._steps.values():
+            await step.close()
         if self._owns_engine:
             await self.engine.close()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -24,8 +25,8 @@ _Call = tuple[Row, Request, asyncio.Future[Completion]]
 
 
 class RowRuns:
-    def __init__(self, pipeline: Pipeline, task: Task) -> None:
-        self._pipeline, self._task = pipeline, task
+    def __init__(self, pipeline: Pipeline, tasks: Mapping[int, Task]) -> None:
+        self._pipeline, self._tasks = pipeline, tasks
         self._lease_rows = lease_rows(pipeline.engine.limits)
         self.capacity = pipeline.window.size + self._lease_rows
         """How many calls may be open."""
@@ -41,8 +42,12 @@ class RowRuns:
     def _open_calls(self) -> int:
         return len(self._waiting) + len(self._sent)
 
+    @property
+    def backlog(self) -> float:
+        return sum(task.backlog for task in self._tasks.values())
+
     def _has_room(self) -> bool:
-        calls = self._open_calls + self._unstarted + self._task.backlog
+        calls = self._open_calls + self._unstarted + self.backlog
         return max(calls, self._rows // _MOST_ROWS_PER_SLOT) < self.capacity
 
     async def start(self, row: Row, deliver: Deliver) -> None:
@@ -65,6 +70,7 @@ class RowRuns:
             answers.discard(answer)
 
         def llm(request: Request) -> asyncio.Future[Completion]:
+            request.step = row.step
             answers.add(answer := asyncio.Future[Completion]())
             answer.add_done_callback(partial(note, request))
             self._waiting.append((row, request, answer))
@@ -72,7 +78,7 @@ class RowRuns:
             return answer
 
         try:
-            outcome = Outcome(await self._task.run(row, llm))
+            outcome = Outcome(await self._tasks[row.step].run(row, llm))
         except RowError as error:
             outcome = Outcome(error)
         for answer in answers:

@@ -49,7 +49,7 @@ class Workload(Protocol):
         """For all pools together. A guess, also for a stream."""
 
     def is_served_elsewhere(self) -> bool:
-        """Whether another pool works on the same rows, so that this one may wait without end."""
+        """Whether another pool of the job is at work, so that this one may wait without end."""
 
     async def assign(self, worker: WorkerHandle, slot: int) -> None:
         """Returns once the worker's process runs."""
@@ -75,8 +75,14 @@ class EnginePool:
         self._workers: list[asyncio.Task[None]] = []
         self._endings: list[asyncio.Task[None]] = []
         self._slots = self._processes = 0
+        self._placed = set[WarmLease]()
         self._changed = asyncio.Event()
         self._gave_up: RayLLMError | None = None
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether some worker has its resources."""
+        return bool(self._placed)
 
     async def run(self) -> None:
         """Returns once the workload is finished. Cancelling it saves the finished rows first."""
@@ -152,6 +158,7 @@ class EnginePool:
                 await reservation.ready(), self._settings.tensor_parallel_size
             ):
                 log.warning(TP_ACROSS_NODES)
+            self._placed.add(warm_lease)
             with self._meter.holding(self._placement.gpus), self._meter.counting("placed"):
                 workers = warm or await self._launch(reservation, setup, explain=is_first)
                 async with asyncio.TaskGroup() as group:
@@ -163,6 +170,7 @@ class EnginePool:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
+            self._placed.discard(warm_lease)
             self._endings.append(
                 asyncio.create_task(warm_lease.end())
             )  # which the pool's end must not cancel

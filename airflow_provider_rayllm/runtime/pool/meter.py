@@ -147,12 +147,12 @@ class Meter:
         return record
 
     @property
-    def _generating_seconds(self) -> float:
+    def generating_seconds(self) -> float:
         return max(self._last_result - self._first_request, 1e-3) if self._first_request and self.rows else 0
 
     @property
     def rows_per_second(self) -> float:
-        return self.rows / self._generating_seconds if self.rows else 0.0
+        return self.rows / self.generating_seconds if self.rows else 0.0
 
     @property
     def is_rate_limited(self) -> bool:
@@ -166,7 +166,7 @@ class Meter:
         self._book_the_phase()
         self._add_gpus(0)
         summary.rows_per_second = round(self.rows_per_second, 2)
-        summary.tokens_per_second = round(self.generated_tokens / (self._generating_seconds or 1), 1)
+        summary.tokens_per_second = round(self.generated_tokens / (self.generating_seconds or 1), 1)
         summary.engine_start_seconds = round(self.engine_start_seconds, 1)
         summary.idle_gpu_seconds = round(max(0, self._idle_gpu_seconds), 1)
         summary.gpu_seconds = round(self._gpu_seconds + summary.idle_gpu_seconds, 1)

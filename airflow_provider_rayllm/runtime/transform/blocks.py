@@ -1,8 +1,11 @@
 """A dataset's block as a shard: its rows travel with its leases, and its answers with the reports."""
 
 import time
+from collections import defaultdict
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -11,7 +14,7 @@ from airflow_provider_rayllm.engines.protocol import EngineLimits
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.runtime.messages import ShardFailure
-from airflow_provider_rayllm.runtime.transform.checkpoint import KEY, open_checkpoint
+from airflow_provider_rayllm.runtime.transform.checkpoint import KEY, open_checkpoints
 from airflow_provider_rayllm.runtime.transform.plan import Plan
 from airflow_provider_rayllm.runtime.transform.rows import rows_of
 from airflow_provider_rayllm.runtime.work import Finished, LoadedShard, Saved, Work
@@ -24,25 +27,32 @@ from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 _GATHER_SECONDS = 1.0
 
 
+class BlockStep(NamedTuple):
+    rows: pa.Table
+    """The columns that its requests are made from."""
+    keys: list[bytes]
+    answer_schema: pa.Schema
+
+
 @dataclass(frozen=True)
 class Block:
     key: str
-    rows: pa.Table
-    """The columns that requests are made from, and `KEY`."""
-    answer_schema: pa.Schema
+    steps: dict[int, BlockStep]
     answered: frozenset[int] = frozenset()
+    """Places in `LoadedShard.requests`."""
 
 
 class BlockAccount:
     """The scheduler's `Account`."""
 
-    partition, saved_rows, is_taken_over = None, 0, False
+    partition, is_taken_over = None, False
 
     def __init__(self, block: Block, has_answers: bool) -> None:
-        self.shard, self.name, self.rows = block, "a block", block.rows.num_rows
+        self.shard, self.name, self.saved_rows = block, "a block", len(block.answered)
+        self.rows = sum(len(step.keys) for step in block.steps.values())
         self.has_answers, self.quarantined = has_answers, list[int]()
-        self._answers: list[pa.Table] = []
-        self.result: Future[tuple[pa.Table, EngineLimits]] = Future()
+        self._answers: dict[int, list[pa.Table]] = {number: [] for number in block.steps}
+        self.result: Future[tuple[dict[int, list[pa.Table]], EngineLimits]] = Future()
 
     def mark_running(self) -> None: ...
 
@@ -50,12 +60,13 @@ class BlockAccount:
 
     def add_saved(self, saved: Saved) -> None:
         assert saved.answers is not None
-        self._answers.append(saved.answers)
-        self.shard = replace(self.shard, answered=self.shard.answered.union(saved.answers[ROW].to_pylist()))
+        self._answers[saved.step].append(saved.answers)
+        steps = list(self.shard.steps)
+        places = (row * len(steps) + steps.index(saved.step) for row in saved.answers[ROW].to_pylist())
+        self.shard = replace(self.shard, answered=self.shard.answered.union(places))
 
     def mark_published(self, result: EngineLimits) -> None:
-        answers = pa.concat_tables(self._answers).sort_by(ROW)
-        self.result.set_result((answers.select(self.shard.answer_schema.names), result))
+        self.result.set_result((self._answers, result))
 
     def mark_failed(self, failure: ShardFailure) -> None:
         self.result.set_exception(RayLLMError(failure.cause, code=failure.code))
@@ -63,42 +74,43 @@ class BlockAccount:
 
 class BlockWork(Work):
     def __init__(self, plan: Plan) -> None:
-        super().__init__(plan.spec, plan.spec, plan.spec.checkpoint_config, plan.model.access)
+        steps = {number: model.step for number, model in plan.models.items()}
+        super().__init__(steps, plan.group.pool, plan.spec.checkpoint_config, plan.model.access)
         self._plan, self._saved_at = plan, 0.0
 
     def load(self, storage: Store, block: Block) -> LoadedShard:
         return self.requests_of(block)
 
     def requests_of(self, block: Block) -> LoadedShard:
-        builder = PromptBuilder(
-            self.step, block.answer_schema.names, block.rows.drop_columns(KEY).column_names
-        )
-        rows, names = rows_of(block.rows, builder.columns), block.rows[KEY].to_pylist()
-
-        def build(row: int) -> Asked:
+        def build(builder: PromptBuilder, rows: list[dict[str, Any]], names: list[bytes], row: int) -> Asked:
             return builder.build(rows[row], names[row].hex(), key=builder.keys.of(rows[row], True))
 
-        return LoadedShard(block.rows, build, builder.warnings)
+        builds, warnings = {}, []
+        for number, (table, keys, answer_schema) in block.steps.items():
+            builder = PromptBuilder(self.steps[number], answer_schema.names, table.column_names)
+            builds[number] = partial(build, builder, rows_of(table, builder.columns), keys)
+            warnings.append(builder.warnings)
+        return LoadedShard(table, builds, warnings)
 
     def saved_rows(self, storage: Store, block: Block) -> set[int]:
         return set(block.answered)
 
     def save(self, storage: Store, finished: list[Finished]) -> list[Saved]:
-        tables = [answer_table(task_of(self.step), one.shard.answer_schema, one.outcomes) for one in finished]
-        if checkpoint := open_checkpoint(self._plan):
-            keyed = pa.concat_tables(
-                table.select(one.shard.answer_schema.names).append_column(
-                    KEY, one.shard.rows[KEY].take(table[ROW])
-                )
-                for one, table in zip(finished, tables, strict=True)
-            )
-            checkpoint.save(keyed)
-            if keyed.num_rows < self.checkpoints.checkpoint_frequency / 2:
+        saved, keyed, checkpoints = [], defaultdict[int, list[pa.Table]](list), open_checkpoints(self._plan)
+        for one in finished:
+            for number, outcomes in one.by_step(list(one.shard.steps)):
+                _, keys, schema = one.shard.steps[number]
+                table = answer_table(task_of(self.steps[number]), schema, outcomes)
+                saved.append(Saved(one.shard.key, totals_of(table), number, table))
+                own = pa.array([keys[row] for row, _ in outcomes], pa.binary())
+                keyed[number].append(table.select(schema.names).append_column(KEY, own))
+        if checkpoints:
+            for number, tables in keyed.items():
+                checkpoints[number].save(pa.concat_tables(tables))
+            if sum(one.totals.rows for one in saved) < self.checkpoints.checkpoint_frequency / 2:
                 time.sleep(max(0, self._saved_at + _GATHER_SECONDS - time.monotonic()))
             self._saved_at = time.monotonic()
-        return [
-            Saved(one.shard.key, totals_of(table), table) for one, table in zip(finished, tables, strict=True)
-        ]
+        return saved
 
     def publish(
         self, storage: Store, block: Block, loaded: LoadedShard | None, limits: EngineLimits

@@ -22,7 +22,9 @@ from airflow_provider_rayllm.errors import StaleOutputError
 from airflow_provider_rayllm.io.storage.paths import join
 from airflow_provider_rayllm.io.storage.router import Storage, in_batches, map_calls
 from airflow_provider_rayllm.planner.fingerprint import differences, settings_to_store
+from airflow_provider_rayllm.planner.model import ResolvedModel
 from airflow_provider_rayllm.runtime.transform.plan import Plan
+from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
 
 log = logging.getLogger(__name__)
 
@@ -36,24 +38,28 @@ class _StoredSettings(Document):
     prompt_rules: int = 1
 
 
-def open_checkpoint(plan: Plan) -> Checkpoint | None:
-    return Checkpoint(plan) if plan.spec.checkpoint_config.path else None
+def open_checkpoints(plan: Plan) -> dict[int, Checkpoint]:
+    """One for each of the stage's steps, or none."""
+    models = plan.models if plan.spec.checkpoint_config.path else {}
+    return {number: Checkpoint(plan.spec, model) for number, model in models.items()}
 
 
 class Checkpoint:
-    def __init__(self, plan: Plan) -> None:
-        spec, self._storage = plan.spec, Storage(plan.model.access, plan.spec.timeouts.storage)
-        self._path, self._output_column = str(spec.checkpoint_config.path), spec.output_column
-        # Chained transforms have different output columns, so they can share a path.
-        self._folder = join(self._path, "_rayllm", f"transform-{digest(spec.output_column)[:12]}")
+    def __init__(self, spec: TransformSpec, model: ResolvedModel) -> None:
+        self._storage, self._model = Storage(model.access, spec.timeouts.storage), model
+        self._path, self._output_column = str(spec.checkpoint_config.path), model.step.output_column
+        # Columns and chained transforms have different names, so they can share a path.
+        self._folder = join(self._path, "_rayllm", f"transform-{digest(self._output_column)[:12]}")
         self._settings_file = join(self._folder, "settings")
         self._chunks = Chunks(self._storage, self._folder)
-        self._model = plan.model
+        # A column's are those that it would have as a transform of its own.
+        self._settings = {name: value for name, value in model.settings.items() if name != "when"}
+        self._settings |= {"id_column": spec.id_column} if spec.id_column else {}
 
     @cached_property
     def _wanted(self) -> _StoredSettings:
         stored = _StoredSettings.load(self._storage, self._settings_file)
-        settings = settings_to_store(stored.settings if stored else None, self._model.settings)
+        settings = settings_to_store(stored.settings if stored else None, self._settings)
         return _StoredSettings(settings=settings, adapters_under_root=self._model.adapters_under_root)
 
     @property

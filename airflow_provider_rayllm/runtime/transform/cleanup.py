@@ -5,13 +5,13 @@ import sys
 from typing import Any
 
 from airflow_provider_rayllm.errors import describe
-from airflow_provider_rayllm.runtime.transform.checkpoint import open_checkpoint
+from airflow_provider_rayllm.runtime.transform.checkpoint import open_checkpoints
 from airflow_provider_rayllm.runtime.transform.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
-def when_consumed(plan: Plan) -> type:
+def when_consumed(plans: list[Plan]) -> type:
     """A callback class for Ray Data. Whenever it cannot tell, the checkpoint stays."""
     from ray.data._internal.execution.execution_callback import ExecutionCallback
 
@@ -21,10 +21,9 @@ def when_consumed(plan: Plan) -> type:
             # arrives here while the end of the iteration is being handled.
             reached_the_end = isinstance(sys.exception(), StopIteration)
             try:
-                if reached_the_end and _gave_every_row(executor, plan.name):
-                    checkpoint = open_checkpoint(plan)
-                    assert checkpoint is not None
-                    checkpoint.drop()
+                if reached_the_end and _gave_every_row(executor, plans[-1].name):
+                    for checkpoint in (one for plan in plans for one in open_checkpoints(plan).values()):
+                        checkpoint.drop()
             except Exception as error:
                 log.warning("The checkpoint was not cleaned up. %s", describe(error))
 

@@ -31,7 +31,7 @@ class _BlockDispatcher(Dispatcher):
     """Blocks keep coming, and the other actors' pools share them."""
 
     def __init__(self, plan: Plan, meter: Meter, placed: concurrent.futures.Future[None]) -> None:
-        super().__init__(plan.model, BlockWork(plan), Scheduler(_BLOCK_RETRIES), meter)
+        super().__init__(plan.group, BlockWork(plan), Scheduler(_BLOCK_RETRIES), meter)
         self._plan, self._placed = plan, placed
         self.planned.set()
 
@@ -39,7 +39,7 @@ class _BlockDispatcher(Dispatcher):
 
     @property
     def rows_expected(self) -> int:
-        return self._plan.rows or sys.maxsize
+        return (self._plan.rows or 0) * len(self._plan.models) or sys.maxsize
 
     def is_served_elsewhere(self) -> bool:
         return not self._placed.done() and self._plan.placed_workers() > 0
@@ -53,7 +53,7 @@ class _BlockDispatcher(Dispatcher):
         # The model loads on first use, so a dataset that is all in the checkpoint costs no engine.
         if not self.demand.done():
             self.demand.set_result(Demand(account.rows, row_fields))
-        self.scheduler.add(account)
+        self.scheduler.add(account, together=len(account.shard.steps))
         await self.wake_the_engines()
 
 
@@ -69,7 +69,7 @@ class SharedEngine:
         meter, backend = Meter(), RayBackend(EngineWorker, is_the_driver=False)
         self._dispatcher = _BlockDispatcher(plan, meter, placed)
         try:
-            await EnginePool(backend, plan.spec, plan.placement, self._dispatcher, meter).run()
+            await EnginePool(backend, plan.group.pool, plan.placement, self._dispatcher, meter).run()
         except NoRoomError as error:
             raise RayLLMError(
                 f"{error} Chained transforms run at the same time: call materialize() between them to let "
@@ -79,7 +79,9 @@ class SharedEngine:
         finally:
             self._closed.set()
 
-    def answer(self, account: BlockAccount, row_fields: set[str]) -> tuple[pa.Table, EngineLimits]:
+    def answer(
+        self, account: BlockAccount, row_fields: set[str]
+    ) -> tuple[dict[int, list[pa.Table]], EngineLimits]:
         asyncio.run_coroutine_threadsafe(self._dispatcher.add(account, row_fields), self._loop).result()
         return self._result_of(account.result)
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class VLLMBatchInferencer:
-    """Answers the rows of Ray Datasets with one model.
+    """Answers the rows of Ray Datasets with a model, or with those of ``output_columns``.
 
     The settings have the operator's names (docs/settings.md).
     Give them here, or to `transform`, whose values win.

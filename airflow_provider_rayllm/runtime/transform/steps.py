@@ -1,6 +1,7 @@
 """Adds a transform's steps to a dataset."""
 
 import asyncio
+import logging
 import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -11,18 +12,22 @@ from ray.data import ActorPoolStrategy, Dataset
 
 from airflow_provider_rayllm.engines.endpoint.embeddings import INPUTS_PER_CALL
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
-from airflow_provider_rayllm.planner.model import resolve_model
-from airflow_provider_rayllm.runtime.pool.placement import plan_placement
-from airflow_provider_rayllm.runtime.transform.checkpoint import open_checkpoint
+from airflow_provider_rayllm.planner.model import resolve_models
+from airflow_provider_rayllm.planner.passes import Pass, passes_of
+from airflow_provider_rayllm.runtime.pool.placement import NOTHING, Placement, Resources, plan_placement
+from airflow_provider_rayllm.runtime.transform.checkpoint import open_checkpoints
 from airflow_provider_rayllm.runtime.transform.cleanup import when_consumed
 from airflow_provider_rayllm.runtime.transform.intake import VLLMIntake
 from airflow_provider_rayllm.runtime.transform.plan import Plan
 from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
 from airflow_provider_rayllm.runtime.transform.worker import VLLMWorker
 from airflow_provider_rayllm.spec.access import Access, Secrets
+from airflow_provider_rayllm.spec.pool import PoolSettings
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.row_function.process import with_return_type
+
+log = logging.getLogger(__name__)
 
 # A block leaves its worker with its slowest answer, so a worker holds several engines' worth of rows.
 _ENGINE_LOADS_IN_FLIGHT = 6
@@ -32,20 +37,30 @@ _ORDERED_ROWS, _ORDERED_BYTES, _ORDERED_ROWS_OF_UNKNOWN_SIZE = 20_000, 256 * 2**
 
 
 def add_steps(dataset: Dataset, spec: TransformSpec) -> Dataset:
-    plan = _make_plan(_with_return_type(spec.with_absolute_paths()), dataset._meta_count())
-    checkpoint = open_checkpoint(plan)
-    if checkpoint and spec.checkpoint_config.resume_from_checkpoint:
+    plans = _make_plans(_with_return_type(spec.with_absolute_paths()), dataset._meta_count())
+    checkpoints = [one for plan in plans for one in open_checkpoints(plan).values()]
+    for checkpoint in checkpoints if spec.checkpoint_config.resume_from_checkpoint else ():
         checkpoint.refuse_other_settings()
+    bundles = [bundle for plan in plans for bundle in plan.placement.bundles] * spec.min_workers
+    take_turns = not Placement([one for one in bundles if one != NOTHING], "PACK", None).could_fit(_nodes())
+    for plan in plans:
+        if take_turns and plan is not plans[0]:
+            log.info("The cluster cannot hold all the models at once, so the first are answering now.")
+            dataset = dataset.materialize()
+        dataset = Dataset.copy(dataset, _deep_copy=True)  # it would share its context with the caller's
+        context = dataset.context
+        if (retry_timeout := context.execution_no_progress_timeout_s) > 0:
+            context.execution_no_progress_timeout_s = (
+                retry_timeout + spec.timeouts.resources + spec.timeouts.engine_start
+            )
+        if checkpoints and spec.checkpoint_config.cleanup_checkpoint and plan is plans[-1]:
+            context.custom_execution_callback_classes.append(when_consumed(plans))
+        dataset = _add_a_stage(dataset, plan)
+    return dataset
 
-    dataset = Dataset.copy(dataset, _deep_copy=True)  # it would share its context with the caller's
-    context = dataset.context
-    if (retry_timeout := context.execution_no_progress_timeout_s) > 0:
-        context.execution_no_progress_timeout_s = (
-            retry_timeout + spec.timeouts.resources + spec.timeouts.engine_start
-        )
-    if checkpoint and spec.checkpoint_config.cleanup_checkpoint:
-        context.custom_execution_callback_classes.append(when_consumed(plan))
 
+def _add_a_stage(dataset: Dataset, plan: Plan) -> Dataset:
+    spec = plan.spec
     sequences = _sequences_per_engine(plan)
     block_rows = max(4, sequences // 2 if plan.model.encoder else min(64, sequences // 8))
     blocks = max(4, min(_MOST_BLOCKS_IN_FLIGHT, _ENGINE_LOADS_IN_FLIGHT * sequences // block_rows))
@@ -67,7 +82,7 @@ def add_steps(dataset: Dataset, spec: TransformSpec) -> Dataset:
     worker = type(plan.name, (VLLMWorker,), {"__module__": __name__})  # Ray Data names the step after it
     return (
         dataset.map_batches(
-            VLLMIntake, batch_size=_rows_to_order(dataset, spec), compute=ActorPoolStrategy(size=1), **options
+            VLLMIntake, batch_size=_rows_to_order(dataset, plan), compute=ActorPoolStrategy(size=1), **options
         )
         .repartition(target_num_rows_per_block=block_rows, strict=True)
         .map_batches(
@@ -85,7 +100,7 @@ def _with_return_type(spec: TransformSpec) -> TransformSpec:
     def load() -> TransformSpec:
         return asyncio.run(with_return_type(spec))
 
-    if spec.row_function and spec.runtime_env:  # it may import what only that has
+    if spec.runtime_env and any(step.row_function for step in spec.steps):  # it may import what only that has
         return cast(
             TransformSpec, ray.get(ray.remote(num_cpus=0, runtime_env=spec.runtime_env)(load).remote())
         )
@@ -93,34 +108,48 @@ def _with_return_type(spec: TransformSpec) -> TransformSpec:
         return thread.submit(load).result()
 
 
-def _rows_to_order(dataset: Dataset, spec: TransformSpec) -> int | None:
+def _rows_to_order(dataset: Dataset, plan: Plan) -> int | None:
     """How many the intake takes at once, from as many blocks as that needs. ``None`` for one block."""
-    if not task_of(spec).gains_from_order or dataset.context.execution_options.preserve_order:
+    if not plan.gains_from_order or dataset.context.execution_options.preserve_order:
         return None
     known = dataset._logical_plan.dag.infer_metadata()
     if known.num_rows and known.size_bytes:
         return max(1, min(_ORDERED_ROWS, int(_ORDERED_BYTES * known.num_rows / known.size_bytes)))
     # A row with images can have any size.
-    return None if isinstance(spec.prompt_config, MultimodalConfig) else _ORDERED_ROWS_OF_UNKNOWN_SIZE
+    has_images = any(isinstance(step.prompt_config, MultimodalConfig) for step in plan.steps)
+    return None if has_images else _ORDERED_ROWS_OF_UNKNOWN_SIZE
 
 
-def _make_plan(spec: TransformSpec, rows: int | None) -> Plan:
+def _make_plans(spec: TransformSpec, rows: int | None) -> list[Plan]:
+    """A stage takes as many of one model's passes as need no other model in between."""
     secrets = Secrets(
         hf_token=os.environ.get("HF_TOKEN") or None,
         endpoint_api_key=os.environ.get("RAYLLM_ENDPOINT_API_KEY") or None,
     )
-    model = resolve_model(spec, Access(secrets=secrets, retry_timeout=spec.timeouts.storage))
-    spec = cast(TransformSpec, model.step)
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
-    has_bundles = spec.placement_group_config and spec.placement_group_config.bundles
-    takes_no_cpu = spec.cpus_per_worker is None and not has_bundles
-    sizing = spec.model_copy(update={"cpus_per_worker": 0}) if takes_no_cpu else spec
-    placement = plan_placement(sizing, nodes, is_cpu_build())
-    return Plan(f"VLLM_{uuid.uuid4().hex[:8]}", spec, model, placement, rows)
+    models = resolve_models(spec.steps, spec, Access(secrets=secrets, retry_timeout=spec.timeouts.storage))
+    left, steps, plans = passes_of(models, PoolSettings.part_of(spec)), tuple(one.step for one in models), []
+    answered = frozenset[int]()
+    while left:
+        group, stage = left[0].group, list[Pass]()
+        for one in left:
+            if one.group is group and all(other in stage or other not in left for other in one.after):
+                stage.append(one)
+        pool = group.pool
+        has_bundles = pool.placement_group_config and pool.placement_group_config.bundles
+        takes_no_cpu = pool.cpus_per_worker is None and not has_bundles
+        sizing = pool.model_copy(update={"cpus_per_worker": 0}) if takes_no_cpu else pool
+        placement = plan_placement(sizing, _nodes(), is_cpu_build())
+        plans.append(Plan(f"VLLM_{uuid.uuid4().hex[:8]}", spec, steps, stage, placement, rows, answered))
+        left, answered = [one for one in left if one not in stage], answered.union(plans[-1].models)
+    return plans
+
+
+def _nodes() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
 
 
 def _sequences_per_engine(plan: Plan) -> int:
     """A guess, since only a running engine knows."""
-    if plan.spec.endpoint:
-        return plan.spec.endpoint.max_concurrency * (INPUTS_PER_CALL if task_of(plan.spec).pooling else 1)
-    return int(plan.spec.vllm_kwargs.get("max_num_seqs") or (1024 if plan.placement.gpus else 64))
+    if endpoint := (step := plan.model.step).endpoint:
+        return endpoint.max_concurrency * (INPUTS_PER_CALL if task_of(step).pooling else 1)
+    return int(step.vllm_kwargs.get("max_num_seqs") or (1024 if plan.placement.gpus else 64))

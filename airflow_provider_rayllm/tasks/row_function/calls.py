@@ -1,15 +1,21 @@
 """A row function's call to the model, as a request."""
 
+import functools
 from collections import Counter
 from typing import Any
 
-from airflow_provider_rayllm.engines.protocol import Request
+import pyarrow as pa
+
+from airflow_provider_rayllm.engines.protocol import Completion, Request
 from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.io.keys import short_hash
+from airflow_provider_rayllm.spec.reply import ReplySettings
+from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
-from airflow_provider_rayllm.tasks.contract import Row
+from airflow_provider_rayllm.tasks import task_of
+from airflow_provider_rayllm.tasks.contract import Row, Task
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
-from airflow_provider_rayllm.tasks.row_function.llm import Prompt
+from airflow_provider_rayllm.tasks.row_function.llm import LABELS, Prompt
 
 _PROMPT, _OVERRIDES = "(prompt)", "(overrides)"
 
@@ -24,6 +30,23 @@ def step_of_calls(step: Step) -> Step:
 class CallBuilder:
     def __init__(self, step: Step) -> None:
         self._prompts, self._sampling = PromptBuilder(step_of_calls(step)), step.sampling_params
+        self._step, self._for_labels = step, functools.lru_cache(maxsize=256)(self._classifier)
+
+    def _classifier(self, labels: tuple[str, ...]) -> tuple[PromptBuilder, Task]:
+        """The job's settings for replies do not bear on a label."""
+        unused = {**dict(ReplySettings()), "sampling_params": SamplingParams(), "sampling_column": None}
+        step = step_of_calls(self._step).model_copy(
+            update=unused | {"task": "classify", "labels": list(labels)}
+        )
+        return PromptBuilder(step), task_of(step)
+
+    def label_of(self, request: Request, completion: Completion) -> tuple[str, dict[str, float] | None]:
+        """With the probabilities. Raises `RowError` for an answer that is no label."""
+        task = self._for_labels(request.options.labels)[1]
+        cells = task.cells(completion, request.sampling, pa.schema([]))
+        if error := cells.get(f"{task.name}_error"):
+            raise RowError(error)
+        return cells[task.name], cells.get(f"{task.name}_probabilities")
 
     def build(self, row: Row, prompt: Prompt, overrides: dict[str, Any], seen: Counter[str]) -> Request:
         """``seen`` counts the row's calls. May raise `RowError`."""
@@ -33,9 +56,10 @@ class CallBuilder:
             seen[asked] += 1
             name = f"{row.name}/{asked}/{seen[asked]}"
         for_the_template = overrides.pop("chat_template_kwargs", None)
+        prompts = self._for_labels(tuple(overrides[LABELS]))[0] if LABELS in overrides else self._prompts
         try:
             cells = {**row.cells, _PROMPT: prompt, _OVERRIDES: overrides}
-            request = self._prompts.build(cells, name, is_from_arrow=False, max_tokens=row.max_tokens)
+            request = prompts.build(cells, name, is_from_arrow=False, max_tokens=row.max_tokens)
             assert isinstance(request, Request)
             if for_the_template:
                 request.chat_template_kwargs = {**(request.chat_template_kwargs or {}), **for_the_template}

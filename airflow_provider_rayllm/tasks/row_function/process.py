@@ -19,13 +19,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.spec.columns import about
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.row_function import RowFunction
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.row_function import host
 from airflow_provider_rayllm.tasks.row_function.channel import Channel
 from airflow_provider_rayllm.tasks.row_function.guard import CRASH_FILE, RUNNING_FILE
 
 Spec = TypeVar("Spec", bound=InferenceSpec)
+AnyStep = TypeVar("AnyStep", bound=Step)
 
 
 @dataclass(frozen=True)
@@ -145,12 +148,22 @@ def _as_utf_8(source: str) -> str:
 
 
 async def with_return_type(spec: Spec) -> Spec:
-    """Imports the row function, if there is one, so that what is wrong with it shows before any work."""
+    """Imports each row function, so that what is wrong with it shows before any work."""
+    if not spec.output_columns:
+        return await _with_return_type(spec, spec.timeouts.row)
+    columns = {}
+    for name, column in spec.output_columns.items():
+        with about(column):
+            columns[name] = await _with_return_type(column, spec.timeouts.row)
+    return spec.model_copy(update={"output_columns": columns})
+
+
+async def _with_return_type(spec: AnyStep, row_seconds: float) -> AnyStep:
     if (function := spec.row_function) is None:
         return spec
     process = FunctionProcess(function, lambda *_: None)
     try:
-        async with asyncio.timeout(spec.timeouts.row + 60):
+        async with asyncio.timeout(row_seconds + 60):
             returns = await process.ready()
     except TimeoutError:
         raise ConfigError(

@@ -104,10 +104,13 @@ class FunctionRunner:
         running.calls.remove(call)
         try:
             completion, total = call.result(), running.result
-            choice = completion.choices[0]
+            choice = completion.choices[0] if completion.choices else Choice("", "stop", 0)
             total.prompt_tokens = min(total.prompt_tokens + completion.prompt_tokens, _LARGEST_COUNT)
             total.cached_tokens = min(total.cached_tokens + completion.cached_tokens, _LARGEST_COUNT)
             total.choices[0].generated_tokens += choice.generated_tokens
+            if request.options.labels:
+                label, probabilities = self._builder.label_of(request, completion)
+                return self._send("answer", number, (label, None, [], "stop", probabilities))
             if choice.finish_reason == "length":
                 total.choices[0].finish_reason = "length"
             prompt = (

@@ -1,6 +1,7 @@
 """A transform's checkpoint, without Ray."""
 
 import shutil
+from collections import namedtuple
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,9 +9,7 @@ import pytest
 
 from airflow_provider_rayllm.errors import ConfigError, StaleOutputError
 from airflow_provider_rayllm.planner.model import resolve_model
-from airflow_provider_rayllm.runtime.pool.placement import plan_placement
 from airflow_provider_rayllm.runtime.transform.checkpoint import KEY, Checkpoint
-from airflow_provider_rayllm.runtime.transform.plan import Plan
 from airflow_provider_rayllm.runtime.transform.rows import RowKeys
 from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
 from airflow_provider_rayllm.spec.access import Access
@@ -21,12 +20,15 @@ FORMAT_1 = Path(__file__).with_name("checkpoint_format_1")
 ROWS = [{"q": "é"}, {"q": "é"}, {"q": [{"role": "user", "content": "Hi", "name": None}]}, {"q": b"\xff"}]
 
 
+Asked = namedtuple("Asked", "spec model")
+
+
 def plan(path, **changes):
     settings = {"model": "served", "endpoint": "http://llm.test/v1", "input_column": "q", **changes}
     spec = TransformSpec.parse(
         {"sampling_params": {"seed": 1}, "checkpoint_config": {"path": str(path)}, **settings}
     )
-    return Plan("test", spec, resolve_model(spec, Access()), plan_placement(spec, [], cpu_build=True))
+    return Asked(spec, resolve_model(spec, Access()))
 
 
 def keys(rows=ROWS):
@@ -34,14 +36,14 @@ def keys(rows=ROWS):
 
 
 def save(of, **columns):
-    checkpoint, schema = Checkpoint(of), answer_schema(of.spec)
+    checkpoint, schema = Checkpoint(*of), answer_schema(of.spec)
     checkpoint.begin(resume=True)
     rows = [{of.spec.output_column: f"answer {number}", **columns} for number in range(len(ROWS))]
     checkpoint.save(pa.Table.from_pylist(rows, schema).append_column(KEY, pa.array(keys())))
 
 
 def saved(of, resume=True):
-    answers = Checkpoint(of).begin(resume)
+    answers = Checkpoint(*of).begin(resume)
     found = answers.read(answers.latest(keys()))
     return [
         text
@@ -59,7 +61,7 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
 def test_a_checkpoint_stays_known_as_the_first_releases_until_it_is_replaced(tmp_path, caplog):
     folder = shutil.copytree(FORMAT_1, tmp_path / "saved")
     for resume in (True, True, False, True):
-        Checkpoint(plan(folder)).begin(resume)
+        Checkpoint(*plan(folder)).begin(resume)
     assert caplog.text.count("is of the first release") == 2
 
 
@@ -93,7 +95,7 @@ def test_chained_transforms_share_a_path_and_cleanup_takes_only_its_own_files(tm
     first, second = plan(tmp_path), plan(tmp_path, output_column="second", model="other")
     save(first)
     save(second)
-    Checkpoint(first).drop()
+    Checkpoint(*first).drop()
     assert (len(saved(first)), len(saved(second)), (tmp_path / "notes.txt").exists()) == (0, 4, True)
 
 

@@ -246,3 +246,34 @@ def test_a_row_function_runs_with_its_runtime_env(ray, model, tmp_path):
     )
     rows = inferencer.transform(table(ray, questions(10))).take_all()
     assert [list(row["response"]) for row in rows] == [["id", "question", "echo: dry"]] * 10
+
+
+@pytest.mark.parametrize("gpus_per_worker", [1, 4], ids=["side by side", "in turn"])
+def test_columns_of_two_models_are_each_saved_on_their_own(ray, model, tmp_path, gpus_per_worker):
+    encoder, saved = (
+        FakeModel(tmp_path / "encoder"),
+        {"path": tmp_path / "saved", "cleanup_checkpoint": False},
+    )
+    size = {"tensor_parallel_size": gpus_per_worker}
+    columns = {
+        "topic": {"task": "classify", "labels": ["bill", "spam"]},
+        "summary": {"template": "{input}, a {topic}", "when": [("topic", "!=", "spam")]},
+        "vector": {"task": "embed", "model": encoder.path, "input_column": "summary", "vllm_kwargs": size},
+        "plain": {},
+    }
+    source = table(ray, [{"id": at, "q": f"{'spam' if at > 2 else 'bill'} {at}"} for at in range(20)])
+    processor = VLLMBatchInferencer(
+        model.path, vllm_kwargs=size, gpus_per_worker=gpus_per_worker, checkpoint_config=saved
+    )
+    for _ in range(1 + (gpus_per_worker == 1)):
+        rows = sorted(
+            processor.transform(source, "q", output_columns=columns).take_all(), key=lambda row: row["id"]
+        )
+        assert [name for name in rows[0] if name in columns] == list(columns)
+        assert [row["summary"] for row in rows] == [f"echo: bill {at}, a bill" for at in range(3)] + [
+            None
+        ] * 17
+        assert [row["vector"] is not None and row["vector"][0] for row in rows] == [20] * 3 + [False] * 17
+        assert not any(row["vector_error"] for row in rows)
+        assert (len(model.answered()), len(encoder.answered()), model.starts()) == (43, 3, 1)
+    eventually(lambda: nothing_is_held(ray))

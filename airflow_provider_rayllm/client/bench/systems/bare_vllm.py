@@ -28,16 +28,20 @@ def measure_on(llm: Any, leg: Leg) -> Measurement:
         outputs = llm.embed([messages[-1]["content"] for messages in conversations], use_tqdm=False)
         answers = []
     else:
-        for_labels = _label_sampling(leg, llm.get_tokenizer()) if leg.spec.labels else None
-        sampling = [_sampling(for_labels or request["sampling_params"]) for request in requests]
+        all_labels = {request["labels"] for request in requests if "labels" in request}
+        for_labels = {
+            labels: _label_sampling(leg, list(labels), llm.get_tokenizer()) for labels in all_labels
+        }
+        fields = [for_labels.get(request.get("labels")) or request["sampling_params"] for request in requests]
+        sampling = list(map(_sampling, fields))
         # This product's clock starts after its warm-up request too.
-        warm_up = _sampling((for_labels or requests[0]["sampling_params"]) | {"max_tokens": 1})
+        warm_up = _sampling(fields[0] | {"max_tokens": 1})
         llm.chat([{"role": "user", "content": "Hello"}], warm_up, use_tqdm=False)
         first_request_at = time.time()
         outputs = answers = llm.chat(conversations, sampling, use_tqdm=False)
     last_result_at = time.time()
     return Measurement(
-        rows=len(outputs),
+        rows=len(outputs) // len(leg.spec.steps),
         prompt_tokens=sum(len(output.prompt_token_ids) for output in outputs),
         generated_tokens=sum(len(output.outputs[0].token_ids) for output in answers),
         cached_tokens=sum(output.num_cached_tokens or 0 for output in outputs),
@@ -46,9 +50,8 @@ def measure_on(llm: Any, leg: Leg) -> Measurement:
     )
 
 
-def _label_sampling(leg: Leg, tokenizer: Any) -> dict[str, Any]:
+def _label_sampling(leg: Leg, labels: list[str], tokenizer: Any) -> dict[str, Any]:
     """A grammar of the labels is the usual way. A tuned script asks for one token, if that will do."""
-    labels = list(leg.spec.labels or ())
     first_tokens = [tokenizer.encode(label, add_special_tokens=False)[0] for label in labels]
     if leg.system != "vllm-tuned" or len(set(first_tokens)) < len(labels):
         return {"temperature": 0, "max_tokens": 32, "structured_outputs": {"choice": labels}}

@@ -1,5 +1,6 @@
 """What the peers share: the job's requests and engine arguments, in vLLM's own terms."""
 
+import itertools
 import os
 from typing import Any
 
@@ -17,18 +18,19 @@ _CPU_VARIABLES = {
 
 
 def read_requests(spec: JobSpec) -> list[dict[str, Any]]:
-    """Each row's ``messages`` and ``sampling_params``."""
+    """The ``messages``, ``sampling_params`` and any ``labels`` of each row's requests."""
     shared = {
         name: value for name, value in spec.sampling_params.changed_fields().items() if "dry_" not in name
     } | {"max_tokens": spec.sampling_params.max_tokens}
-    system_prompt = spec.prompt_texts.get("system_prompt")
-    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     requests = []
-    for row in pq.read_table(spec.input_path).to_pylist():
-        prompt = row[spec.input_column]
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        sampling = shared | row.get(spec.sampling_column, {})
-        requests.append({"messages": opening + messages, "sampling_params": sampling})
+    for row, step in itertools.product(pq.read_table(spec.input_path).to_pylist(), spec.steps):
+        system_prompt, messages = step.prompt_texts.get("system_prompt"), row[step.input_column]
+        opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": step.prompt_template.replace("{input}", messages)}]
+        sampling = shared | row.get(step.sampling_column, {})
+        labels = {"labels": tuple(step.labels)} if step.labels else {}
+        requests.append({"messages": opening + messages, "sampling_params": sampling, **labels})
     return requests
 
 

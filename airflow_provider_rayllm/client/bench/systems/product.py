@@ -15,7 +15,7 @@ def measure(leg: Leg) -> Measurement:
     if summary.state != "succeeded" or summary.first_request_at is None or not summary.rows_per_second:
         raise RayLLMError(summary.error or f"the job ended as {summary.state}, with no rate")
     return Measurement(
-        rows=summary.rows_done - (0 if leg.spec.labels else summary.rows_failed),
+        rows=summary.rows_done - (0 if leg.spec.task == "classify" else summary.rows_failed),
         prompt_tokens=summary.prompt_tokens,
         generated_tokens=summary.generated_tokens,
         cached_tokens=summary.cached_tokens,
