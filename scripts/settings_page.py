@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from airflow_provider_rayllm.spec.base import Effect, Settings
 from airflow_provider_rayllm.spec.checkpoint import CheckpointSettings
 from airflow_provider_rayllm.spec.engine import EngineSettings
+from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.job import BudgetSettings, JobSpec
 from airflow_provider_rayllm.spec.pool import PoolSettings
 from airflow_provider_rayllm.spec.reply import ReplySettings
@@ -65,7 +66,7 @@ SECTIONS = {
     "The model": [EngineSettings],
     "Input, output and reruns": [SourceSettings, SinkSettings, CheckpointSettings, BudgetSettings],
     "Which rows and columns": [Selection],
-    "What is asked for each row": [Step, ReplySettings],
+    "What is asked for each row": [Step, ReplySettings, InferenceSpec],
     "Workers": [PoolSettings, Environment],
 }
 EFFECTS = {Effect.CHANGES_ANSWERS: "answers", Effect.SIZES_THE_ENGINE: "engine", Effect.STEERS_THE_RUN: "run"}

@@ -26,6 +26,8 @@ Selection.model_rebuild()
 
 PROMPT_RULES = 2
 """Stored with the answers. Those under lower rules were made for other prompts, and are never reused."""
+COLUMNS = "output_columns"
+"""Among the settings of such a job, a list with those of each step."""
 VALUE_RULES = 2
 """Under lower rules, some filters took other rows, and some placeholders gave other text."""
 
@@ -158,6 +160,21 @@ class Plan(Document):
         starts = [at for at, field in enumerate(fields) if field.name in self.columns or not at]
         spans = zip(itertools.pairwise([*starts, len(fields)]), uses, strict=True)
         return [PlannedStep(pa.schema(fields[start:end]), used) for (start, end), used in spans]
+
+    @property
+    def answer_names(self) -> list[str]:
+        return list(self.columns) or [self.spec.output_column]
+
+    def step_of(self, column: str) -> int:
+        """The one that writes a column, or a field such as ``response.total``. Else the first."""
+        steps = enumerate(self.steps if self.columns and column else ())
+        return next((at for at, one in steps if find_column(column.partition(".")[0], one.schema.names)), 0)
+
+    def settings_of(self, step: int) -> dict[str, Any]:
+        """As it would have them in a job of its own."""
+        shared = dict(self.settings)
+        own: dict[str, Any] = shared.pop(COLUMNS, [{}])[step]
+        return shared | own
 
     def totals(self, of_steps: Mapping[str, Totals]) -> Totals:
         """Of a shard."""

@@ -34,8 +34,11 @@ class Accuracy(Measure):
         answers = comparable(pa.array(self._answer.labels), kinds)
         return pc.is_in(comparable(labels, kinds), answers, skip_nulls=True)
 
+    def _counts(self, batch: pa.Table) -> pa.Array:
+        return pc.and_(self.has_a_label(batch), self._answer.is_asked(batch))
+
     def add(self, batch: pa.Table) -> None:
-        self._labelled += count(self.has_a_label(batch))
+        self._labelled += count(self._counts(batch))
         self._wrong += count(self.failing(batch))
 
     def result(self) -> CheckResult:
@@ -47,7 +50,7 @@ class Accuracy(Measure):
 
     def failing(self, batch: pa.Table, result: CheckResult | None = None) -> pa.Array:
         is_equal = are_equal(self._answer.cells(batch), self.label.cells(batch))
-        return pc.and_not(self.has_a_label(batch), pc.and_(is_equal, self._answer.is_good(batch)))
+        return pc.and_not(self._counts(batch), pc.and_(is_equal, self._answer.is_good(batch)))
 
 
 def are_equal(answers: pa.Array, labels: pa.Array) -> pa.Array:

@@ -21,6 +21,8 @@ class Column:
     def __init__(self, files: PartitionFiles, name: str | None) -> None:
         """By default, the answer."""
         plan, schema = files.plan, files.schema
+        if not name and len(plan.columns) > 1:
+            raise ConfigError(f"It has several answers. Set column to one of {', '.join(plan.columns)}.")
         self.name = name = name or plan.spec.output_column
         first, *fields = [name] if find_column(name, schema.names) else name.split(".")
         if (top := find_column(first, schema.names)) is None:
@@ -42,6 +44,10 @@ class Column:
         own = [one for one in errors if one != top and f"{top}_".startswith(one.removesuffix("error"))]
         self.error = max(own, key=len, default=None)
         """The column with the errors of the answer that this is a part of."""
+        self._tokens = (
+            self.error.removesuffix("error") + "prompt_tokens" if self.error and plan.columns else None
+        )
+        self.bookkeeping = [one for one in (self.error, self._tokens) if one]
         probabilities = f"{top}_probabilities"
         self.labels = _fields_of(answers.field(probabilities).type) if probabilities in answers.names else []
         """All that it can hold, if it is the answer of ``classify`` or an enum of ``output_schema``."""
@@ -68,6 +74,12 @@ class Column:
         """For each row, whether its answer has no error."""
         return batch[self.error].combine_chunks().is_null() if self.error else pa.repeat(True, len(batch))
 
+    def is_asked(self, batch: pa.Table) -> pa.Array:
+        """For each row, whether ``when`` lets it through. The others count in no check."""
+        if not self._tokens:
+            return pa.repeat(True, len(batch))
+        return pc.invert(pc.and_(batch[self._tokens].combine_chunks().is_null(), self.is_good(batch)))
+
 
 def _fields_of(kind: pa.DataType) -> list[str]:
     return [field.name for field in kind] if types.is_struct(kind) else []
@@ -84,7 +96,7 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 def read(storage: Store, files: PartitionFiles, columns: Iterable[Column]) -> Iterator[tuple[int, pa.Table]]:
     """Each shard's number, and its rows with only what ``columns`` take."""
     plan, is_json = files.plan, files.plan.sink.extension == ".jsonl"
-    paths = [path for one in columns for path in (one.path, (one.error,)) if path[0]]
+    paths = [path for one in columns for path in (one.path, *zip(one.bookkeeping))]
     wanted = _narrowed(pa.struct(files.schema), paths, is_json)
     in_the_path = {field.name for field in wanted} - set(files.stored_schema.names)
     stored = [field for field in wanted if field.name not in in_the_path]

@@ -45,8 +45,11 @@ class Drift(Measure):
             return cells.cast(pa.float64(), safe=False)
         return pc.utf8_trim_whitespace(cells.cast(pa.string()))
 
+    def _counts(self, batch: pa.Table) -> pa.Array:
+        return pc.and_(self._column.is_good(batch), self._column.is_asked(batch))
+
     def add(self, batch: pa.Table) -> None:
-        self.own.add(self._cells(batch).filter(self._column.is_good(batch)))
+        self.own.add(self._cells(batch).filter(self._counts(batch)))
 
     def result(self) -> CheckResult:
         column, sides = self._column, (self.own, self.baseline)
@@ -91,4 +94,4 @@ class Drift(Measure):
             is_in = is_in if high is None else pc.and_(is_in, pc.less(numbers, high))
         else:
             is_in = cells.is_null()
-        return pc.and_(is_in, self._column.is_good(batch)).fill_null(False)
+        return pc.and_(is_in, self._counts(batch)).fill_null(False)

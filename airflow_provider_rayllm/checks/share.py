@@ -29,7 +29,16 @@ class Share(Measure):
         self.columns = [test.column for group in self._groups for test in group]
 
     def add(self, batch: pa.Table) -> None:
-        self._rows, self._met = self._rows + len(batch), self._met + count(self._meets(batch))
+        asked = self._is_asked(batch)
+        self._rows, self._met = (
+            self._rows + count(asked),
+            self._met + count(pc.and_(asked, self._meets(batch))),
+        )
+
+    def _is_asked(self, batch: pa.Table) -> pa.Array:
+        """For any of the answers that the condition names."""
+        answers = [column for column in self.columns if column.error] or self.columns
+        return reduce(pc.or_, (column.is_asked(batch) for column in answers))
 
     def result(self) -> CheckResult:
         groups = (" and ".join(test.described for test in group) for group in self._groups)
@@ -39,7 +48,8 @@ class Share(Measure):
     def failing(self, batch: pa.Table, result: CheckResult) -> pa.Array:
         at_least, at_most = self.check.at_least, self.check.at_most
         are_too_many = at_least is None or (at_most is not None and (result.value or 0) > at_most)
-        return self._meets(batch) if are_too_many else pc.invert(self._meets(batch))
+        meets = self._meets(batch)
+        return pc.and_(self._is_asked(batch), meets if are_too_many else pc.invert(meets))
 
     def _meets(self, batch: pa.Table) -> pa.Array:
         """A row in doubt counts against the check, and an error row never helps to reach ``at_least``."""

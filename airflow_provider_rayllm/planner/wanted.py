@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
-from airflow_provider_rayllm.checkpoint.plan import Plan, SetAside
+from airflow_provider_rayllm.checkpoint.plan import COLUMNS, Plan, SetAside
 from airflow_provider_rayllm.planner.fingerprint import (
     changed_adapters,
     differences,
@@ -22,7 +22,6 @@ from airflow_provider_rayllm.spec.template import Template, root_of
 
 # What input_options does to a request is in the row's cells, and so in its key.
 _LAYOUT = {"input_options", "output_column", "output_format", "output_schema", "typed_output", "when"}
-_COLUMNS = "output_columns"
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Wanted:
             for model in models
             for name, content in model.adapters_under_root.items()
         }
-        return cls({_COLUMNS: [model.settings for model in models]} | layout_settings(job), adapters)
+        return cls({COLUMNS: [model.settings for model in models]} | layout_settings(job), adapters)
 
     @property
     def fingerprint(self) -> str:
@@ -54,7 +53,7 @@ class Wanted:
 
     @property
     def column_names(self) -> list[str] | None:
-        return [step.name for step in steps_of(self)] if _COLUMNS in self.settings else None
+        return [step.name for step in steps_of(self)] if COLUMNS in self.settings else None
 
     def steps_that_hold(self, stored: Stored) -> dict[int, int]:
         """For each stored step whose answers hold, the step that asks the same, and best one of its name."""
@@ -72,7 +71,7 @@ class Wanted:
         new = {one.name: one for at, one in enumerate(steps_of(self)) if at not in holding.values()}
         if not (lost and new):
             return []
-        if _COLUMNS not in self.settings and _COLUMNS not in stored.settings:
+        if COLUMNS not in self.settings and COLUMNS not in stored.settings:
             return self._changes_from(stored)
         changed = [name for name in new if name in lost]
         return [
@@ -103,7 +102,7 @@ class Wanted:
         changes = differences(_part(stored.settings, is_layout=True), _part(self.settings, is_layout=True))
         before, now = Wanted(stored.settings, stored.adapters).column_names, self.column_names
         if before != now:
-            return [*changes, f"{_COLUMNS}: was {before or 'the default'}, is now {now or 'the default'}"]
+            return [*changes, f"{COLUMNS}: was {before or 'the default'}, is now {now or 'the default'}"]
         for theirs, ours in zip(steps_of(stored), steps_of(self), strict=True) if now else ():
             changes += (
                 f"{ours.name}: {one}" for one in ours.other_layout(theirs) + ours._changes_from(theirs)
@@ -112,11 +111,11 @@ class Wanted:
 
     def settings_to_store(self, stored: Stored | None) -> dict[str, Any]:
         """They keep the fingerprint of ``stored`` exactly if they give the same output."""
-        if _COLUMNS not in self.settings:
+        if COLUMNS not in self.settings:
             return settings_to_store(stored.settings if stored else None, self.settings)
         before = {step.name: step.settings for step in steps_of(stored)} if stored else {}
         steps = [settings_to_store(before.get(step.name), step.settings) for step in steps_of(self)]
-        return self.settings | {_COLUMNS: steps}
+        return self.settings | {COLUMNS: steps}
 
 
 Stored = Plan | SetAside | Wanted
@@ -124,9 +123,9 @@ Stored = Plan | SetAside | Wanted
 
 def steps_of(whole: Stored) -> list[Wanted]:
     """Each with the settings that it would have as a job of its own."""
-    if _COLUMNS not in whole.settings:
+    if COLUMNS not in whole.settings:
         return [Wanted(whole.settings, whole.adapters)]
-    steps = [Wanted(settings, {}) for settings in whole.settings[_COLUMNS]]
+    steps = [Wanted(settings, {}) for settings in whole.settings[COLUMNS]]
     for place, content in whole.adapters.items():
         column, _, adapter = place.partition("/")
         for step in (step for step in steps if step.name == column):

@@ -13,7 +13,7 @@ def fill_in_this_attempt(summary: Summary, partitions: list[PartitionAccount], m
     whole, rows_gained = Counter[str](), 0
     for partition in partitions:
         most, plan, fresh = Counter[str](), partition.work.plan, partition.totals - partition.resumed
-        for name in plan.columns or [plan.spec.output_column]:
+        for name in plan.answer_names:
             own, carried, later = fresh.of(name), partition.work.reused[name], partition.reused_later[name]
             counts = Counter(
                 rows_reused=carried + later,

@@ -11,7 +11,7 @@ from airflow_provider_rayllm.errors import ConfigError, did_you_mean
 from airflow_provider_rayllm.spec.base import Answers, Settings
 from airflow_provider_rayllm.spec.engine import with_the_engine_unpacked
 from airflow_provider_rayllm.spec.sampling import SamplingParams
-from airflow_provider_rayllm.spec.selection import Condition, Selection
+from airflow_provider_rayllm.spec.selection import Condition, Conditions
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.spec.template import NAME, Template, root_of
 
@@ -28,16 +28,13 @@ _OF_A_PROMPT = ("prompt_config", "template")
 class Column(Step):
     """One of ``output_columns``. It also takes the settings for the model, the prompt and the answer."""
 
-    when: Answers[list[list[Condition]] | None] = None
+    when: Answers[Conditions | None] = None
     """Conditions, written as ``filters`` are, on the input and on earlier columns. Other rows get null."""
 
     @field_validator("when", mode="before")
     @classmethod
-    def _check_as_filters(cls, when: Any) -> Any:
-        try:
-            return Selection.parse({"filters": when}).filters
-        except ConfigError as error:
-            raise ValueError(re.sub(r"(?m)^filters\S* ", "", str(error))) from None
+    def _take_none_for_empty(cls, when: Any) -> Any:
+        return when or None
 
     @property
     def conditions(self) -> list[list[Condition]]:

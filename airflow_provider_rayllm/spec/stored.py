@@ -49,6 +49,11 @@ class StoredJob(BaseModel, extra="allow"):
         stored = self.model_extra or {}
         return Selection.parse({name: stored.get(name) for name in Selection.model_fields})
 
+    def of_step(self, column: str) -> dict[str, Any]:
+        """The settings of the model, the prompt and the answer, among others."""
+        stored = self.model_dump()
+        return dict(stored["output_columns"][column]) if stored.get("output_columns") else stored
+
     @property
     def input_paths(self) -> list[str]:
         return [self.input_path] if isinstance(self.input_path, str) else self.input_path

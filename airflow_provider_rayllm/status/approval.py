@@ -53,7 +53,7 @@ def _samples(storage: Store, partitions: Sequence[PartitionFiles]) -> Iterator[S
     for files in partitions:
         for number, marker in sorted(files.done.items()):
             if rows := [row - first for row in chosen if 0 <= row - first < marker.totals.rows]:
-                yield from shown_rows(storage, files, number, rows, [(files.plan.spec.output_column,)])
+                yield from shown_rows(storage, files, number, rows, list(zip(files.plan.answer_names)))
             first += marker.totals.rows
 
 

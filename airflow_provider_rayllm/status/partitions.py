@@ -207,8 +207,9 @@ def fill_in_counts(summary: Summary, partitions: list[Progress], failures: dict[
     """Set the fields of ``summary`` that describe the output."""
     for name, count in counts_of(partitions).items():
         setattr(summary, name, count)
+    of_the_attempt, summary.columns = summary.columns, {}
     for name, totals in Totals.sum(one.totals for one in partitions if one.totals.columns).columns.items():
-        counts = counts_of([Progress(totals=totals)])
+        counts = dict(of_the_attempt.get(name, ())) | counts_of([Progress(totals=totals)])
         summary.columns[name] = ColumnSummary.model_validate({**counts, "rows_skipped": totals.skipped})
     summary.rows_skipped = sum(one.rows_skipped for one in partitions)
     summary.partitions_total = len(partitions)

@@ -21,15 +21,18 @@ def shown_rows(
     storage: Store, files: PartitionFiles, shard: int, rows: Collection[int], paths: Sequence[Sequence[str]]
 ) -> list[ShownRow]:
     """What was asked, the columns or fields at ``paths``, and any error."""
-    output, error = PlannedOutput(storage, files.layout, files.plan), f"{files.plan.spec.output_column}_error"
-    paths = [path for path in [(telling_column(files.plan),), *paths, (error,)] if path[0]]
+    output = PlannedOutput(storage, files.layout, files.plan)
+    errors = [f"{name}_error" for name in files.plan.answer_names]
+    paths = [path for path in [(telling_column(files.plan),), *paths, *zip(errors)] if path[0]]
     planned = next(one for _, one in files.plan.shards() if one.number == shard)
     tables = output.tables(planned, files.done[shard], [path[0] for path in paths])
     found = list[dict[str, str | None]]()
     with suppress(StorageError):  # they only illustrate
         for table in taken(tables, sorted(rows)):
             found += pa.table({".".join(path): shown(cells_at(table, path)) for path in paths}).to_pylist()
-    cut = ({name: _cut(text) for name, text in cells.items() if text or name != error} for cells in found)
+    cut = (
+        {name: _cut(text) for name, text in cells.items() if text or name not in errors} for cells in found
+    )
     return [
         ShownRow(shard=shard, row=row, cells=cells) for row, cells in zip(sorted(rows), cut, strict=False)
     ]

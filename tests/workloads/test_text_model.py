@@ -572,6 +572,22 @@ def test_the_recipe_that_asks_again(llm, recipe):
     assert len(llm.token_ids) >= 1 + 3
 
 
+def test_a_row_function_gets_a_label_and_a_typed_answer(llm, recipe):
+    Path("typed.py").write_text(
+        "from pydantic import BaseModel\n"
+        "class Fact(BaseModel, extra='forbid'):\n    is_a_city: bool\n"
+        "async def both(row, llm) -> list[float]:\n"
+        "    label = await llm.classify(row['text'], ['Paris', 'The'])\n"
+        "    answer = await llm.generate(label, output_schema=Fact, max_tokens=40)\n"
+        "    return [label.probabilities['Paris'], isinstance(answer.parsed, Fact) * 1]\n"
+    )
+    text = "What is the capital of France?"
+    (row,) = recipe("typed:both", [{"text": text}])
+    (plain,) = llm.answer([text], task="classify", labels=["Paris", "The"])
+    assert row["response_error"] is None
+    assert row["response"] == pytest.approx([plain["response_probabilities"]["Paris"], 1], abs=0.01)
+
+
 def test_the_recipe_with_a_tool(llm, recipe, tokenizer):
     rows = [{"question": "Where is my order B2?"}]
     (row,) = llm.answer(

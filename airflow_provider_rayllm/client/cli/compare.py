@@ -29,7 +29,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         help="match rows by this column, and not by their input; repeat it for several",
     )
     add("--labels", metavar="COLUMN", help="the right answers, for each side's accuracy")
-    add("--column", metavar="NAME", help="what to compare, such as response.total; by default, the answer")
+    add("--column", metavar="NAME", help="one of output_columns, or a field such as response.total")
     add(
         "--tolerance",
         type=float,

@@ -42,7 +42,8 @@ class ParquetSink(Sink):
 
     def tables(self, file: BinaryIO, answer_column: str, columns: pa.Schema) -> Iterator[pa.Table]:
         metadata = pq.read_metadata(file)
-        if pa.types.is_fixed_size_list(metadata.schema.to_arrow_schema().field(answer_column).type):
+        read = (field for field in metadata.schema.to_arrow_schema() if field.name in columns.names)
+        if any(pa.types.is_fixed_size_list(field.type) for field in read):
             metadata.write_metadata_file(footer := pa.BufferOutputStream())
             metadata = pq.read_metadata(
                 pa.BufferReader(_without_arrows_types(footer.getvalue().to_pybytes()))

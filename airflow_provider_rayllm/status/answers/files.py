@@ -37,8 +37,11 @@ class AnswerFile(ABC):
 class PlannedOutput:
     """What the files of one plan have in common."""
 
-    def __init__(self, storage: Store, layout: Layout, plan: Plan) -> None:
+    def __init__(self, storage: Store, layout: Layout, plan: Plan, column: str = "") -> None:
+        """Of ``output_columns``, the answer is the one that ``column`` belongs to."""
         self.storage, self.layout, self.plan = storage, layout, plan
+        self.step = plan.step_of(column)
+        self.answer = plan.answer_names[self.step]
         self.store = AnswerStore(storage, layout, plan)
         inputs, self._stored_as = plan.written_columns(layout), dict[str, str]()
         if plan.spec.output_format == "openai":
@@ -50,6 +53,13 @@ class PlannedOutput:
         self._constants = {key: value for key, value in folders.items() if key not in inputs.names}
         keys = pa.schema(dict.fromkeys(self._constants, pa.string()))
         self.columns = pa.schema([*inputs, *keys, *decode_schema(plan.answer_schema)])
+
+    def with_the_answer_of(self, other: "PlannedOutput") -> "PlannedOutput | None":
+        """Among ``output_columns``, only the name tells which answers belong together."""
+        if self.answer == other.answer or not (self.plan.columns or other.plan.columns):
+            return self
+        is_there = other.answer in self.plan.columns
+        return PlannedOutput(self.storage, self.layout, self.plan, other.answer) if is_there else None
 
     def files(self) -> list["ShardFile"]:
         """Those that may be written, in the order of the input. No marker is read."""
@@ -69,15 +79,15 @@ class PlannedOutput:
 
     def tables(self, shard: Shard, marker: Marker, names: Sequence[str]) -> Iterator[pa.Table]:
         """As `AnswerFile.tables`."""
-        path, answer, start = join(self.layout.folder, marker.file), self.plan.spec.output_column, 0
+        path, answer, start = join(self.layout.folder, marker.file), self.answer, 0
         real = {name: find_column(name, self.columns.names) or name for name in names}
         real = {name: self._stored_as.get(one, one) for name, one in real.items()}
         # The error's column gives the number of rows, whatever else is asked for.
         wanted = {*real.values(), f"{answer}_error"} - self._constants.keys()
         stored = pa.schema([field for field in self.columns if field.name in wanted])
-        keys = (
-            _halves(self.store.joined_keys(shard) or bytes(KEY_BYTES * shard.rows)) if KEY in names else None
-        )
+        keys = None
+        if KEY in names:
+            keys = _halves(self.store.of(shard).joined_keys(self.step) or bytes(KEY_BYTES * shard.rows))
         try:
             with self.storage.open(path) as file:
                 for table in self.plan.sink.tables(file, answer, stored):
@@ -139,7 +149,7 @@ class SetAsideFile(AnswerFile):
         if (table := self.output.store.replaced.read_one(self.path)) is None:
             raise StorageError(f"{self.path} is damaged or has expired, so its answers cannot be compared.")
         # They are known by the present names, also after a change of output_column.
-        old, new = table.column_names[0], self.output.plan.spec.output_column
+        old, new = table.column_names[0], self.output.answer
         cells = {new + name.removeprefix(old): table[name] for name in table.column_names}
         if KEY in names:
             cells[KEY] = pa.array(_halves(b"".join(table[KEY].to_pylist())))

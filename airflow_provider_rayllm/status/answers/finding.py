@@ -31,6 +31,8 @@ class FoundRow:
     position: int
     """Among the rows of all partitions that were searched."""
     row: Row
+    beside: Sequence[str] = ()
+    """Those of the row's cells that are other answers."""
     earlier: Row | None = None
 
     @property
@@ -72,12 +74,14 @@ def find_rows(
         try:  # one more than is shown tells where the next page starts
             wanted = _positions(one, query, since, size + 1 - len(found.rows))
             shown = [*one.answers.telling_columns, *(name for test in one.tests for name in test.shows)]
+            shown += one.answers.beside
             rows = rows_in(one.answers, one.file, wanted, shown)
         except StorageError as error:
             found.problems.append(str(error))
             return []
         pairs = zip(wanted.tolist(), rows, strict=True)
-        return [FoundRow(one.partition.name, one.file, at, one.first + at, row) for at, row in pairs]
+        name, beside = one.partition.name, one.answers.beside
+        return [FoundRow(name, one.file, at, one.first + at, row, beside) for at, row in pairs]
 
     began = None
     while some := list(islice(candidates, at_once)):
@@ -107,7 +111,7 @@ def _candidates(storage: Store, partitions: Sequence[PartitionStatus], query: Qu
             continue
         if query.only == "check" and not partition.check_results:
             continue
-        if output := open_partition(storage, partition):
+        if output := open_partition(storage, partition, query.column):
             answers = answers_in(output).of_column(query.column)
             tests = list(tests_of(query, partition, output, answers))
             for file in output.files():

@@ -37,22 +37,30 @@ def may_be_among(query: Query, totals: Totals) -> bool:
 def tests_of(
     query: Query, partition: PartitionStatus, output: PlannedOutput, answers: Answers
 ) -> Iterator[RowTest]:
-    def of_the_answer(test: Callable[[pa.Table], pa.ChunkedArray], *parts: str) -> RowTest:
-        names = [answers.answer, *filter(None, (answers.held(f"{answers.answer}_{part}") for part in parts))]
-        return RowTest(names, lambda table: as_mask(test(table.select(names))))
+    def of_any_answer(test: Callable[[pa.Table], pa.ChunkedArray], *parts: str) -> RowTest:
+        groups = [
+            [name, *filter(None, (answers.held(f"{name}_{part}") for part in parts))]
+            for name in (answers.answer, *answers.others)
+        ]
+        return RowTest(
+            [name for names in groups for name in names],
+            lambda table: reduce(np.logical_or, (as_mask(test(table.select(names))) for names in groups)),
+        )
 
     if query.only == "error":
-        yield RowTest([answers.error], lambda table: _have_failed(table[answers.error], query.cause))
+        errors = [f"{name}_error" for name in (answers.answer, *answers.others)]
+        yield RowTest(errors, partial(_have_failed, errors, query.cause, bool(output.plan.columns)))
     elif query.only == "cut-off":
-        yield of_the_answer(are_cut_off, "finish_reason", "choices")
+        yield of_any_answer(are_cut_off, "finish_reason", "choices")
     elif query.only == "empty":
-        yield of_the_answer(are_empty, "error", "tool_calls")
+        yield of_any_answer(are_empty, "error", "tool_calls")
     elif query.only == "check":
         yield _fail_a_check(query.check, partition, output)
     if query.of:
         yield RowTest(columns_for(answers, query.of), partial(_are_in_the_bar, query, answers))
     if text := query.search.strip():
         shown = [*answers.telling_columns, answers.error, answers.tool_calls]
+        shown += (name for name in answers.beside if not is_a_vector(answers.columns.field(name).type))
         value = [] if is_a_vector(answers.value_type) else [answers.value]
         paths = [*value, *((name,) for name in shown)]
 
@@ -62,11 +70,16 @@ def tests_of(
         yield RowTest([path[0] for path in paths], have_the_text)
 
 
-def _have_failed(errors: pa.ChunkedArray, cause: str) -> np.ndarray:
-    if cause in ("", OTHER_CAUSES):
-        return as_mask(errors.is_valid())
-    alike = [error for error in errors.drop_null().unique().to_pylist() if cause_of(error) == cause]
-    return as_mask(pc.is_in(errors, pa.array(alike, pa.string())))
+def _have_failed(columns: list[str], cause: str, names_its_column: bool, table: pa.Table) -> np.ndarray:
+    found = np.zeros(len(table), bool)
+    for name in columns:
+        errors, start = table[name], f"{name.removesuffix('_error')}: " * names_its_column
+        if cause in ("", OTHER_CAUSES):
+            found |= as_mask(errors.is_valid())
+        else:
+            alike = [one for one in errors.drop_null().unique().to_pylist() if start + cause_of(one) == cause]
+            found |= as_mask(pc.is_in(errors, pa.array(alike, pa.string())))
+    return found
 
 
 def _fail_a_check(name: str, partition: PartitionStatus, output: PlannedOutput) -> RowTest:
@@ -74,13 +87,13 @@ def _fail_a_check(name: str, partition: PartitionStatus, output: PlannedOutput) 
     wanted = (one for one in partition.check_results if (one.name == name if name else one.passed is False))
     pairs = [(measures[one.name], one) for one in wanted if one.name in measures]
     columns = [column for measure, _ in pairs for column in measure.columns]
-    names = [name for column in columns for name in (column.path[0], column.error) if name]
+    names = [name for column in columns for name in (column.path[0], *column.bookkeeping)]
 
     def fail(table: pa.Table) -> np.ndarray:
         masks = (as_mask(measure.failing(table, result)) for measure, result in pairs)
         return np.asarray(reduce(np.logical_or, masks, np.zeros(len(table), bool)))
 
-    answer = output.plan.spec.output_column
+    answer = output.answer
     return RowTest(
         [f"{answer}_error", *names], fail, [one.path[0] for one in columns if one.path[0] != answer]
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
+from airflow_provider_rayllm.checkpoint.plan import COLUMNS, Plan, decode_schema
 from airflow_provider_rayllm.errors import ConfigError, did_you_mean
 from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.io.storage.store import Store
@@ -37,6 +37,8 @@ class Answers:
     settings: dict[str, Any]
     telling: str = ""
     """The input column by which people know a row, among those that the files hold."""
+    others: tuple[str, ...] = ()
+    """The rest of ``output_columns``, until one is chosen."""
 
     @property
     def error(self) -> str:
@@ -45,6 +47,11 @@ class Answers:
     @property
     def tool_calls(self) -> str:
         return f"{self.answer}_tool_calls"
+
+    @property
+    def beside(self) -> list[str]:
+        """The other answers and their errors."""
+        return [column for name in self.others for column in (name, f"{name}_error")]
 
     @property
     def value_type(self) -> pa.DataType:
@@ -96,19 +103,29 @@ class Answers:
                 raise ConfigError(f"{name} is no field in {self.name}. {did_you_mean(field, known)}")
             kind = kind.field(field).type
         answer = column if f"{column}_error" in self.columns.names else self.answer
-        return replace(self, answer=answer, value=(column, *fields))
+        return replace(self, answer=answer, value=(column, *fields), others=())
 
 
-def open_partition(storage: Store, partition: PartitionStatus) -> PlannedOutput | None:
+def open_partition(storage: Store, partition: PartitionStatus, column: str = "") -> PlannedOutput | None:
     plan = load_plan(storage, partition)
-    return PlannedOutput(storage, partition.layout, plan) if plan else None
+    return PlannedOutput(storage, partition.layout, plan, column) if plan else None
 
 
 def answers_in(output: PlannedOutput) -> Answers:
-    plan, answer = output.plan, output.plan.spec.output_column
-    settings = plan.settings | plan.selection.selection
-    folder, telling = output.layout.folder, telling_column(plan)
-    return Answers(folder, output.files(), output.columns, answer, (answer,), _asked(plan), settings, telling)
+    plan, answer, folder = output.plan, output.answer, output.layout.folder
+    settings = plan.settings_of(output.step) | plan.selection.selection
+    asked, others = _asked(plan, output.step), tuple(name for name in plan.columns if name != answer)
+    return Answers(
+        folder,
+        output.files(),
+        output.columns,
+        answer,
+        (answer,),
+        asked,
+        settings,
+        telling_column(plan),
+        others,
+    )
 
 
 def replaced_by(output: PlannedOutput, partition: PartitionStatus) -> Answers | None:
@@ -116,17 +133,24 @@ def replaced_by(output: PlannedOutput, partition: PartitionStatus) -> Answers | 
     storage, layout, name = output.storage, output.layout, f"the run that {output.layout.folder} replaces"
     published = partition.state and partition.state.published
     if published and (plan := Plan.load(storage, layout.plan(published))):
-        return replace(answers_in(PlannedOutput(storage, layout, plan)), name=name)
+        before = PlannedOutput(storage, layout, plan).with_the_answer_of(output)
+        return replace(answers_in(before), name=name) if before else None
+    runs, own = output.plan.set_aside, output.plan.settings
+    if output.plan.columns:
+        runs = [one for one in runs if decode_schema(one.answer_schema).names[0] == output.answer]
+        own = own[COLUMNS][output.step]
     # Under the same settings, they are the answers of rows that left the input.
-    runs = [one for one in output.plan.set_aside if one.settings != output.plan.settings]
+    runs = [one for one in runs if one.settings != own]
     runs.sort(key=lambda one: one.replaced_at, reverse=True)
     latest = [one for one in runs if one.settings == runs[0].settings]
     files = [SetAsideFile(output, path) for one in latest for path in output.store.replaced.paths(one.key)]
     if not files:
         return None
-    answer, schema = output.plan.spec.output_column, decode_schema(latest[0].answer_schema)
+    answer, schema = output.answer, decode_schema(latest[0].answer_schema)
+    shared = {name: one for name, one in output.plan.settings.items() if name != COLUMNS}
+    settings = shared | latest[0].settings if output.plan.columns else latest[0].settings
     columns = pa.schema([one.with_name(answer + one.name.removeprefix(schema.names[0])) for one in schema])
-    return Answers(name, files, columns, answer, (answer,), (), latest[0].settings)
+    return Answers(name, files, columns, answer, (answer,), (), settings)
 
 
 def together(name: str, parts: Sequence[Answers]) -> Answers:
@@ -141,13 +165,17 @@ def together(name: str, parts: Sequence[Answers]) -> Answers:
     return replace(last, name=name, files=[file for one in parts for file in one.files], columns=columns)
 
 
-def _asked(plan: Plan) -> tuple[str, ...]:
+def _asked(plan: Plan, number: int) -> tuple[str, ...]:
+    """In the place of an earlier answer stands the input that it was made from."""
+    uses = list(plan.columns.values())[number] if plan.columns else {}
     try:
-        step = JobSpec.parse(plan.spec.model_dump())
-        names = Placeholders(
-            step, step.columns_for_requests(plan.input_columns, plan.partition_values)
-        ).columns
+        step = JobSpec.parse(plan.spec.model_dump()).steps[number]
+        known = step.columns_for_requests([*plan.input_columns, *uses], plan.partition_values)
+        names = Placeholders(step, known).columns
     except ConfigError:  # a newer release wrote the settings
         names = []
-    first = plan.spec.input_column or telling_column(plan)
-    return tuple(dict.fromkeys(find_column(name, plan.input_columns) or name for name in [first, *names]))
+    first = plan.spec.of_step(plan.answer_names[number])["input_column"] or telling_column(plan)
+    own = [find_column(name, plan.input_columns) or name for name in [first, *names] if name not in uses]
+    return tuple(
+        dict.fromkeys([*own, *(name for earlier in uses.values() for name in _asked(plan, earlier))])
+    )

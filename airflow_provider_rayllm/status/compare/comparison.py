@@ -51,7 +51,7 @@ def compare(
     gpu_hour_price: float | None = None,
     rows_shown: int = 10,
 ) -> Comparison:
-    runs = open_runs(storage, path_a, path_b)
+    runs = open_runs(storage, path_a, path_b, column)
     a, b = (run.answers.of_column(column) for run in runs)
     by = _key_columns(a, b, keys)
     digesters = Digester.pair(a, b, by, null_matches=not keys)

@@ -29,11 +29,11 @@ class OpenedRun:
     warnings: list[str] = field(default_factory=list)
 
 
-def open_runs(storage: Store, a: str, b: str | None) -> tuple[OpenedRun, OpenedRun]:
+def open_runs(storage: Store, a: str, b: str | None, column: str) -> tuple[OpenedRun, OpenedRun]:
     """Without ``b``, the run that ``a`` replaces, and ``a``."""
-    overview, outputs = _open(storage, a)
+    overview, outputs = _open(storage, a, column)
     if b is not None:
-        return _present(storage, overview, outputs), _present(storage, *_open(storage, b))
+        return _present(storage, overview, outputs), _present(storage, *_open(storage, b, column))
     root, pairs = overview.summary.output_path, zip(outputs, overview.partitions, strict=True)
     if not (parts := list(filter(None, map_calls(lambda pair: replaced_by(*pair), pairs)))):
         raise ConfigError(
@@ -44,17 +44,21 @@ def open_runs(storage: Store, a: str, b: str | None) -> tuple[OpenedRun, OpenedR
     return replaced, _present(storage, overview, outputs)
 
 
-def _open(storage: Store, path: str) -> tuple[Overview, list[PlannedOutput]]:
+def _open(storage: Store, path: str, column: str) -> tuple[Overview, list[PlannedOutput]]:
     overview = read_overview(storage, path)
-    outputs = map_calls(lambda partition: open_partition(storage, partition), overview.partitions)
+    outputs = map_calls(lambda partition: open_partition(storage, partition, column), overview.partitions)
     for partition, output in zip(overview.partitions, outputs, strict=True):
         if output is None:
             raise ConfigError(f"The checkpoints of {partition.layout.folder} are damaged. Run its job again.")
+        if not column and len(output.plan.columns) > 1:
+            names = ", ".join(output.plan.columns)
+            raise ConfigError(f"{path} has several answers. Choose one of {names} with --column.")
     return overview, list(filter(None, outputs))
 
 
 def _present(storage: Store, overview: Overview, outputs: list[PlannedOutput]) -> OpenedRun:
-    summary, partitions, spec = overview.summary, overview.partitions, outputs[-1].plan.spec
+    summary, partitions = overview.summary, overview.partitions
+    spec = outputs[-1].plan.spec.of_step(outputs[-1].answer)
     root, warnings = summary.output_path, []
     if overview.rows_written < summary.rows_total:
         written = f"{overview.rows_written:,} of its {summary.rows_total:,} rows"
@@ -63,10 +67,10 @@ def _present(storage: Store, overview: Overview, outputs: list[PlannedOutput]) -
         warnings.append(f"{root} has answers that are not published yet. Those are the ones compared.")
     if len({output.plan.fingerprint for output in outputs}) > 1:
         warnings.append(f"The partitions of {root} differ in their settings. Those of the last are shown.")
-    prices = (spec.model_dump().get("endpoint") or {}).get("token_prices")
+    prices = (spec.get("endpoint") or {}).get("token_prices")
     return OpenedRun(
         together(root, list(map(answers_in, outputs))),
-        spec.model,
+        spec["model"],
         prices and TokenPrices.parse(prices),
         read_runs(storage, root, partitions),
         warnings,

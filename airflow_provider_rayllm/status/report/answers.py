@@ -77,6 +77,9 @@ class AnswersView:
     problem: str | None = None
     listings: list[Listing] = field(default_factory=list)
     is_unfinished: bool = False
+    columns: list[str] = field(default_factory=list)
+    """The names of ``output_columns``."""
+    other_charts: list["AnswersView"] = field(default_factory=list)
 
     @property
     def shown(self) -> list[PartitionStatus]:
@@ -86,7 +89,8 @@ class AnswersView:
 
     @property
     def totals(self) -> Totals:
-        return Totals.sum(one.progress.totals for one in self.shown)
+        whole = Totals.sum(one.progress.totals for one in self.shown)
+        return whole.of(self.answers.answer) if self.answers and self.query.column else whole
 
     @property
     def rows_total(self) -> int:
@@ -103,11 +107,15 @@ class AnswersView:
 
     @property
     def fields(self) -> list[str]:
-        """Those of a structured answer, each of which can be searched and charted alone."""
+        """The columns, and those of a structured answer. Each can be searched and charted alone."""
         if self.answers is None:
             return []
-        name, kind = self.answers.answer, self.answers.columns.field(self.answers.answer).type
-        return [f"{name}.{one.name}" for one in kind] if pa.types.is_struct(kind) else []
+        names = []
+        for name in self.columns or [self.answers.answer]:
+            kind = self.answers.columns.field(name).type
+            names += [name] if self.columns else []
+            names += (f"{name}.{one.name}" for one in (kind if pa.types.is_struct(kind) else ()))
+        return names
 
     def link(self, **fields: Any) -> str | None:
         """To the rows of a count. A file has only the first rows of each kind."""
@@ -136,7 +144,11 @@ def answers_card(storage: Store, partitions: list[PartitionStatus], address: str
             query = Query(only=only, partition=view.focus.name if only in _OF_ONE_PARTITION | {"all"} else "")
             view.listings.append(_listing(storage, view, query, _ROWS_IN_A_FILE, patience))
     with closing(Background()) as background:  # the chart must not wait behind what was left undone
-        return _with_its_chart(view, Patience(background, _SECONDS_IN_A_FILE))
+        # A live report links to the other columns.
+        view.other_charts = [_open(storage, partitions, None, Query(column=one)) for one in view.columns[1:]]
+        for one in (view, *view.other_charts):
+            _with_its_chart(one, Patience(background, _SECONDS_IN_A_FILE))
+    return view
 
 
 def answers_page(
@@ -161,12 +173,14 @@ def _open(
     focus = named[query.partition] if query.partition else max(reversed(partitions), key=_interest)
     view = AnswersView(address, query, partitions, focus)
     earlier = list(islice(partitions_before(storage, focus), EARLIER_SHOWN))
-    own, *others = map_calls(lambda one: open_partition(storage, one), [focus, *earlier])
+    own, *others = map_calls(lambda one: open_partition(storage, one, query.column), [focus, *earlier])
     if own:
         try:
             view.answers = answers_in(own).of_column(query.column)
         except ConfigError as error:
             raise QueryError(str(error)) from None
+        view.columns = list(own.plan.columns)
+        others = [one and one.with_the_answer_of(own) for one in others]
         runs = [replaced_by(own, focus), *(answers_in(output) if output else None for output in others)]
         view.replaced, *alike = (_like(view.answers, one) for one in runs)
         view.earlier = [(one, answers) for one, answers in zip(earlier, alike, strict=True) if answers]

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -57,13 +58,16 @@ def examples_among(rows: Iterable[FailedRow]) -> dict[str, str]:
 
 def _failed_rows_of(file: ShardFile, marker: Marker) -> Iterator[FailedRow]:
     plan, shard, start = file.output.plan, file.shard, 1
-    error, text = f"{plan.spec.output_column}_error", telling_column(plan)
+    errors, text = [f"{name}_error" for name in plan.answer_names], telling_column(plan)
     places, is_whole = iter(marker.failed_rows), shard.rows == shard.slice.rows
-    for table in file.output.tables(shard, marker, [text, error]):
-        failed = table.take(rows := np.flatnonzero(as_mask(table[error].is_valid())))
-        for at, cause, asked in zip(
-            rows.tolist(), failed[error].to_pylist(), shown(failed[text]), strict=True
+    for table in file.output.tables(shard, marker, [text, *errors]):
+        rows = np.flatnonzero(reduce(np.logical_or, (as_mask(table[one].is_valid()) for one in errors)))
+        failed = table.take(rows)
+        for at, found, asked in zip(
+            rows.tolist(), failed.select(errors).to_pylist(), shown(failed[text]), strict=True
         ):
+            named = (f"{one.removesuffix('_error')}: {why}" for one, why in found.items() if why is not None)
+            cause = "\n".join(named) if plan.columns else found[errors[0]]
             # An earlier release stored no places. The rows can be counted if none was left out.
             row, line = next(places, (shard.slice.first_row + start + at if is_whole else None, None))
             yield FailedRow(file.source.path, line, row, cause, asked or "")

@@ -136,8 +136,10 @@ def _with_code(advice: str) -> Markup:
 def _chosen_settings(stored: dict[str, Any]) -> dict[str, str]:
     try:
         chosen = JobSpec.parse(stored).changed_fields()
-        if "row_function" in chosen:
-            chosen["row_function"] = chosen["row_function"]["name"]
+        for column, own in chosen.pop("output_columns", {}).items():
+            chosen |= {f"{column}: {name}": one for name, one in own.items() if name != "output_column"}
+            chosen.pop("output_column", None)
+        chosen |= {name: one["name"] for name, one in chosen.items() if name.endswith("row_function")}
     except ConfigError:  # a newer release wrote them
         chosen = stored
     return {
