@@ -248,7 +248,9 @@ def test_a_row_function_runs_with_its_runtime_env(ray, model, tmp_path):
     assert [list(row["response"]) for row in rows] == [["id", "question", "echo: dry"]] * 10
 
 
-@pytest.mark.parametrize("gpus_per_worker", [1, 4], ids=["side by side", "in turn"])
+@pytest.mark.parametrize(
+    "gpus_per_worker", [1, pytest.param(4, marks=pytest.mark.extended)], ids=["side by side", "in turn"]
+)
 def test_columns_of_two_models_are_each_saved_on_their_own(ray, model, tmp_path, gpus_per_worker):
     encoder, saved = (
         FakeModel(tmp_path / "encoder"),
