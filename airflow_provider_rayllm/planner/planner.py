@@ -203,7 +203,7 @@ class Planner:
             partition_values=partition.values,
             input_schema=old.input_schema if old else encode_schema(common_schema),
             answer_schema=old.answer_schema if old else encode_schema(answers),
-            named_columns=function.named(common_schema.names) if (function := job.step.row_function) else [],
+            named_columns=job.step.row_function.named(common_schema.names) if job.step.row_function else [],
             columns={step.output_column: used for step, used in uses},
             files=[],
             moved_to=decision.moved_to,

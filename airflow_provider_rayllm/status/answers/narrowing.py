@@ -79,7 +79,7 @@ def _have_failed(columns: list[str], cause: str, names_its_column: bool, table: 
         else:
             alike = [one for one in errors.drop_null().unique().to_pylist() if start + cause_of(one) == cause]
             found |= as_mask(pc.is_in(errors, pa.array(alike, pa.string())))
-    return found
+    return np.asarray(found)
 
 
 def _fail_a_check(name: str, partition: PartitionStatus, output: PlannedOutput) -> RowTest:

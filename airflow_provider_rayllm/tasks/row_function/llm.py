@@ -72,13 +72,12 @@ class LLM:
             raise TypeError(f"llm.generate takes no {name!r}. {did_you_mean(name, sorted(_OVERRIDES))}")
         if output_schema is None:
             return await self._ask(_checked(prompt), overrides and _plain(overrides))
-        if "structured_outputs" in overrides or not (
-            output_schema and isinstance(output_schema, type | dict)
-        ):
+        is_a_model = isinstance(output_schema, type) and issubclass(output_schema, BaseModel)
+        is_a_schema = isinstance(output_schema, dict) and bool(output_schema)
+        if "structured_outputs" in overrides or not (is_a_model or is_a_schema):
             raise TypeError(
                 "output_schema takes a pydantic model or a JSON schema, and no structured_outputs beside it."
             )
-        is_a_model = isinstance(output_schema, type)
         schema = _schema_of(output_schema) if is_a_model else _plain(output_schema)
         answer = await self._ask(
             _checked(prompt), _plain(overrides) | {"structured_outputs": {"json_schema": schema}}
@@ -93,9 +92,8 @@ class LLM:
     async def classify(self, prompt: Prompt, labels: Iterable[str]) -> Label:
         """The label that ``task="classify"`` would give. Raises `RowError` where that writes an error row."""
         labels = [] if isinstance(labels, str) else list(labels)
-        if not all(isinstance(one, str) and one.strip() for one in labels) or len(set(labels)) < max(
-            2, len(labels)
-        ):
+        are_texts = all(isinstance(one, str) and one.strip() for one in labels)
+        if not are_texts or len(set(labels)) < max(2, len(labels)):
             raise ValueError("llm.classify takes a list of at least two labels, each another text.")
         answer = await self._ask(_checked(prompt), {LABELS: _plain(labels)})
         if answer.text not in labels:
