@@ -203,6 +203,7 @@ def test_a_retry_takes_dag_parameters_and_falls_back_on_the_stored_connections(d
         "truncated_rows": False,
         "max_tokens": None,
         "row_function": None,
+        "column_functions": {},
         "runtime_env": {},
         "overrides": {"vllm_kwargs": {"enforce_eager": True}},
     }

@@ -97,6 +97,7 @@ def test_retry_sends_the_named_shards_and_the_new_resources(rayllm, dashboard):
         "truncated_rows": False,
         "max_tokens": None,
         "row_function": None,
+        "column_functions": {},
         "runtime_env": {},
         "overrides": {"num_workers": 3},
     }
