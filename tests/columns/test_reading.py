@@ -44,6 +44,8 @@ def test_a_check_names_its_column_and_leaves_out_the_rows_that_when_does(
 
     held = job_status(**job.settings(checks=checks[1:], publish=False, **settings))
     assert "` summary `: ` echo: bill 0, a bill `" in held.review
+    assert main(["publish", str(job.output)]) == 0
+    assert len(list(job.output.glob("part-*"))) == 1
 
 
 def test_the_report_shows_each_column_and_the_errors_of_any(job, columns, tickets):
