@@ -90,7 +90,7 @@ def write(folder, kind, day, model):
         cells = {"response": values, "response_error": errors}
         answers = pa.table({one.name: cells.get(one.name, pa.nulls(len(ids), one.type)) for one in schema})
         data = work.plan.sink.encode(rows.table, answers, MadeBy(model))
-        shard.store(storage).write_keys(shard.planned, keys_of(rows).keys)
+        shard.answers(storage).write_keys(0, keys_of(rows).keys)
         totals, name = totals_of(as_saved(answers, range(len(ids)))), work.plan.part_name(shard.planned)
         work.done[shard.planned.number] = publish(work.claim.fence, shard.planned, name, data, totals)
     attempt.complete(day, shards=[])

@@ -64,11 +64,8 @@ def the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them(air
     run = airflow.trigger("rayllm_triage", model=model, tickets=tmp_path / "in", replies=tmp_path / "out")
     run.wait_for_success()
     summary, rows = run.task("triage").xcom(), read_output(tmp_path / "out")
-    assert (summary["engines"], summary["rows_failed"], list(summary["columns"])) == (
-        1,
-        0,
-        ["priority", "reply"],
-    )
+    assert (summary["engines"], summary["rows_failed"]) == (1, 0)
+    assert summary["columns"].keys() == {"priority", "reply"}
     urgent = [row["question"] for row in rows if row["priority_probabilities"]["Urgent"] >= 0.3]
     replies = [row for row in rows if row["reply"]]
     assert [row["question"] for row in replies] == urgent
