@@ -51,8 +51,8 @@ class Column:
         probabilities = f"{top}_probabilities"
         self.labels = _fields_of(answers.field(probabilities).type) if probabilities in answers.names else []
         """All that it can hold, if it is the answer of ``classify`` or an enum of ``output_schema``."""
-        typed = (plan.spec.model_extra or {}).get("output_schema")
-        if typed and top == plan.spec.output_column and kind == pa.string():
+        typed = plan.spec.of_step(top).get("output_schema") if top in plan.answer_names else None
+        if typed and kind == pa.string():
             self.labels = enum_at(fields, typed, typed)
 
     @property

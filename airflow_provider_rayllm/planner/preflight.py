@@ -126,7 +126,7 @@ def columns_look_right(storage: Store, job: Job, partitions: list[InputPartition
 
 def _has_the_checked_columns(job: Job, written: list[str]) -> bool:
     """Only the plan knows enough to refuse a check."""
-    known = [*written, *answer_schema(job.step).names]
+    known = [*written, *(name for step in job.steps for name in answer_schema(step).names)]
     with suppress(ConfigError):
         for name in (name for check in job.sink.checks for name in check.named_columns if name):
             column_of(name, known)

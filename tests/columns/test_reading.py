@@ -24,6 +24,10 @@ def test_a_check_names_its_column_and_leaves_out_the_rows_that_when_does(
     settings = {"output_columns": columns, "output_format": output_format}
     accuracy = {"type": "accuracy", "against": "right", "at_least": 0.9}
     assert "Set column to one of topic, summary, vector" in job.fail(checks=[accuracy], **settings).error
+    typed = {"output_schema": {"type": "object", "properties": {"mood": {"enum": ["calm", "sad"]}}}}
+    slip = {"type": "share", "where": [("fields.mood", "=", "glad")], "at_most": 0.5}
+    refused = job.fail(checks=[slip], **settings | {"output_columns": columns | {"fields": typed}})
+    assert "fields.mood is never 'glad'" in refused.error
     assert job.model.starts() == 0
 
     checks = [
