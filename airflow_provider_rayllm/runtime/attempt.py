@@ -29,7 +29,7 @@ from airflow_provider_rayllm.runtime.logs import FirstWarnings
 from airflow_provider_rayllm.runtime.pool.backend import Backend
 from airflow_provider_rayllm.runtime.pool.meter import Meter
 from airflow_provider_rayllm.runtime.router import Router
-from airflow_provider_rayllm.runtime.run_record import RunRecord
+from airflow_provider_rayllm.runtime.run_record import RunRecord, note_the_review
 from airflow_provider_rayllm.runtime.spending import Budget, BudgetSpentError, Prices
 from airflow_provider_rayllm.runtime.tracker import PartitionTracker
 from airflow_provider_rayllm.spec.access import Access
@@ -143,11 +143,10 @@ class Attempt:
         for name in (one.work.name for one in gated):
             folder = join(status.summary.output_path, name)
             status.review_ids[folder] = reviews[name].id if name in reviews else ""
-        if self._record and (task := self._request.task_run):
-            self._record.note_review(status.review_ids)
-            runs = await asyncio.to_thread(read_own_runs, self._storage, status.summary.output_path)
-            others = (run for run in runs if run.review_ids not in ({}, status.review_ids))
-            status.tries_with_other_ids = [run.summary.state for run in others if run.task_run == task]
+        if task := self._request.task_run:
+            status.tries_with_other_ids = await asyncio.to_thread(
+                note_the_review, self._storage, status, task
+            )
         text = await asyncio.to_thread(approval_text, self._storage, status.summary, reviews, waiting)
         status.review = self._access.secrets.redact(text)
 

@@ -1,18 +1,27 @@
-"""Keeps the record of an attempt, from which the report draws its chart."""
+"""Keeps the record of an attempt: for the report's chart, and for the approval after its task."""
 
 import asyncio
 import uuid
 from contextlib import suppress
 
+from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.errors import StorageError
-from airflow_provider_rayllm.io.storage.paths import join
+from airflow_provider_rayllm.io.storage.paths import join, name_of
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.runtime.pool.meter import Meter
 from airflow_provider_rayllm.status.runs import Run
-from airflow_provider_rayllm.status.summary import Summary
+from airflow_provider_rayllm.status.summary import JobStatus, Summary
 
 _TIMELINE_POINTS = 300
+
+
+def note_the_review(storage: Store, status: JobStatus, task_run: str) -> list[str]:
+    """Returns how the task's tries ended that left other results. A try without work counts too."""
+    folder, task, ids = Layout(status.summary.output_path).runs, digest(task_run), digest(status.review_ids)
+    storage.write(join(folder, f"{task}.{ids}.{status.summary.state}.review"), b"")
+    names = (name_of(file.path).split(".") for file in storage.list_folder(folder).files)
+    return [name[2] for name in names if name[0] == task and name[1] != ids]
 
 
 class RunRecord:
@@ -25,9 +34,6 @@ class RunRecord:
     def phase(self) -> str:
         """As it was last stored."""
         return self._run.phase
-
-    def note_review(self, ids: dict[str, str]) -> None:
-        self._run.review_ids = ids
 
     def extend_timeline(self) -> None:
         points, seconds = self._run.timeline, max(round(self._meter.seconds, 1), 0.1)

@@ -17,8 +17,6 @@ class Run(Document):
     job_name: str | None = None
     partitions: list[str] | None = None
     """All that it has planned, those that it left as they were too. Release 7d99990 did not list them."""
-    review_ids: dict[str, str] = Field(default_factory=dict)
-    """As in `JobStatus`, once it has ended."""
     phase: str = ""
     timeline: list[tuple[float, int, int]] = Field(default_factory=list)
     """Seconds since the start, with the rows and the generated tokens of this attempt so far."""

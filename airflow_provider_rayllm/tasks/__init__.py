@@ -20,6 +20,11 @@ TASKS = {
 _ON_AN_ENDPOINT = {"classify": f"{__name__}.classify_by_schema:ClassifyBySchema"}
 
 
+def answers_with(task: str | None) -> str:
+    """As in `Task`, for the name that a plan has stored."""
+    return str(pkgutil.resolve_name(TASKS[task]).answers_with) if task in TASKS else "anything"
+
+
 def task_of(settings: Step) -> Task:
     """Raises `ConfigError` for an unknown task, and for settings that the task cannot use."""
     if settings.task not in TASKS:

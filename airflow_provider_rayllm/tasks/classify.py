@@ -23,6 +23,8 @@ _UNLIKELY = (
 
 
 class Classify(Task):
+    answers_with = "a label"
+
     def __init__(self, settings: Step) -> None:
         super().__init__(settings)
         self.refuse_sampling()

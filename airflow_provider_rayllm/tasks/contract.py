@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import pyarrow as pa
 
@@ -71,6 +71,8 @@ class Task(ABC):
     """The fields of an OpenAI request that it takes its prompt from."""
     builds_its_prompts: ClassVar[bool] = False
     """Each row goes to `run` as it is."""
+    answers_with: ClassVar[Literal["anything", "a label", "numbers"]] = "anything"
+    """For those who compare and chart its answers."""
 
     def __init__(self, settings: Step) -> None:
         self.settings, self.name = settings, settings.output_column

@@ -19,6 +19,7 @@ from airflow_provider_rayllm.tasks.options import NO_ROOM
 
 class Embed(Task):
     pooling = "embed"
+    answers_with = "numbers"
     openai_prompts = (*Task.openai_prompts, "input")
 
     def __init__(self, settings: Step) -> None:

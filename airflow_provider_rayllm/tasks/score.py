@@ -21,6 +21,7 @@ _READS_PAIRS = re.compile(r".*bert.*|mpnet|electra|ernie|new|gte|xlm|xlnet|longf
 
 class Score(Task):
     pooling = "classify"
+    answers_with = "numbers"
 
     def __init__(self, settings: Step) -> None:
         super().__init__(settings)

@@ -10,7 +10,9 @@ from airflow.providers.standard.operators.hitl import ApprovalOperator
 from airflow.sdk import DAG, Asset
 
 from airflow_provider_rayllm import DriftCheck, ShareCheck
+from airflow_provider_rayllm.client.publishing import Approval, publish_output
 from airflow_provider_rayllm.hooks import _metrics
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.operators import PublishOutputOperator, VLLMBatchInferenceOperator, _approvals
 from tests.support.airflow_tasks import TaskRun
 from tests.support.jobs import attempt_for, questions
@@ -87,6 +89,19 @@ def test_an_approval_that_was_cleared_too_covers_only_the_result_that_it_first_s
     for _ in range(2):
         assert all(tasks.answer().xcom[_approvals.REVIEW_IDS_XCOM_KEY].values())
     job.write(questions(4))
+    tasks.answer()
+    tasks.approve()
+    with pytest.raises(AirflowFailException, match="takes a new DAG run"):
+        tasks.publish()
+
+
+def test_an_approval_that_showed_nothing_covers_no_later_result(job):
+    job.write(2)
+    job.succeed(publish=False)
+    publish_output(Storage(), str(job.output), Approval(by="test"), print)
+    tasks = Tasks(job, publish=False)
+    assert "Nothing is held back" in tasks.answer().xcom["review"]
+    job.write(questions(3))
     tasks.answer()
     tasks.approve()
     with pytest.raises(AirflowFailException, match="takes a new DAG run"):

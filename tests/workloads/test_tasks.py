@@ -55,9 +55,8 @@ def test_no_other_package_compares_a_tasks_name():
     names = "|".join(TASKS)
     may = {package / "tasks", package / "client/bench"}  # each of the benchmark's peers does only some tasks
     files = [file for file in package.rglob("*.py") if may.isdisjoint(file.parents)]
-    files.remove(
-        package / "spec/columns.py"
-    )  # a DAG's import gives columns their defaults, and loads no task
+    # A DAG's import gives columns their defaults, and loads no task.
+    files.remove(package / "spec/columns.py")
     assert [file for file in files if re.search(rf'(==|!=|in) [(\[{{]?"({names})"', file.read_text())] == []
 
 

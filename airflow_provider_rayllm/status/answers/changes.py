@@ -16,6 +16,7 @@ from airflow_provider_rayllm.status.answers import cells
 from airflow_provider_rayllm.status.answers.cells import NULL, hashes_of, texts_of
 from airflow_provider_rayllm.status.answers.files import AnswerFile
 from airflow_provider_rayllm.status.answers.run_answers import Answers
+from airflow_provider_rayllm.tasks import answers_with
 
 NO_PARTNER = -1
 ERROR = 2
@@ -173,7 +174,7 @@ def changes_between(earlier: Digest, later: Digest, tolerance: float) -> Changes
 
 
 def tolerance_for(answers: Answers) -> float:
-    return MODELS_NOISE if answers.settings.get("task") in ("embed", "score") else 0
+    return MODELS_NOISE if answers_with(answers.settings.get("task")) == "numbers" else 0
 
 
 def repeats_before(keys: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from airflow_provider_rayllm.status.answers.cells import cells_at
 from airflow_provider_rayllm.status.answers.files import AnswerFile, PlannedOutput, SetAsideFile
 from airflow_provider_rayllm.status.partitions import PartitionStatus
 from airflow_provider_rayllm.status.plans import load_plan, telling_column
+from airflow_provider_rayllm.tasks import answers_with
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 _AN_ID = re.compile(r"(.*[_ ])?id", re.IGNORECASE)
@@ -84,7 +85,9 @@ class Answers:
 
     @property
     def has_named_labels(self) -> bool:
-        is_a_choice = self.settings.get("task") == "classify" or bool(self._structure.get("choice"))
+        is_a_choice = answers_with(self.settings.get("task")) == "a label" or bool(
+            self._structure.get("choice")
+        )
         return is_a_choice and self.value == (self.answer,)
 
     @property
