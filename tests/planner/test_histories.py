@@ -92,9 +92,10 @@ class Histories(RuleBasedStateMachine):
         self.needs_overwrite &= not self.is_settled
         self.follows_a_trial &= not self.is_settled
 
-    @precondition(lambda self: self.is_settled)
     @rule(ending=ENDINGS)
     def cut_off_rows_are_redone(self, ending):
+        if not self.is_settled:  # no precondition, since after a kill that depends on timing
+            return
         before = self.output()
         summary, paid = self.watched(ending, lambda: self.job.retry(truncated_rows=True, max_tokens=9))
         assert all("long" in prompt for prompt in paid)
@@ -227,9 +228,10 @@ class FileHistories(Histories):
         if self.neighbours(name := self.pick(file)):
             self.remove(name)
 
-    @precondition(lambda self: self.is_settled)
     @rule(file=PICK)
     def a_partition_is_renamed(self, file):
+        if not self.is_settled:  # no precondition, since after a kill that depends on timing
+            return
         old, new = self.pick(file).split("/")[0], f"dt=n{next(self.numbers)}"
         shutil.move(self.job.input / old, self.job.input / new)
         self.files = {name.replace(f"{old}/", f"{new}/"): rows for name, rows in self.files.items()}
