@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from airflow_provider_rayllm.checkpoint.answers import (
     ROW,
+    are_by_proxy,
     are_skipped,
     as_saved,
     with_bookkeeping,
@@ -63,14 +64,14 @@ class AnswerStore:
         files: Iterable[PlannedFile],
         keys_of_input: Callable[[PlannedFile, Shard], list[bytes] | None],
     ) -> Iterator[pa.Table]:
-        """A step's answers to ``files`` that are `worth_keeping`, with their `KEY`."""
+        """A step's answers to ``files`` that are `worth_keeping`, with their `KEY`. None is a proxy's."""
         done = take_inventory(self.storage, self.layout, self.plan).done
 
         def read(place: tuple[PlannedFile, Shard]) -> pa.Table | None:
             shard = place[1]
             stored = self.of(shard, done.get(shard.number))
             saved = worth_keeping(stored.answers(step))
-            if not (saved := saved.filter(pc.invert(are_skipped(saved)))):
+            if not (saved := saved.filter(pc.invert(pc.or_(are_skipped(saved), are_by_proxy(saved))))):
                 return None
             if keys := stored.keys(step) or keys_of_input(*place):
                 keyed = pa.array(keys, pa.binary()).take(saved[ROW])

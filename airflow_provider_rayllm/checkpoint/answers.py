@@ -15,6 +15,9 @@ _BOOKKEEPING = pa.schema(
     {ROW: pa.int64(), CACHED_TOKENS: pa.int32(), DEDUPLICATED: pa.bool_(), INPUT_CUT: pa.bool_()}
 )
 
+ANSWERED_BY, BY_MODEL, BY_PROXY = "_answered_by", "model", "proxy"
+"""The suffix of a column that only a step with a ``proxy`` has, and its values."""
+
 # Outputs hold it and are compared with it, so it never changes.
 CUT_OFF_UNASKED = (
     "The answer was cut off, and max_tokens is not set. Set it in sampling_params, or redo these rows with "
@@ -41,6 +44,12 @@ def are_skipped(saved: pa.Table) -> pa.ChunkedArray:
     name = saved.column_names[0]
     tokens, errors = saved[f"{name}_prompt_tokens"], saved[f"{name}_error"]
     return pc.and_(pc.and_(pc.is_null(tokens), pc.is_null(errors)), pc.is_null(saved[name]))
+
+
+def are_by_proxy(saved: pa.Table) -> pa.ChunkedArray:
+    if (name := saved.column_names[0] + ANSWERED_BY) not in saved.column_names:
+        return pa.chunked_array([pa.repeat(False, saved.num_rows)])
+    return pc.equal(saved[name], BY_PROXY).fill_null(False)
 
 
 def worth_keeping(saved: pa.Table) -> pa.Table:
@@ -120,6 +129,7 @@ def totals_of(saved: pa.Table) -> Totals:
         cached_tokens=total(saved[CACHED_TOKENS]),
         **by_cause(errors),
         skipped=total(are_skipped(saved)),
+        by_proxy=total(are_by_proxy(saved)),
     )
 
 

@@ -46,6 +46,7 @@ class Totals(BaseModel):
     """For each of those causes, the start of one row's error. Release 7d99990 stored none."""
     skipped: int = 0
     """Rows that a column's ``when`` leaves out."""
+    by_proxy: int = 0
     columns: dict[str, Totals] = Field(default_factory=dict)
     """Of each of ``output_columns``."""
 
@@ -79,8 +80,9 @@ class Totals(BaseModel):
         return f"{text}\n  {left} x {OTHER_CAUSES}" if left else text
 
     @model_serializer(mode="wrap")
-    def _without_what_only_columns_have(self, handler: Any) -> Any:
-        return {name: one for name, one in handler(self).items() if one or name not in ("skipped", "columns")}
+    def _without_what_only_some_jobs_have(self, handler: Any) -> Any:
+        optional = ("skipped", "by_proxy", "columns")
+        return {name: one for name, one in handler(self).items() if one or name not in optional}
 
     def of(self, column: str) -> Totals:
         return self.columns.get(column, self)
@@ -91,7 +93,7 @@ class Totals(BaseModel):
         parts = columns.values()
         whole, rows = Totals.sum(parts), sum(one.rows for one in parts) // len(parts)
         # Until the shard is published, nothing tells whether two columns' counts are of the same rows.
-        for name in ("failed", "truncated", "empty", "input_cut", "deduplicated"):
+        for name in ("failed", "truncated", "empty", "input_cut", "deduplicated", "by_proxy"):
             setattr(whole, name, min(rows, max(getattr(one, name) for one in parts)))
         causes = {f"{name}: {cause}": n for name, one in columns.items() for cause, n in one.errors.items()}
         whole.rows, whole.skipped, whole.errors = rows, 0, most_frequent(Counter(causes))
@@ -133,6 +135,20 @@ def most_frequent(causes: Counter[str]) -> dict[str, int]:
     return {**kept, OTHER_CAUSES: rest} if rest else kept
 
 
+class ProxyCheck(BaseModel):
+    """What a proxy would have made of a uniform sample of ``rows``, which the model has labelled."""
+
+    column: str
+    rows: int
+    share: float
+    """That it would have answered."""
+    checked: dict[str, int]
+    agreed: dict[str, int]
+    """Both by the model's label."""
+    unanswerable: int
+    """Rows that it would have answered, and on which the model has failed."""
+
+
 class Progress(BaseModel):
     rows_total: int = 0
     rows_published: int = 0
@@ -145,6 +161,8 @@ class Progress(BaseModel):
     totals: Totals = Field(default_factory=Totals)
     """Durable rows only."""
     running_shards: list[int] = Field(default_factory=list)
+    proxy_checks: dict[str, ProxyCheck] = Field(default_factory=dict)
+    """By the id of their calibration, which partitions may share."""
 
 
 class State(Document):

@@ -61,6 +61,10 @@ class Layout:
     def requests(self) -> str:
         return join(self.checkpoints, "requests")
 
+    @property
+    def calibrations(self) -> str:
+        return join(self.checkpoints, "proxy")
+
     def plan(self, name: str) -> str:
         return join(self.checkpoints, f"{name}.plan")
 

@@ -74,7 +74,8 @@ def announce_deletions(storage: Store, decision: Decision, reused: int) -> None:
         for number, step in enumerate(store.steps):
             totals.append(marker.totals.of(step.name) if marker else totals_of(stored.answers(number)))
     spare = sum(map(len, store.chunks.each(old.spare))) if old.spare else 0
-    if (going := sum(one.rows - one.failed - one.skipped for one in totals) + spare - reused) > 0:
+    paid = sum(one.rows - one.failed - one.skipped - one.by_proxy for one in totals)
+    if (going := paid + spare - reused) > 0:
         log.warning(
             "%s: %d stored answer(s) leave the output, and %d are reused, because:\n%s",
             layout.folder,

@@ -33,6 +33,7 @@ from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.model_prompt import default_prompt, unpooled_prompt
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder, check_prompt
+from airflow_provider_rayllm.tasks.proxy.answers import embedding_step
 from airflow_provider_rayllm.tasks.truncation import ends_in_the_row
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class ResolvedModel:
     max_lora_rank: int | None
     encoder: EncoderModel | None
     grammar_context_bytes: int | None
+    encoder_of_the_proxy: "ResolvedModel | None" = None
 
     def engine_setup(
         self, pool: PoolSettings, gpus: float, executor: str | None, row_fields: Collection[str] = ()
@@ -190,4 +192,13 @@ def resolve_model(spec: Step, access: Access) -> ResolvedModel:
         max_lora_rank=adapters.max_rank if adapters else None,
         encoder=encoder,
         grammar_context_bytes=ModelConfig(spec, identity, access).context_bytes if has_grammars else None,
+        encoder_of_the_proxy=_resolve_the_proxy(spec, access) if spec.proxy else None,
     )
+
+
+def _resolve_the_proxy(spec: Step, access: Access) -> ResolvedModel:
+    try:
+        return resolve_model(embedding_step(spec), access)
+    except ConfigError as error:
+        error.args = (f"proxy.model: {error}",)
+        raise

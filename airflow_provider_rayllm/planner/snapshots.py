@@ -26,7 +26,7 @@ _OF_ONE_JOB = {
     *JobSpec.fields_with(Effect.CHANGES_ANSWERS),
     *Selection.model_fields,
     *("input_path", "partitions"),
-} - {"vllm_kwargs"}
+} - {"vllm_kwargs", "proxy"}
 
 
 def table_partitions(source: TableSource, job: Job, task_run: str | None) -> list[InputPartition]:

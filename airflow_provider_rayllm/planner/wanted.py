@@ -21,7 +21,16 @@ from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.spec.template import Template, root_of
 
 # What input_options does to a request is in the row's cells, and so in its key.
-_LAYOUT = {"input_options", "output_column", "output_format", "output_schema", "typed_output", "when"}
+# A proxy changes no request, and its own labels are never reused.
+_LAYOUT = {
+    "input_options",
+    "output_column",
+    "output_format",
+    "output_schema",
+    "typed_output",
+    "when",
+    "proxy",
+}
 
 
 @dataclass(frozen=True)
@@ -135,6 +144,10 @@ def steps_of(whole: Stored) -> list[Wanted]:
 
 def is_under_the_settings_of(plan: Plan, made: SetAside) -> bool:
     return any(made.settings == step.settings for step in steps_of(plan))
+
+
+def request_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return _part(settings, is_layout=False)
 
 
 def _part(settings: Mapping[str, Any], is_layout: bool) -> dict[str, Any]:

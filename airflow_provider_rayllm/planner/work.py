@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 from airflow_provider_rayllm.checkpoint.answers import totals_of
+from airflow_provider_rayllm.checkpoint.calibrations import keep_what_holds
 from airflow_provider_rayllm.checkpoint.chunks import key_of
 from airflow_provider_rayllm.checkpoint.claim import Claim
-from airflow_provider_rayllm.checkpoint.documents import Failure, Marker, Totals
+from airflow_provider_rayllm.checkpoint.documents import Failure, Marker, ProxyCheck, Totals
 from airflow_provider_rayllm.checkpoint.fence import TRIES, CompletedMeanwhileError, SupersededError
 from airflow_provider_rayllm.checkpoint.output_state import Inventory, OutputState, take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, allowed_failures
@@ -39,6 +40,8 @@ class PartitionWork:
     review: Review | None = None
     reused: Counter[str] = field(default_factory=Counter)
     """By column, how many of the saved rows this attempt has carried over from other shards or outputs."""
+    proxy_checks: dict[str, ProxyCheck] = field(default_factory=dict)
+    """As in `Progress`."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,9 @@ def already_complete(
         return None
     if failed > max(allowed_failures(max_failed_rows, found.plan.rows), found.plan.accepted_failures):
         return None
-    return PartitionWork(name, found.plan, done, review=found.state.review if found.state else None)
+    assert found.state
+    checks = found.state.progress.proxy_checks
+    return PartitionWork(name, found.plan, done, review=found.state.review, proxy_checks=checks)
 
 
 def claim_all(storage: Store, draft: Callable[[], list[NextPlan | PartitionWork]]) -> list[PartitionWork]:
@@ -147,6 +152,9 @@ def _work_under(claim: Claim, draft: NextPlan, inventory: Inventory) -> Partitio
     work = PartitionWork(
         draft.name, plan, inventory.done, claim, reused=draft.reused, baselines=draft.baselines
     )
+    if draft.found.plan and (plan.spec.has_a_proxy or draft.found.plan.spec.has_a_proxy):
+        resumes = plan.spec.checkpoint_config.model_dump().get("resume_from_checkpoint", True)
+        work.proxy_checks = keep_what_holds(claim.fence, plan, starts_over=draft.replaces and not resumes)
     may_have_chunks = draft.reused.total() or not draft.found.is_untouched or plan.spec.checkpoint_config.path
     with_chunks = set(map(key_of, claim.store.chunks.paths() if may_have_chunks else []))
     forgiven = []

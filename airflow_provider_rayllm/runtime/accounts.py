@@ -123,6 +123,7 @@ class PartitionAccount:
                 "shards_failed": len(self.failures),
                 "totals": self.totals,
                 "running_shards": sorted(self.running),
+                "proxy_checks": dict(self.work.proxy_checks),
             }
         )
 

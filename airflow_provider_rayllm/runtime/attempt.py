@@ -181,8 +181,8 @@ class Attempt:
         planning = self._spawn(asyncio.to_thread(planner.plan, checked.partitions, new_rows.append))
         while not (await asyncio.wait([planning], timeout=_QUICK_PLAN_SECONDS))[0] and not new_rows:
             pass
-        # What rows may set decides how the engine starts, and only the plan tells that.
-        is_known = not any(step.sampling_column for step in job.steps) and not job.step.conditions
+        # What rows may set decides how the engine starts, and a proxy which one does. Only the plan tells.
+        is_known = not (any(step.sampling_column or step.proxy for step in job.steps) or job.step.conditions)
         if not planning.done() and checked.columns_look_right and is_known and not self._budget:
             await asyncio.to_thread(  # the planner does so only once it has read everything
                 prove_conditional_writes, self._storage, Layout(normalize(job.sink.output_path)).checkpoints

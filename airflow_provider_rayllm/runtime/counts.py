@@ -19,16 +19,18 @@ def fill_in_this_attempt(summary: Summary, partitions: list[PartitionAccount], m
                 rows_reused=carried + later,
                 rows_resumed=partition.resumed.of(name).rows - carried,
                 rows_deduplicated=own.deduplicated,
-                rows_generated=own.rows - own.failed - own.skipped - own.deduplicated - later,
+                rows_generated=own.rows - own.failed - own.skipped - own.deduplicated - own.by_proxy - later,
             )
             most |= counts
             if plan.columns:
                 _add(summary.columns.setdefault(name, ColumnSummary()), +counts)
         whole, rows_gained = whole + most, rows_gained + fresh.rows
     _add(summary, whole)
-    unsaved = meter.unsaved_rows // (len(summary.columns) or 1)
+    has_a_proxy = any(partition.work.plan.spec.has_a_proxy for partition in partitions)
+    # A proxy's embeddings are among the meter's rows, and answer none.
+    unsaved = 0 if has_a_proxy else meter.unsaved_rows // (len(summary.columns) or 1)
     summary.rows_done = min(summary.rows_total, summary.rows_done + unsaved)
-    if summary.columns and meter.rows:
+    if (summary.columns or has_a_proxy) and meter.rows:
         # The meter counts requests, and would take one model's start for the other's work.
         seconds = min(meter.generating_seconds, summary.seconds_by_phase.get("generating") or math.inf)
         summary.rows_per_second = round((rows_gained + unsaved) / seconds, 2)

@@ -16,19 +16,23 @@ from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
 from airflow_provider_rayllm.io.sources.locations import input_folders
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.planner.free_answers import FreeAnswers
+from airflow_provider_rayllm.planner.file_shard import FileShard
+from airflow_provider_rayllm.planner.free_answers import FreeAnswers, Settled
 from airflow_provider_rayllm.planner.inputs import may_hold_messages
 from airflow_provider_rayllm.planner.model import ResolvedModel, description_of
-from airflow_provider_rayllm.planner.passes import EngineGroup, passes_of
+from airflow_provider_rayllm.planner.passes import EngineGroup, Pass, passes_of
 from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.runtime.accounts import PartitionAccount
 from airflow_provider_rayllm.runtime.dispatcher import Demand, Dispatcher
 from airflow_provider_rayllm.runtime.file_work import FileWork
 from airflow_provider_rayllm.runtime.interleaving import Interleaver
+from airflow_provider_rayllm.runtime.messages import Report
 from airflow_provider_rayllm.runtime.pool.backend import Backend
 from airflow_provider_rayllm.runtime.pool.engine_pool import EnginePool
 from airflow_provider_rayllm.runtime.pool.meter import Meter
 from airflow_provider_rayllm.runtime.pool.placement import plan_placement
+from airflow_provider_rayllm.runtime.proxy.errands import EmbeddingWork, SamplingWork
+from airflow_provider_rayllm.runtime.proxy.stage import ProxyStage
 from airflow_provider_rayllm.runtime.router import Router
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
@@ -70,6 +74,10 @@ class _Shift(Dispatcher):
             self._fleet.router.rows_left_for(self._group) if self.planned.is_set() else super().rows_expected
         )
 
+    def _log_what_is_new(self, report: Report) -> None:
+        if not isinstance(self._work, EmbeddingWork):  # a text that is cut for a proxy is whole for the model
+            super()._log_what_is_new(report)
+
     def is_served_elsewhere(self) -> bool:
         return any(one.pool.is_placed for one in self._fleet.shifts.values() if one is not self)
 
@@ -89,7 +97,11 @@ class Fleet:
         self._job, self._models, self.router, self._storage = job, models, router, storage
         self._meter, self._connect, self._spawn = meter, connect, spawn
         self._passes, self.shifts = passes_of(models, job.pool), dict[EngineGroup, _Shift]()
-        self._is_wanted = {one.group: asyncio.Event() for one in self._passes}
+        proxied = ((one, at) for one in self._passes for at in one.steps if job.steps[at].proxy)
+        self._proxies = [ProxyStage(job, one, at, router, storage) for one, at in proxied]
+        self._encoders = [proxy.encoders for proxy in self._proxies]
+        groups = [*(one.group for one in self._passes), *self._encoders]
+        self._is_wanted = {group: asyncio.Event() for group in groups}
         self._made_by, self._waking = description_of(models), dict[EngineGroup, asyncio.Task[None]]()
 
     @property
@@ -113,14 +125,28 @@ class Fleet:
         work = FileWork(job, self._models[0].access, made_by=self._made_by)
         self._meter.enter_stage("finishing")
         self.router.on_lent = self._on_lent
+        self.router.held = {proxy.model_pass for proxy in self._proxies}
         self.router.begin(self._passes)
 
+        def settle(shard: FileShard) -> Settled | None:
+            if settled := free.settle(shard):
+                for proxy in (one for one in self._proxies if one.model_pass not in self.router.held):
+                    proxy.answer(shard, settled)
+            return settled
+
+        async def calibrate(held: Pass) -> None:
+            await asyncio.gather(
+                *(self._spawn(one.prepare()) for one in self._proxies if one.model_pass is held)
+            )
+            self.router.release(held)
+
         async def route() -> None:
-            await self.router.run(free.settle, partial(work.publish_the_file, storage))
+            await self.router.run(settle, partial(work.publish_the_file, storage))
             for event in self._is_wanted.values():
                 event.set()
 
         tasks = [self._spawn(self._serve(group, plans, check_the_budget)) for group in self._is_wanted]
+        tasks += [self._spawn(calibrate(held)) for held in self.router.held]
         for task in (await asyncio.wait([*tasks, self._spawn(route())], return_when="FIRST_EXCEPTION"))[0]:
             task.result()
 
@@ -153,9 +179,14 @@ class Fleet:
 
     def _start(self, group: EngineGroup, demand: Demand, image_folders: list[str]) -> None:
         job, backend, access = self._job, self._connect(), next(iter(group.models.values())).access
-        work = FileWork(job, access, image_folders, self._made_by, group)
+        kind = EmbeddingWork if group in self._encoders else SamplingWork if self._proxies else FileWork
+        work = kind(job, access, image_folders, self._made_by, group)
         self.shifts[group] = shift = _Shift(self, group, work, self._meter)
-        if len(job.steps) == 1 and not job.step.conditions and task_of(job.step).gains_from_order:
+        if (
+            len(job.steps) == 1
+            and not (job.step.conditions or self._proxies)
+            and task_of(job.step).gains_from_order
+        ):
             shift.interleaver = Interleaver(shift.scheduler, partial(work.load, self._storage))
         shift.demand.set_result(demand)
         placement = plan_placement(group.pool, backend.nodes(), is_cpu_build())

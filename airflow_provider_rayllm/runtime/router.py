@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +33,9 @@ class _Route:
     rank: int
     done: set[Pass] = field(default_factory=set)
     lent: dict[Pass, _Loan] = field(default_factory=dict)
+    waiting_for: set[Pass] = field(default_factory=set)
+    """Those that it is ready for, and that are held."""
+    on_drop: list[Callable[[], None]] = field(default_factory=list)
     turns: int = 0
     fresh_starts: int = 0
 
@@ -88,11 +92,42 @@ class Router:
         self._job, self._routes, self._due = job, dict[ShardAccount, _Route](), OrderedDict[_Route, None]()
         self.schedulers = defaultdict[EngineGroup, Scheduler](lambda: Scheduler(job.sink.max_shard_retries))
         self._embedding_sizes: dict[int, int | None] = {}
-        self._changed, self._is_busy = asyncio.Event(), False
+        self._changed, self._busy = asyncio.Event(), 0
+        self.held, self._one_more_waits = set[Pass](), asyncio.Event()
+        """No shard is lent for these until their `release`, since a proxy must see all rows first."""
         self.on_lent: Callable[[EngineGroup], None] = lambda group: None
 
     def add(self, account: ShardAccount) -> None:
         self._routes[account] = _Route(account, len(self._routes))
+
+    def __contains__(self, account: ShardAccount) -> bool:
+        return account in self._routes
+
+    async def all_waiting_for(self, one: Pass) -> list[ShardAccount]:
+        """Returns once each has its earlier answers, and those for this pass that need no engine."""
+        while not all(one in route.waiting_for for route in self._routes.values()):
+            self._one_more_waits.clear()
+            await self._one_more_waits.wait()
+        return list(self._routes)
+
+    def release(self, one: Pass) -> None:
+        self.held.remove(one)
+        for route in self._routes.values():
+            route.waiting_for.discard(one)
+            self._due[route] = None
+        self._changed.set()
+
+    def when_dropped(self, account: ShardAccount, call: Callable[[], None]) -> None:
+        self._routes[account].on_drop.append(call)
+
+    @contextmanager
+    def about_to_lend(self) -> Iterator[None]:
+        """Idle engines keep their room meanwhile."""
+        self._busy += 1
+        try:
+            yield
+        finally:
+            self._busy -= 1
 
     @property
     def is_finished(self) -> bool:
@@ -101,7 +136,7 @@ class Router:
     @property
     def has_more_to_lend(self) -> bool:
         """Without any engine's help."""
-        return self._is_busy or bool(self._due)
+        return bool(self._busy or self._due)
 
     def will_need(self, group: EngineGroup) -> bool:
         own = [one for one in self.passes if one.group is group]
@@ -115,7 +150,7 @@ class Router:
         self.passes, steps = passes, self._job.steps
         self._plain = {
             one for one in passes if not (one.after or any(steps[at].conditions for at in one.steps))
-        }
+        } - self.held
         """Planning has done for these all that needs no engine."""
         self._vectors = {
             at for at, step in enumerate(steps) if task_of(step).pooling == VECTOR and not step.endpoint
@@ -181,6 +216,9 @@ class Router:
     def drop(self, account: ShardAccount) -> None:
         if route := self._routes.pop(account, None):
             self._take_back(route)
+            for call in route.on_drop:
+                call()
+            self._one_more_waits.set()
             self._due.pop(route, None)
             self._changed.set()
 
@@ -219,9 +257,9 @@ class Router:
             if not (batch := self._next_batch()):
                 await self._changed.wait()
                 continue
-            self._is_busy, starts = True, [route.fresh_starts for route, _, _ in batch]
-            results = await asyncio.to_thread(map_calls, attempt, [shard for _, _, shard in batch])
-            self._is_busy = False
+            starts = [route.fresh_starts for route, _, _ in batch]
+            with self.about_to_lend():
+                results = await asyncio.to_thread(map_calls, attempt, [shard for _, _, shard in batch])
             for (route, one, _), before, result in zip(batch, starts, results, strict=True):
                 if route.account in self._routes and route.fresh_starts == before:
                     self._go_on(route, one, result)
@@ -231,7 +269,9 @@ class Router:
         batch, weight = list[tuple[_Route, Pass | None, FileShard]](), 0.0
         while self._due and weight < 1:
             route, _ = self._due.popitem(last=False)
-            waiting = (one for one in self.passes if one not in route.done and one not in route.lent)
+            waiting = (
+                one for one in self.passes if one not in {*route.done, *route.lent, *route.waiting_for}
+            )
             ready = next((one for one in waiting if route.done.issuperset(one.after)), None)
             if ready or len(route.done) == len(self.passes):
                 steps, sizes = ready.steps if ready else (), dict(self._embedding_sizes)
@@ -254,6 +294,10 @@ class Router:
             route.account.note_still_saved(result.before)
             route.account.note_saved(result.after)
             route.account.partition.reused_later += result.reused
-            self._lend_unless_answered(route, one)
+            if one in self.held:
+                route.waiting_for.add(one)
+                self._one_more_waits.set()
+            else:
+                self._lend_unless_answered(route, one)
             self._due[route] = None
             self._due.move_to_end(route, last=False)  # so that partitions end in their order

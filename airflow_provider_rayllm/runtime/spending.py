@@ -70,7 +70,8 @@ class Prices:
             for step in job.steps
             if step.endpoint and (prices := step.endpoint.token_prices)
         }
-        return cls(None if all(step.endpoint for step in job.steps) else job.budget.gpu_hour_price, tokens)
+        has_engines = any(step.proxy or not step.endpoint for step in job.steps)
+        return cls(job.budget.gpu_hour_price if has_engines else None, tokens)
 
     def fill_in(self, summary: Summary, token_cost: float) -> None:
         if self.gpu_hour or self.tokens or token_cost:

@@ -67,6 +67,8 @@ def columns_of(job: Mapping[str, Any], given: Any) -> dict[str, Column]:
         except ConfigError as error:
             raise ValueError(f"{name}: {error}") from None
     steps = list(columns.values())
+    if job["proxy"] and not any(step.task == "classify" for step in steps):
+        raise ValueError("proxy answers only for task='classify', and no column has that. Remove proxy.")
     _share_out_the_variables(steps)
     for number, step in enumerate(steps):
         _refuse_later_columns(step, steps[number:])
@@ -112,6 +114,8 @@ def _defaults_for(job: Mapping[str, Any], own: dict[str, Any]) -> dict[str, Any]
         unused = ["labels", "query_column", "row_function", *_OF_A_REPLY, *_OF_AN_ANSWER]
         unused += _OF_A_PROMPT if {task, job["task"]} & {"embed", "score"} else ()
         defaults |= dict.fromkeys(unused) | {"task": task}
+    if task != "classify":
+        defaults["proxy"] = None
     if own.get("row_function"):
         defaults |= dict.fromkeys(["template", *_OF_AN_ANSWER])
     config = defaults["prompt_config"]

@@ -25,6 +25,7 @@ _PLACES = {
     "checkpoint_config": [*CheckpointConfig.model_fields],
     "endpoint": [*EndpointConfig.model_fields],
     "lora_config": [*LoRAConfig.model_fields],
+    "proxy": ["agreement"],
     "a column in output_columns": ["when"],
 }
 

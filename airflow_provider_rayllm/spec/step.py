@@ -11,6 +11,7 @@ from airflow_provider_rayllm.spec.base import Answers, Steers
 from airflow_provider_rayllm.spec.engine import EngineSettings, LoRAConfig, TokenizerConfig
 from airflow_provider_rayllm.spec.output_schema import as_the_model_gets_it, json_schema_of
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig, PromptConfig
+from airflow_provider_rayllm.spec.proxy import ProxyConfig
 from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.row_function import GivenFunction
 from airflow_provider_rayllm.spec.runtime_env import Environment
@@ -34,6 +35,9 @@ class Step(ReplySettings, EngineSettings, Environment):
     """What to compute for each row: ``generate``, ``classify``, ``score`` or ``embed``."""
     labels: Answers[list[str] | None] = Field(None, min_length=2)
     """The labels for ``classify``. A model with a classification head brings its own."""
+    proxy: Answers[ProxyConfig | None] = None
+    """For ``classify``: let a classifier on embeddings answer the rows that it is sure of. Changing it keeps
+    the model's answers. See docs/workloads/classify.md#a-proxy."""
     query_column: Answers[str | None] = Field(None, min_length=1)
     """For ``score``, the column with the query that ``input_column`` is scored against."""
     prompt_config: Answers[PromptConfig | None] = None
@@ -118,6 +122,10 @@ class Step(ReplySettings, EngineSettings, Environment):
                 "the template names no column, so every row would get the same prompt. Add {input}, "
                 "in single braces."
             )
+        if self.proxy and (self.task != "classify" or self.row_function):
+            raise ValueError("proxy answers only for task='classify'. Set that, or remove proxy.")
+        if self.proxy and isinstance(self.prompt_config, MultimodalConfig):
+            raise ValueError("a proxy reads only text, and these prompts have images. Remove proxy.")
         if self.output_schema is not None:
             self._constrain_by_the_output_schema()
         structured = self.sampling_params.structured_outputs

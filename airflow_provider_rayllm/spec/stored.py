@@ -45,6 +45,11 @@ class StoredJob(BaseModel, extra="allow"):
         return bool(self.checks) or not self.publish
 
     @property
+    def has_a_proxy(self) -> bool:
+        stored = self.model_extra or {}
+        return any(step.get("proxy") for step in (stored.get("output_columns") or {"": stored}).values())
+
+    @property
     def selection(self) -> Selection:
         stored = self.model_extra or {}
         return Selection.parse({name: stored.get(name) for name in Selection.model_fields})

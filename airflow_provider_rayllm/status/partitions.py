@@ -14,6 +14,7 @@ from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.io.storage.paths import join, name_of, normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.status.proxy import fill_in_proxies
 from airflow_provider_rayllm.status.runs import Run
 from airflow_provider_rayllm.status.summary import MAX_LISTED, CheckSummary, ColumnSummary, Summary
 
@@ -210,7 +211,9 @@ def fill_in_counts(summary: Summary, partitions: list[Progress], failures: dict[
     of_the_attempt, summary.columns = summary.columns, {}
     for name, totals in Totals.sum(one.totals for one in partitions if one.totals.columns).columns.items():
         counts = dict(of_the_attempt.get(name, ())) | counts_of([Progress(totals=totals)])
-        summary.columns[name] = ColumnSummary.model_validate({**counts, "rows_skipped": totals.skipped})
+        counts |= {"rows_skipped": totals.skipped, "rows_by_proxy": totals.by_proxy}
+        summary.columns[name] = ColumnSummary.model_validate(counts)
+    fill_in_proxies(summary, partitions)
     summary.rows_skipped = sum(one.rows_skipped for one in partitions)
     summary.partitions_total = len(partitions)
     summary.failed_shards = {name: failures[name][:300] for name in sorted(failures)[:MAX_LISTED]}

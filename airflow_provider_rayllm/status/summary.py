@@ -31,6 +31,21 @@ class CheckSummary(BaseModel):
     passed: bool | None
 
 
+class LabelAgreement(BaseModel):
+    rows: int
+    """In the sample, those that the model gave this label."""
+    agreement: float
+
+
+class ProxySummary(BaseModel):
+    share: float
+    """Of the rows that are done, those that it has answered."""
+    agreement: float | None
+    """Measured on a sample, as if the model had not labelled that."""
+    labels: dict[str, LabelAgreement]
+    """The hundred lowest, from the lowest up."""
+
+
 class ColumnSummary(BaseModel):
     """One of ``output_columns``. The names mean what they do in `Summary`."""
 
@@ -45,6 +60,7 @@ class ColumnSummary(BaseModel):
     rows_truncated: int = 0
     rows_empty: int = 0
     rows_input_cut: int = 0
+    rows_by_proxy: int = 0
     prompt_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0
@@ -74,6 +90,7 @@ class Summary(BaseModel):
     rows_truncated: int = 0
     rows_empty: int = 0
     rows_input_cut: int = 0
+    rows_by_proxy: int = 0
     prompt_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0
@@ -102,6 +119,8 @@ class Summary(BaseModel):
     projection: Projection | None = None
     columns: dict[str, ColumnSummary] = Field(default_factory=dict)
     """Each of ``output_columns``."""
+    proxy: dict[str, ProxySummary] = Field(default_factory=dict)
+    """For each column whose proxy has been calibrated."""
     engines: int = 0
     engines_reused: int = 0
     engine_restarts: int = 0

@@ -50,6 +50,7 @@ def _record(task: Task, schema: pa.Schema, outcome: Outcome) -> dict[str, Any]:
         CACHED_TOKENS: 0 if outcome.deduplicated else result.cached_tokens,
         DEDUPLICATED: outcome.deduplicated and f"{name}_error" not in cells,
         INPUT_CUT: outcome.is_cut,
+        **task.by_the_model,
         **cells,
     }
 

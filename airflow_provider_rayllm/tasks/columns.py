@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import pyarrow as pa
 
+from airflow_provider_rayllm.checkpoint.answers import ANSWERED_BY
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.io.storage.values import is_list
@@ -39,7 +40,7 @@ def answer_schema(spec: Step, row_fields: Collection[str] = ()) -> pa.Schema:
         f"{name}_generated_tokens": pa.int32(),
         f"{name}_error": pa.string(),
     }
-    return pa.schema(shared | own)
+    return pa.schema(shared | own | ({name + ANSWERED_BY: pa.string()} if spec.proxy else {}))
 
 
 def earlier_answers(steps: Sequence[Step]) -> list[dict[str, int]]:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 import pyarrow as pa
 
+from airflow_provider_rayllm.checkpoint.answers import ANSWERED_BY, BY_MODEL
 from airflow_provider_rayllm.engines.models.config import ModelConfig
 from airflow_provider_rayllm.engines.protocol import Completion, EngineNeeds, Request
 from airflow_provider_rayllm.errors import ConfigError
@@ -76,6 +77,8 @@ class Task(ABC):
 
     def __init__(self, settings: Step) -> None:
         self.settings, self.name = settings, settings.output_column
+        self.by_the_model = {self.name + ANSWERED_BY: BY_MODEL} if settings.proxy else {}
+        """The cells that tell an answer from a proxy's."""
         self.step_of_calls = settings
         """What the tokenizer and the engine are to know of the requests."""
         for name, task in _TASK_OF_SETTING.items():
@@ -134,7 +137,7 @@ class Task(ABC):
 
     def adopted(self, cells: dict[str, Any], schema: pa.Schema) -> dict[str, Any] | None:
         """A stored answer, for an output that may have other columns. ``None`` if it would lose a part."""
-        return cells
+        return cells | self.by_the_model
 
     def finish(self, answers: pa.Table, embedding_size: int | None) -> pa.Table:
         """The columns as they are written, where that takes what only an engine knows."""

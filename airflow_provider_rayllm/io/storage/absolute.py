@@ -29,6 +29,8 @@ def make_paths_absolute(spec: InferenceSpec) -> None:
 def _make_the_models_paths_absolute(spec: Step) -> None:
     if not spec.endpoint:
         spec.model = _name_or_path(spec.model)
+    if spec.proxy:
+        spec.proxy.model = _name_or_path(spec.proxy.model)
     if tokenizer := spec.vllm_kwargs.get("tokenizer"):
         spec.vllm_kwargs["tokenizer"] = _name_or_path(tokenizer)
     if lora := spec.lora_config:

@@ -28,6 +28,15 @@ class TransformSpec(InferenceSpec):
             raise ValueError("a transform has no output folder, so checkpoint_config needs a path")
         return self
 
+    @model_validator(mode="after")
+    def _refuse_a_proxy(self) -> Self:
+        if any(step.proxy for step in self.steps):
+            raise ValueError(
+                "a proxy needs a sample of all rows first, and a transform sees one block at a time. Remove "
+                "proxy, or run the job over files, with the operator or `rayllm run`."
+            )
+        return self
+
     def with_absolute_paths(self) -> Self:
         spec = self.model_copy(deep=True)
         make_paths_absolute(spec)

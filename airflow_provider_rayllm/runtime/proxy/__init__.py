@@ -1,0 +1,1 @@
+"""Runs a step's ``proxy``, between the router's readiness for the step and the model's pass."""
