@@ -104,7 +104,9 @@ class Offers:
         store, holding = AnswerStore(self._storage, layout, plan), self._wanted.steps_that_hold(plan)
         for number, stored in enumerate(steps_of(plan)):
             step = holding.get(number)
-            answers = store.reusable(number, files, partial(self._keys_of_input, layout, plan, step))
+            # Only the step that was first, and still is, knows the rows of a sample.
+            reader = None if plan.selection.sample and (number or step) else step
+            answers = store.reusable(number, files, partial(self._keys_of_input, layout, plan, reader))
             made = SetAside(
                 key="",
                 settings=stored.settings,
@@ -135,10 +137,7 @@ class Offers:
         self, layout: Layout, plan: Plan, step: int | None, file: PlannedFile, one: Shard
     ) -> list[bytes] | None:
         """For a shard that has lost its file of keys. Only a step that asks the same can make them."""
-        # Another step than the first would not know a trial's rows, or the answers that it uses.
-        if step is not None and not (
-            step and (plan.selection.sample or earlier_answers(self._job.steps)[step])
-        ):
+        if step is not None and not earlier_answers(self._job.steps)[step]:
             (shard,) = shards_of(plan, layout, [file.model_copy(update={"shards": [one]})])
             with suppress(InputError):
                 return keys_of(shard.read(self._storage, self._job.steps[step])).keys

@@ -1,5 +1,6 @@
 """Whole jobs with several columns, on the fake engine."""
 
+
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
@@ -135,6 +136,20 @@ def test_an_answer_is_not_kept_beside_another_earlier_one_than_it_was_made_from(
     encoder.configure(die_after=None)
     job.succeed(output_columns=columns)
     assert [row["b"] for row in job.rows()] == [f"echo: question {at} another sample" for at in range(3)]
+
+
+@pytest.mark.parametrize("first", "ab")
+def test_a_trials_lost_requests_are_not_worked_out_from_the_sample_of_another_column(job, first):
+    job.write([{"question": f"q{at}", "title": f"t{at}"} for at in range(12)])
+    columns = {"a": {}, "b": {"input_column": "title"}}
+    columns = {first: columns[first]} | columns
+    job.succeed(output_columns=columns, sample=0.5)
+    for file in job.output.rglob("*.requests"):
+        file.unlink()
+    job.succeed(output_columns=dict(reversed(columns.items())))
+    assert [(row["a"], row["b"]) for row in job.rows()] == [
+        (f"echo: q{at}", f"echo: t{at}") for at in range(12)
+    ]
 
 
 def test_a_rows_questions_go_together_to_one_engine(job):
