@@ -187,7 +187,7 @@ class Claim:
         name = self.plan.set_aside and self._state.published
         if old := name and Plan.load(self._storage, self.layout.plan(name)):
             for one in self.plan.set_aside:
-                if one.settings == old.settings and one not in old.set_aside:
+                if old.has_the_settings_of(one) and one not in old.set_aside:
                     one.replaced_at = time.time()
             self.fence.write(self.layout.plan(self.fence.attempt), self.plan.sealed())
 

@@ -176,6 +176,10 @@ class Plan(Document):
         own: dict[str, Any] = shared.pop(COLUMNS, [{}])[step]
         return shared | own
 
+    def has_the_settings_of(self, made: SetAside) -> bool:
+        """In one of its steps."""
+        return made.settings in self.settings.get(COLUMNS, [self.settings])
+
     def totals(self, of_steps: Mapping[str, Totals]) -> Totals:
         """Of a shard."""
         return Totals.side_by_side(of_steps) if self.columns else of_steps[self.spec.output_column]

@@ -27,7 +27,7 @@ from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartitio
 from airflow_provider_rayllm.planner.fingerprint import differences
 from airflow_provider_rayllm.planner.survey import Survey
 from airflow_provider_rayllm.planner.value_rules import mended_placeholder, mended_rule, why_outdated
-from airflow_provider_rayllm.planner.wanted import Wanted, is_under_the_settings_of
+from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.step import Step
 
@@ -210,8 +210,8 @@ def _go_back_if_needed(job: Job, wanted: Wanted, decision: Decision) -> None:
     is_undone = wanted.other_requests(unfinished) and not wanted.other_requests(published)
     if is_undone or (has_lost_a_file and job.source.missing_input == "keep"):
         # What has been set aside since, under these settings, is mostly a copy. `Reuse` takes the rest.
-        own = [one for one in published.set_aside if is_under_the_settings_of(published, one)]
-        others = [one for one in unfinished.set_aside if not is_under_the_settings_of(published, one)]
+        own = [one for one in published.set_aside if published.has_the_settings_of(one)]
+        others = [one for one in unfinished.set_aside if not published.has_the_settings_of(one)]
         plan = published.model_copy(update={"set_aside": own + others})
         decision.given_up, decision.found = unfinished, replace(decision.found, plan=plan)
 

@@ -142,10 +142,6 @@ def steps_of(whole: Stored) -> list[Wanted]:
     return steps
 
 
-def is_under_the_settings_of(plan: Plan, made: SetAside) -> bool:
-    return any(made.settings == step.settings for step in steps_of(plan))
-
-
 def request_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return _part(settings, is_layout=False)
 

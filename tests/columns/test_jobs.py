@@ -1,10 +1,12 @@
 """Whole jobs with several columns, on the fake engine."""
 
+import time
 
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
 
+from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.access import Access, Secrets
 from airflow_provider_rayllm.spec.request import RetrySpec
@@ -136,6 +138,16 @@ def test_an_answer_is_not_kept_beside_another_earlier_one_than_it_was_made_from(
     encoder.configure(die_after=None)
     job.succeed(output_columns=columns)
     assert [row["b"] for row in job.rows()] == [f"echo: question {at} another sample" for at in range(3)]
+
+
+def test_replaced_columns_are_kept_from_the_day_when_a_held_result_is_published(job, monkeypatch):
+    old, new = ({"a": {}, "b": {"template": f"{word} {{input}}"}} for word in ("Old", "New"))
+    job.write(2)
+    job.succeed(output_columns=old)
+    job.succeed(output_columns=new, overwrite=True, publish=False)
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 8 * 86_400)
+    assert main(["publish", str(job.output)]) == 0
+    assert paid(job.succeed(output_columns=old, overwrite=True)) == {"a": 0, "b": 0}
 
 
 @pytest.mark.parametrize("first", "ab")
