@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,15 +13,17 @@ import pyarrow.compute as pc
 from airflow_provider_rayllm.checkpoint.answer_store import ShardAnswers
 from airflow_provider_rayllm.checkpoint.answers import ROW, are_cut_off, totals_of
 from airflow_provider_rayllm.checkpoint.documents import Totals
+from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.earlier_outputs import Output, earlier_outputs
 from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows
-from airflow_provider_rayllm.planner.offers import Offer, Offered, Offers
+from airflow_provider_rayllm.planner.offers import Held, Offer, Offered, Offers, draws_samples
 from airflow_provider_rayllm.planner.shard_keys import keys_of
 from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.answers import Outcome, answer_table
+from airflow_provider_rayllm.tasks.columns import earlier_answers
 
 
 class Settled(NamedTuple):
@@ -36,6 +39,21 @@ class FreeAnswers:
     def __init__(self, storage: Store, job: Job, wanted: Wanted, own: Sequence[Output]) -> None:
         self._storage, self._job, self._wanted, self._own = storage, job, wanted, own
         self._offered, self._lock = dict[int, Offered | None](), threading.Lock()
+
+    def leave_out_what_is_copied(self) -> None:
+        """The samples that planning or an earlier run has given to a row. Before any shard is published."""
+        steps, own = self._job.steps, Offers(self._storage, self._job, self._wanted)
+        for number, uses in enumerate(earlier_answers(steps)):
+            if not (uses and draws_samples(steps[number]) and (offers := self._offers_for(number))):
+                continue
+            held = Held()
+            for layout, plan in self._own:
+                with suppress(StorageError):  # its last try left staged files, which are being put in place
+                    held.note_all(
+                        one for one in own.of_files(layout, plan, plan.files, None) if one.step == number
+                    )
+            for offer in offers:
+                offer.answers = map(held.others, offer.answers)
 
     def settle(self, shard: FileShard) -> Settled | None:
         """Saves the rows that are left out, cannot be asked, or have a stored answer.
@@ -80,9 +98,12 @@ class FreeAnswers:
     def _for(self, step: int) -> Offered | None:
         with self._lock:
             if step not in self._offered:
-                offers = [offer for offer in self._offers if offer.step == step]
+                offers = self._offers_for(step)
                 self._offered[step] = Offered(self._storage, self._job, step, offers) if offers else None
             return self._offered[step]
+
+    def _offers_for(self, step: int) -> list[Offer]:
+        return [offer for offer in self._offers if offer.step == step]
 
     @cached_property
     def _offers(self) -> list[Offer]:

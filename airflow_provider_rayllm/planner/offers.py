@@ -17,6 +17,7 @@ from airflow_provider_rayllm.checkpoint.answer_store import KEY, NOT_YET_ASKED, 
 from airflow_provider_rayllm.checkpoint.answers import as_saved, with_the_limit_chosen, without_a_chosen_limit
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, SetAside, Shard, encode_schema
+from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows, shards_of
@@ -24,6 +25,7 @@ from airflow_provider_rayllm.planner.inputs import may_hold_messages
 from airflow_provider_rayllm.planner.shard_keys import ShardKeys, keys_of, keys_to_look_up
 from airflow_provider_rayllm.planner.wanted import Wanted, steps_of
 from airflow_provider_rayllm.spec.job import Job
+from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.columns import earlier_answers
 
@@ -84,6 +86,12 @@ class Held:
         if is_held := self._counts[sample] > 0:
             self._counts[sample] -= 1
         return not is_held
+
+
+def draws_samples(step: Step) -> bool:
+    """Whether equal requests may get different answers."""
+    is_repeatable = task_of(step).is_repeatable(Request(step.sampling_params))
+    return bool(step.sampling_column or step.row_function or not is_repeatable)
 
 
 def _samples(answers: pa.Table) -> Iterator[tuple[bytes, int]]:

@@ -18,18 +18,16 @@ from airflow_provider_rayllm.checkpoint.answers import ROW
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan, SetAside
-from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.decide import Decision
 from airflow_provider_rayllm.planner.earlier_outputs import Output
 from airflow_provider_rayllm.planner.file_shard import FileShard, a_few_at_a_time, shards_of
-from airflow_provider_rayllm.planner.offers import Held, Offer, Offered, Offers
+from airflow_provider_rayllm.planner.offers import Held, Offer, Offered, Offers, draws_samples
 from airflow_provider_rayllm.planner.shard_keys import ShardKeys, unmatchable
 from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.spec.job import Job
-from airflow_provider_rayllm.tasks import task_of
 
 _MOSTLY = 0.9
 
@@ -201,9 +199,7 @@ class Reuse:
 
     def _leave_out_what_is_copied(self, number: int, theirs: list[Offer], own: list[Offer]) -> None:
         """The samples that this output has taken from the earlier ones already."""
-        step = self._job.steps[number]
-        is_repeatable = task_of(step).is_repeatable(Request(step.sampling_params))
-        if is_repeatable and not (step.sampling_column or step.row_function):
+        if not draws_samples(self._job.steps[number]):
             return
         held = Held()
         for one in self._decisions:

@@ -12,9 +12,11 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
+from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
 from airflow_provider_rayllm.io.sources.locations import input_folders
+from airflow_provider_rayllm.io.storage.paths import join, normalize
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.file_shard import FileShard
 from airflow_provider_rayllm.planner.free_answers import FreeAnswers, Settled
@@ -120,8 +122,10 @@ class Fleet:
         """Returns once every shard has ended."""
         job, storage = self._job, self._storage
         plans = [one.work.plan for one in partitions if one.pending]
-        own = [(one.work.claim.layout, one.work.plan) for one in partitions if one.work.claim]
+        output = normalize(job.sink.output_path)
+        own = [(Layout(join(output, one.work.name)), one.work.plan) for one in partitions]
         free = FreeAnswers(storage, job, Wanted.of(job, self._models), own)
+        await asyncio.to_thread(free.leave_out_what_is_copied)
         work = FileWork(job, self._models[0].access, made_by=self._made_by)
         self._meter.enter_stage("finishing")
         self.router.on_lent = self._on_lent

@@ -150,6 +150,21 @@ def test_replaced_columns_are_kept_from_the_day_when_a_held_result_is_published(
     assert paid(job.succeed(output_columns=old, overwrite=True)) == {"a": 0, "b": 0}
 
 
+@pytest.mark.parametrize("is_late", [False, True], ids=["together", "in a later run"])
+def test_a_stored_sample_that_is_made_from_another_column_goes_to_one_row(job, columns, is_late):
+    columns = {"topic": columns["topic"], "reply": {"template": "{input} {topic}"}}
+    settings = {"output_columns": columns, "sampling_params": {"temperature": 1}}
+    job.write([{"question": "bill"}], "dt=a/0.jsonl")
+    job.succeed(**settings)
+    job.model.configure(answer="another sample")
+    settings["reuse_from"], job.output = str(job.output), job.folder / "next"
+    if is_late:
+        job.succeed(**settings)
+    job.write([{"question": "bill"}], "dt=b/0.jsonl")
+    job.succeed(**settings)
+    assert sorted(row["reply"] for row in job.rows()) == ["another sample", "echo: bill bill"]
+
+
 @pytest.mark.parametrize("first", "ab")
 def test_a_trials_lost_requests_are_not_worked_out_from_the_sample_of_another_column(job, first):
     job.write([{"question": f"q{at}", "title": f"t{at}"} for at in range(12)])
