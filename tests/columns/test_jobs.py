@@ -165,6 +165,15 @@ def test_a_stored_sample_that_is_made_from_another_column_goes_to_one_row(job, c
     assert sorted(row["reply"] for row in job.rows()) == ["another sample", "echo: bill bill"]
 
 
+@pytest.mark.parametrize(("temperature", "requests"), [(0, 3), (1, 5)])
+def test_two_columns_that_ask_the_same_share_an_answer_unless_it_is_a_sample(job, temperature, requests):
+    job.write(3)
+    columns = {"a": {}, "b": {"when": [("id", ">", 0)]}}
+    job.succeed(output_columns=columns, sampling_params={"temperature": temperature})
+    assert len(job.model.answered()) == requests
+    assert [row["b"] for row in job.rows()] == [None, "echo: question 1", "echo: question 2"]
+
+
 @pytest.mark.parametrize("first", "ab")
 def test_a_trials_lost_requests_are_not_worked_out_from_the_sample_of_another_column(job, first):
     job.write([{"question": f"q{at}", "title": f"t{at}"} for at in range(12)])

@@ -73,6 +73,9 @@ class Pipeline:
             number: StepStages(setup, step, timeouts, image_folders, self.warnings)
             for number, step in steps.items()
         }
+        asked = {number: dict(step) | {"output_column": "", "when": None} for number, step in steps.items()}
+        self._first_alike = {own: min(one for one in asked if asked[one] == asked[own]) for own in asked}
+        """Steps that ask the same share their keys."""
         self._recent = RecentAnswers()
         self._waiting_for: dict[Key, list[Deliver]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -179,7 +182,8 @@ class Pipeline:
             return None
         if request.key is None or not self._steps[request.step].task.is_repeatable(request):
             return request, None, deliver  # a sample deserves its own answer
-        if known := self._recent.get(key := (request.step, request.key, request.sampling.max_tokens)):
+        key = self._first_alike[request.step], request.key, request.sampling.max_tokens
+        if known := self._recent.get(key):
             deliver(Outcome(known, request.sampling, deduplicated=True, is_cut=request.is_cut))
         elif key in self._waiting_for:
             self._waiting_for[key].append(deliver)
