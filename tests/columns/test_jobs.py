@@ -7,6 +7,7 @@ import pytest
 from deltalake import DeltaTable
 
 from airflow_provider_rayllm.client.cli.main import main
+from airflow_provider_rayllm.engines.endpoint.client import EndpointClient
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.access import Access, Secrets
 from airflow_provider_rayllm.spec.request import RetrySpec
@@ -198,7 +199,12 @@ def test_a_rows_questions_go_together_to_one_engine(job):
     assert all(len(set(texts[at : at + 5])) == 1 for at in range(0, 300, 5))
 
 
-def test_a_trial_projects_each_column_and_only_the_jobs_endpoint_gets_its_key(job):
+def test_a_trial_projects_each_column_and_only_the_jobs_endpoint_gets_its_key(job, monkeypatch):
+    opened, begin = [], EndpointClient.__init__
+    monkeypatch.setattr(
+        EndpointClient, "__init__", lambda one, *given: opened.append(one) or begin(one, *given)
+    )
+
     def reply(request):
         choice = {"message": {"content": "fine"}, "finish_reason": "stop"}
         return 200, {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 2}, "data": []}
@@ -225,6 +231,7 @@ def test_a_trial_projects_each_column_and_only_the_jobs_endpoint_gets_its_key(jo
         assert "several servers" in job.fail(**settings).error
     keys = [{one.headers.get("Authorization") for one in server.requests} for server in (own, other)]
     assert keys == [{"Bearer key"}, {None}]
+    assert [one._session.closed for one in opened] == [True, True]
     projections = {
         name: (one.projection.prompt_tokens, one.projection.cost) for name, one in summary.columns.items()
     }

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -280,12 +281,13 @@ class Pipeline:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if self._serving:
-            await asyncio.wait(self._serving)
-        for step in self._steps.values():
-            await step.close()
-        if self._owns_engine:
-            await self.engine.close()
+        async with AsyncExitStack() as closing:  # a pool that ends cancels this, whenever it has no rows left
+            if self._owns_engine:
+                closing.push_async_callback(self.engine.close)
+            for step in self._steps.values():
+                closing.push_async_callback(step.close)
+            if self._serving:
+                await asyncio.wait(self._serving)
 
 
 def _ends(text: str) -> str:
