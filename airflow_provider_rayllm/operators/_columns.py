@@ -9,6 +9,8 @@ from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.step import Step
 
 _RENDERED = ("model", "template_vars", "sampling_params", "lora_config", "when")
+# The schema that typed_output needs is among sampling_params.
+_CHECKED_LATER = (*_RENDERED, "endpoint", "runtime_env", "typed_output")
 
 
 def are_written_out(columns: Any) -> bool:
@@ -20,7 +22,7 @@ def check_columns(settings: Mapping[str, Any]) -> None:
     """When the DAG is imported, so without the values that are yet to be rendered."""
 
     def known_now(own: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-        known = {name: own[name] for name in names if name not in (*_RENDERED, "endpoint", "runtime_env")}
+        known = {name: own[name] for name in names if name not in _CHECKED_LATER}
         if isinstance(function := known.get("row_function"), str):  # it is looked for when the task runs
             known["row_function"] = {"name": function, "digests": {}}
         if isinstance(variables := own.get("template_vars"), Mapping):

@@ -69,6 +69,13 @@ def test_the_dag_is_refused_when_it_is_imported(columns, message):
         VLLMBatchInferenceOperator(task_id="answer", **JOB, output_columns=columns)
 
 
+def test_the_import_takes_typed_output_whose_schema_is_among_the_rendered_settings():
+    sampling = {"structured_outputs": {"json_schema": Ticket.model_json_schema()}}
+    columns = {"a": {"typed_output": True, "sampling_params": sampling}}
+    task = VLLMBatchInferenceOperator(task_id="answer", **JOB, output_columns=columns)
+    assert task._resolve()[0].steps[0].typed_output
+
+
 def test_airflow_renders_of_a_column_what_it_renders_of_a_job():
     column = {
         "model": "{{ params.model }}",
