@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks._access import get_connection, url_of
@@ -184,6 +185,8 @@ class VLLMBatchInferenceOperator(JobOperator):
             for owner in owners if owners and settings["endpoint"] is None else [settings]:
                 owner["endpoint"] = _with_address(owner["endpoint"], connections.endpoint_conn_id)
         spec = JobSpec.parse(settings)
+        if connections.endpoint_conn_id and not spec.endpoint:
+            _require_a_column_on_its_server(spec, connections.endpoint_conn_id)
         for step in spec.steps:
             with about(step):
                 check_prompt(step)  # refuses here what the cluster would refuse
@@ -193,6 +196,17 @@ class VLLMBatchInferenceOperator(JobOperator):
 def _with_a_plain_baseline(check: Any, connections: Connections) -> Any:
     is_of_drift = isinstance(check, dict) and check.get("type") == "drift" and "against" in check
     return check | {"against": connections.take_from(check["against"])} if is_of_drift else check
+
+
+def _require_a_column_on_its_server(spec: JobSpec, conn_id: str) -> None:
+    """Or its key would go to the server that the columns name."""
+    connection = get_connection(conn_id)
+    servers = {urlsplit(step.endpoint.url)[:2] for step in spec.steps if step.endpoint}
+    if connection.host and urlsplit(url := url_of(connection))[:2] not in servers:
+        raise ConfigError(
+            f"The connection {conn_id!r} is for {url}, and the columns name only other servers. Set "
+            "endpoint={} on the job, or on the columns that the connection is for."
+        )
 
 
 def _with_address(endpoint: Any, conn_id: str) -> Any:

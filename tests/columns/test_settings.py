@@ -76,6 +76,22 @@ def test_the_import_takes_typed_output_whose_schema_is_among_the_rendered_settin
     assert task._resolve()[0].steps[0].typed_output
 
 
+def test_a_connections_key_does_not_go_to_another_server_that_only_a_column_names(monkeypatch):
+    def endpoints(own, **settings):
+        task = VLLMBatchInferenceOperator(
+            task_id="answer", **JOB, **settings, endpoint_conn_id="llm", output_columns={"a": {}, "b": own}
+        )
+        spec, _ = task._resolve()
+        return [one.endpoint and one.endpoint.url for one in (spec, *spec.steps)]
+
+    ours, theirs = "http://127.0.0.1:8/v1", "http://127.0.0.1:9/v1"
+    monkeypatch.setenv("AIRFLOW_CONN_LLM", json.dumps({"conn_type": "http", "host": ours, "password": "key"}))
+    with pytest.raises(ConfigError, match=r"'llm' is for \S+:8/v1.*endpoint={}"):
+        endpoints({"endpoint": theirs})
+    assert endpoints({"endpoint": theirs}, endpoint={}) == [ours, ours, theirs]
+    assert endpoints({"endpoint": {}}) == endpoints({"endpoint": ours}) == [None, None, ours]
+
+
 def test_airflow_renders_of_a_column_what_it_renders_of_a_job():
     column = {
         "model": "{{ params.model }}",
