@@ -13,6 +13,7 @@ from airflow_provider_rayllm.runtime.transform.plan import Plan
 from airflow_provider_rayllm.runtime.transform.rows import rows_of
 from airflow_provider_rayllm.tasks.columns import answer_schema, earlier_answers, with_earlier_columns
 from airflow_provider_rayllm.tasks.gate import Gate
+from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 
 def key_column(step: int) -> str:
@@ -85,3 +86,13 @@ class StepView:
             for name in self.known.names
         )
         return pa.table(list(columns), self.known.names)
+
+
+def input_columns_behind(plan: Plan, number: int, inputs: pa.Schema) -> list[str]:
+    """Those that a step's requests are made from, also through earlier answers. They tell its rows apart."""
+    uses, behind, names = earlier_answers(plan.steps), {number}, list[str]()
+    for one in (one for one in range(number, -1, -1) if one in behind):
+        behind.update(uses[one].values())
+        view = StepView(plan, one, inputs)
+        names += view.gate.of_the_input(Placeholders(view.step, view.known.names).columns)
+    return names

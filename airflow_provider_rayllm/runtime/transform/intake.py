@@ -13,7 +13,13 @@ from airflow_provider_rayllm.checkpoint.answers import with_the_limit_chosen
 from airflow_provider_rayllm.io.columns import match_columns
 from airflow_provider_rayllm.runtime.transform.blocks import Block, BlockStep, BlockWork
 from airflow_provider_rayllm.runtime.transform.checkpoint import open_checkpoints
-from airflow_provider_rayllm.runtime.transform.columns import StepView, Wide, found_by, key_column
+from airflow_provider_rayllm.runtime.transform.columns import (
+    StepView,
+    Wide,
+    found_by,
+    input_columns_behind,
+    key_column,
+)
 from airflow_provider_rayllm.runtime.transform.plan import Plan
 from airflow_provider_rayllm.runtime.transform.rows import RowKeys, rows_of
 from airflow_provider_rayllm.spec.columns import about
@@ -73,7 +79,8 @@ class VLLMIntake:
         view, schema = StepView(self._plan, number, wide.inputs.schema), self._answers[number]
         step, placeholders = view.step, Placeholders(view.step, view.known.names)
         refuse_clashes(wide.inputs.column_names, schema)
-        names = view.gate.of_the_input([*placeholders.columns, *filter(None, [self._spec.id_column])])
+        names = input_columns_behind(self._plan, number, wide.inputs.schema)
+        names += filter(None, [self._spec.id_column])
         rows = rows_of(wide.inputs, names) if names else [{}] * wide.inputs.num_rows
         pools_bare = step.prompt_config is None and task_of(step).pooling
 

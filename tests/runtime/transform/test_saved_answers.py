@@ -10,8 +10,11 @@ import pytest
 from airflow_provider_rayllm.errors import ConfigError, StaleOutputError
 from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.runtime.transform.checkpoint import KEY, Checkpoint
+from airflow_provider_rayllm.runtime.transform.columns import found_by
+from airflow_provider_rayllm.runtime.transform.intake import VLLMIntake
 from airflow_provider_rayllm.runtime.transform.rows import RowKeys
 from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
+from airflow_provider_rayllm.runtime.transform.steps import _make_plans
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.tasks.columns import answer_schema
 
@@ -123,3 +126,16 @@ def test_keys_follow_the_content_and_not_the_order_or_a_blocks_null_fields():
 def test_a_checkpoint_needs_a_path(tmp_path):
     with pytest.raises(ConfigError, match="needs a path"):
         plan(tmp_path, checkpoint_config={"checkpoint_frequency": 5})
+
+
+def test_a_column_that_names_only_an_earlier_one_keeps_its_keys_when_the_rows_come_in_another_order(tmp_path):
+    columns = {"a": {}, "b": {"model": "other", "input_column": "a"}, "c": {"input_column": "b"}}
+    first, second, _ = _make_plans(plan(tmp_path, output_columns=columns).spec, None)
+
+    def keys_of(texts):
+        answers = [{"a": f"to {text}", "a_prompt_tokens": 1} for text in texts]
+        table = pa.Table.from_pylist(answers, answer_schema(first.steps[0]))
+        block = VLLMIntake(second)(table.add_column(0, "q", pa.array(texts)))
+        return dict(zip(block["q"].to_pylist(), block[found_by(1)].to_pylist(), strict=True))
+
+    assert keys_of(["x", "y"]) == keys_of(["y", "x"])
