@@ -221,6 +221,8 @@ def _failure_behind(error: Exception) -> EngineFailure:
         return EngineFailure(
             "killed", "Ray killed the worker because its node ran out of memory. Lower rows_per_shard."
         )
+    if "its owner has died" in text:  # this process, such as an actor that Ray Data is done with
+        return EngineFailure("fatal", "Ray has ended the process that started the worker.")
     # Only a node that lives can report this. Ray's text then lists causes that it cannot tell apart.
     if "worker process has died" in text:
         return EngineFailure(
