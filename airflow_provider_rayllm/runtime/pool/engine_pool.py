@@ -134,12 +134,16 @@ class EnginePool:
             await wait_at_most(self._changed, 0.5)
 
     def _scale_up(self) -> None:
-        if self._meter.is_rate_limited:
+        if self._meter.is_rate_limited or not (self._meter.rows and (rows := self._workload.rows_left)):
             return
+        # Workers that left while idle come back, but those that failed must not start again without end.
+        present = sum(bool(self._gave_up) or not worker.done() for worker in self._workers)
         rate = self._meter.rows_per_second / max(1, self._meter.engines["placed"])
-        wanted = worthwhile_workers(self._workload.rows_left or 0, rate, self._meter.engine_start_seconds)
-        if (more := min(wanted, self._settings.max_workers) - len(self._workers)) > 0:
-            log.info("Asking for %d more worker(s): the rows left outlast their start.", more)
+        wanted = worthwhile_workers(rows, rate, self._meter.engine_start_seconds)
+        if present < self._settings.min_workers:
+            wanted = max(wanted, min(self._settings.min_workers, rows, self._workload.rows_expected))
+        if (more := min(wanted, self._settings.max_workers) - present) > 0:
+            log.info("Asking for %d more worker(s) for the rows that are left.", more)
             self._add_workers(more)
 
     def _add_workers(self, count: int) -> None:

@@ -1,7 +1,7 @@
 """The pool's decisions, with no Ray and no waiting."""
 
 import asyncio
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, MagicMock, Mock
 
 import pytest
 
@@ -23,7 +23,7 @@ DIED, KILLED, LOST, STALLED = (
 class Script:
     """A cluster and a workload. Each engine meets the next ending: a bare failure is one at its start."""
 
-    rows_left, is_finished = 1000, False
+    rows_left, rows_expected, is_finished = 1000, 1000, False
 
     def __init__(self, *endings, can_grow=True, **settings):
         self.endings, self.given_up, self.launched = list(endings), [], []
@@ -105,6 +105,28 @@ def test_a_fatal_failure_ends_the_pool_at_once(retryable, kind):
 def test_one_slot_that_is_given_up_leaves_the_work_to_the_others():
     script = Script(STALLED, num_workers=2)
     assert (script.run(), script.given_up) == (None, [0])
+
+
+@pytest.mark.parametrize("rows_at_first", [1, 1000], ids=["never started", "released while idle"])
+def test_all_workers_come_for_rows_that_arrive_later(rows_at_first):
+    script, slots = Script(num_workers=3), []
+    script.rows_left, script.meter = (
+        rows_at_first,
+        MagicMock(rows=1, rows_per_second=0, is_rate_limited=False),
+    )
+    script.meter.engines, all_serve = {"placed": 1}, asyncio.Barrier(3)
+
+    async def serve(worker, limits, slot):
+        slots.append(slot)
+        script.rows_left = 1000
+        if not 0 < slot < min(3, rows_at_first):
+            async with asyncio.timeout(10):
+                await all_serve.wait()
+            script.is_finished = True
+        return Service(None)
+
+    script.serve = serve
+    assert (script.run(), len(slots)) == (None, 3 if rows_at_first == 1 else 5)
 
 
 def test_a_job_that_can_never_fit_is_refused_before_anything_is_reserved():
