@@ -56,6 +56,11 @@ class Dispatcher:
     def rows_expected(self) -> int:
         return self.rows_left or 0
 
+    @property
+    def awaits_the_driver(self) -> bool:
+        """Which is about to have more rows, so that no idle engine is released."""
+        return False
+
     def is_served_elsewhere(self) -> bool:
         return False
 
@@ -118,7 +123,7 @@ class Dispatcher:
             while not (report.failure or self.is_finished):
                 self.scheduler.engines = engines["serving"] + engines["starting"]
                 orders = self.scheduler.orders_for(holder, report.wanted_rows)
-                if not holder.is_idle:
+                if not holder.is_idle or self.awaits_the_driver:
                     busy_at = time.monotonic()
                 elif time.monotonic() - busy_at > _RELEASE_IDLE_AFTER_SECONDS and len(self._serving) > 1:
                     break

@@ -76,6 +76,10 @@ class _Shift(Dispatcher):
             self._fleet.router.rows_left_for(self._group) if self.planned.is_set() else super().rows_expected
         )
 
+    @property
+    def awaits_the_driver(self) -> bool:
+        return self._fleet.router.has_more_to_lend
+
     def _log_what_is_new(self, report: Report) -> None:
         if not isinstance(self._work, EmbeddingWork):  # a text that is cut for a proxy is whole for the model
             super()._log_what_is_new(report)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.runtime import dispatcher
 from airflow_provider_rayllm.runtime.proxy.cohort import Cohort
 from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -165,6 +167,24 @@ def test_engines_die_and_a_shard_fails_while_the_proxy_is_prepared(job, world, m
     assert (summary.engine_restarts, summary.shards_done, summary.shards_failed) == (2, 6, 1)
     assert summary.rows_by_proxy == len(texts_by(job.rows(), "proxy")) > 300
     assert agreement_of(job.rows()) >= 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_samples")
+def test_no_engine_is_released_during_a_long_calibration(job, world, monkeypatch):
+    job.write(world.rows(1500))
+    backend, calibrate, closed = LocalBackend(), Cohort.calibrate, []
+
+    def calibrate_slowly(*given):
+        monkeypatch.setattr(dispatcher, "_RELEASE_IDLE_AFTER_SECONDS", 0.5)
+        before = backend.room._value
+        time.sleep(2.5)
+        closed.append(backend.room._value - before)
+        return calibrate(*given)
+
+    monkeypatch.setattr(Cohort, "calibrate", calibrate_slowly)
+    world.run(backend=backend, num_workers=2)
+    assert closed == [0]
 
 
 def test_a_small_job_goes_to_the_model_whole_and_keeps_the_answers_of_a_job_without_a_proxy(job, world):
