@@ -9,6 +9,7 @@ from deltalake import DeltaTable
 from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.engines.endpoint.client import EndpointClient
 from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.runtime.fleet import _Shift
 from airflow_provider_rayllm.spec.access import Access, Secrets
 from airflow_provider_rayllm.spec.request import RetrySpec
 from airflow_provider_rayllm.status.partitions import read_origin
@@ -32,12 +33,14 @@ def assert_is_right(rows):
 
 @pytest.mark.parametrize(("room", "most_at_once"), [(1, 1), (2, 2)])
 def test_models_run_side_by_side_or_in_turn_and_each_starts_once(
-    job, columns, encoder, tickets, room, most_at_once
+    job, columns, encoder, tickets, room, most_at_once, mocker
 ):
     job.write(tickets)
     job.model.configure(slow_on="bill 4, a", slow_delay=0.5)
-    settings = {"output_columns": columns, "rows_per_shard": 1, "timeouts": {"resources": 0.2}}
+    settings = {"output_columns": columns, "rows_per_shard": 1}
+    may_wait = mocker.spy(_Shift, "is_served_elsewhere")
     summary = job.succeed(backend=LocalBackend(room), **settings)
+    assert True in may_wait.spy_return_list
     assert_is_right(job.rows())
     assert (summary.engines, job.model.starts(), encoder.starts()) == (most_at_once, 1, 1)
     assert paid(summary) == {"topic": 6, "summary": 4, "vector": 4}

@@ -129,6 +129,14 @@ def test_all_workers_come_for_rows_that_arrive_later(rows_at_first):
     assert (script.run(), len(slots)) == (None, 3 if rows_at_first == 1 else 5)
 
 
+@pytest.mark.parametrize(("is_served_elsewhere", "code"), [(True, None), (False, "no_room")])
+def test_the_wait_for_room_has_no_limit_while_another_model_works(is_served_elsewhere, code):
+    script = Script(timeouts={"resources": 0.1})
+    script.is_served_elsewhere = lambda: is_served_elsewhere
+    script.reservation.ready = lambda: asyncio.sleep(0.7 if is_served_elsewhere else 60, [])
+    assert getattr(script.run(), "code", None) == code
+
+
 def test_a_job_that_can_never_fit_is_refused_before_anything_is_reserved():
     script = Script(can_grow=False, gpus_per_worker=1)
     assert "One worker needs 1 GPU" in str(script.run())
