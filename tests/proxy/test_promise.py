@@ -95,6 +95,16 @@ def test_nine_tenths_of_a_label_with_two_percent_of_the_rows_are_found(shares, n
     assert share > 0.3
 
 
+def test_rows_that_tie_with_the_threshold_stay_below_it_however_they_are_rounded():
+    """As do texts that differ only after the embedding model's context has ended."""
+    vectors, labels = world([0.25] * 4, 0.1)
+    is_tied = (labels < 2) & (np.arange(ROWS) % 4 == 0)
+    vectors[is_tied] = unit(np.eye(8)[0] + np.eye(8)[1])
+    rule = output_of(vectors, labels, seed=0)[3]
+    rounded = vectors[is_tied] + np.random.default_rng(0).normal(0, 1e-7, (is_tied.sum(), 8))
+    assert (rule.classifier.guess(rounded).confidence <= rule.threshold).all()
+
+
 def test_rows_unlike_any_in_the_samples_go_to_the_model():
     rule = output_of(*world([0.5, 0.5], 0.15), seed=0)[3]
     vectors, labels = world([0.45, 0.45, 0.1], 0.15, seed=1)

@@ -19,6 +19,8 @@ from airflow_provider_rayllm.tasks.proxy.classifier import (
 FEWEST_TO_PROTECT = 8
 """A label with fewer sampled rows cannot be learnt, and guarding it would send every row to the model."""
 _RISK, _MOST_LOST_OF_A_LABEL, _LEAST_USEFUL_SHARE, _FEWEST_TO_LEARN_FROM = 0.05, 0.1, 0.2, 100
+_ROUNDING = 1e-4
+"""Equal vectors round otherwise in a batch of another size, and must not all cross a limit that they set."""
 
 
 class Labelled(NamedTuple):
@@ -95,7 +97,7 @@ def calibrate(
     is_wrong = is_new & (guesses.labels != check.labels)
     misses = np.sort(guesses.confidence[is_wrong & rule.takes(guesses)])[::-1]
     if len(misses) > allowed:
-        rule = replace(rule, threshold=np.asarray(misses[allowed]))
+        rule = replace(rule, threshold=np.asarray(misses[allowed] + _ROUNDING))
     # What follows only sends more rows to the model, so the check may serve again.
     vetoes = _vetoes(rule, unseen + guesses[is_labelled & is_new], known, agreement)
     rule = replace(rule, vetoes=vetoes, classifier=earlier or replace(classifier, vetoes=vetoes))
@@ -118,7 +120,7 @@ def _vetoes(rule: Rule, guesses: Guesses, labels: np.ndarray, agreement: float) 
             share = max(share, 2 * (1 - agreement))
         allowed = max(allowed_misses(count, share), 0) if is_strict[label] else int(share * count)
         if len(hints) > allowed:
-            vetoes[label] = min(vetoes[label], hints[allowed] / (2 if is_strict[label] else 1))
+            vetoes[label] = min(vetoes[label], hints[allowed] * (0.5 if is_strict[label] else 1 - _ROUNDING))
     return vetoes
 
 
