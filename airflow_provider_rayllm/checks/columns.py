@@ -30,6 +30,9 @@ class Column:
                 way = "Write Parquet" if plan.spec.output_format == "openai" else "Add it to keep_columns"
                 raise ConfigError(f"Checks read the output, which leaves out the column {first!r}. {way}.")
             raise ConfigError(f"It has no column {first!r}. {did_you_mean(first, schema.names)}")
+        answer = top.removesuffix("_probabilities")
+        if answer != top and answer in plan.answer_names and plan.spec.of_step(answer).get("proxy"):
+            raise ConfigError(f"{top} is null where the proxy answers. Check {answer}, or remove proxy.")
         kind = schema.field(top).type
         for field in fields:
             if field not in (names := _fields_of(kind)):

@@ -73,6 +73,7 @@ def columns_of(job: Mapping[str, Any], given: Any) -> dict[str, Column]:
     for number, step in enumerate(steps):
         _refuse_later_columns(step, steps[number:])
         _refuse_unknown_labels(step, columns)
+        _refuse_probabilities_of_a_proxy(step, steps[:number])
     return columns
 
 
@@ -168,6 +169,16 @@ def _refuse_later_columns(step: Column, not_earlier: Sequence[Column]) -> None:
                 if other == name
                 else f"{name} uses {used[0]!r}, which comes later. A column can use only earlier ones, so "
                 f"put {other} first, or break the cycle if it uses {name} too."
+            )
+
+
+def _refuse_probabilities_of_a_proxy(step: Column, earlier: Sequence[Column]) -> None:
+    """A condition on them would leave out, in silence, the rows that the proxy is surest of."""
+    for other in (one.output_column for one in earlier if one.proxy):
+        if used := named_by(step, [f"{other}_probabilities"], in_code=False):
+            raise ValueError(
+                f"{step.output_column} uses {used[0]!r}, which is null where the proxy answers. Use the "
+                f"label in {other}, or set proxy=None there."
             )
 
 

@@ -212,12 +212,23 @@ def test_an_embedding_model_that_is_not_there_is_refused_before_any_engine_start
         ({"output_columns": {"a": {"task": "embed"}}}, "no column has that"),
         ({"prompt_config": {"type": "multimodal"}, "template": None}, "reads only text"),
         ({"proxy": {"model": "m", "agreement": 95}}, "proxy.agreement"),
+        (
+            {"output_columns": {"a": {}, "b": {"when": [("a_probabilities.bill", ">", 0.5)]}}},
+            "b uses 'a_probabilities', which is null where the proxy answers",
+        ),
         ({"proxy": {"agreement": 0.9}}, "proxy.model: Field required"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(job, world, settings, error):
     with pytest.raises(ConfigError, match=error):
         JobSpec.parse(job.settings(**world.settings(**settings)))
+
+
+def test_a_check_on_the_probabilities_is_refused_before_any_engine_starts(job, world):
+    job.write(world.rows(6))
+    check = {"type": "share", "where": [("response_probabilities.bill", ">", 0.5)], "at_least": 0.2}
+    assert "is null where the proxy answers" in job.fail(**world.settings(checks=[check])).error
+    assert job.model.starts() == 0
 
 
 def test_a_transform_refuses_a_proxy(world):
