@@ -95,6 +95,24 @@ def test_nine_tenths_of_a_label_with_two_percent_of_the_rows_are_found(shares, n
     assert share > 0.3
 
 
+def with_a_rare_label_close_to_another():
+    vectors, labels = world([0.02, 0.38, 0.3, 0.3], 0.3)
+    vectors[labels == 0] = unit(vectors[labels == 0] + 0.4 * (np.eye(8)[1] - 0.3 * np.eye(8)[0]))
+    return vectors, labels
+
+
+def misses_of_the_rare_label(draws, **how):
+    outputs = (output_of(*with_a_rare_label_close_to_another(), seed, **how) for seed in range(draws))
+    return sum((output[own == 0] == 0).mean() < 0.9 for output, own, _, _ in outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_rare_label_is_found_when_its_rows_repeat_a_few_texts():
+    rows = np.arange(ROWS)
+    assert misses_of_the_rare_label(60, texts=np.where(rows < 600, rows % 60, rows)) <= 3
+
+
 def test_rows_that_tie_with_the_threshold_stay_below_it_however_they_are_rounded():
     """As do texts that differ only after the embedding model's context has ended."""
     vectors, labels = world([0.25] * 4, 0.1)

@@ -19,6 +19,8 @@ from airflow_provider_rayllm.tasks.proxy.classifier import (
 FEWEST_TO_PROTECT = 8
 """A label with fewer sampled rows cannot be learnt, and guarding it would send every row to the model."""
 _RISK, _MOST_LOST_OF_A_LABEL, _LEAST_USEFUL_SHARE, _FEWEST_TO_LEARN_FROM = 0.05, 0.1, 0.2, 100
+_TO_GUARD = 0.01
+"""Below this share, a sample has too few rows to be confident of, and trying would cost most of the gain."""
 _ROUNDING = 1e-4
 """Equal vectors round otherwise in a batch of another size, and must not all cross a limit that they set."""
 
@@ -82,6 +84,10 @@ def calibrate(
     is_labelled, is_new = check.labels != NO_LABEL, ~np.isin(check.keys, training.keys)
     known = np.concatenate([training.labels[is_usable], check.labels[is_labelled & is_new]])
     counts = np.bincount(known, minlength=label_count)
+    # Training takes a repeated request once, so only the check tells a label's share of the rows.
+    fills_rows = np.bincount(check.labels[is_labelled], minlength=label_count) >= _TO_GUARD * len(
+        check.labels
+    )
     useless = Calibrated(None, np.zeros_like(is_new), np.ones_like(is_new), counts)
     # A row without a label is no part of the promise, unless the proxy gives it one.
     allowed = allowed_misses(int(is_labelled.sum()), 1 - agreement)
@@ -99,7 +105,7 @@ def calibrate(
     if len(misses) > allowed:
         rule = replace(rule, threshold=np.asarray(misses[allowed] + _ROUNDING))
     # What follows only sends more rows to the model, so the check may serve again.
-    vetoes = _vetoes(rule, unseen + guesses[is_labelled & is_new], known, agreement)
+    vetoes = _vetoes(rule, unseen + guesses[is_labelled & is_new], known, fills_rows, agreement)
     rule = replace(rule, vetoes=vetoes, classifier=earlier or replace(classifier, vetoes=vetoes))
     is_taken = is_new & rule.takes(guesses)
     if is_taken.sum() < max(_LEAST_USEFUL_SHARE * is_new.sum(), 1):
@@ -107,12 +113,13 @@ def calibrate(
     return Calibrated(rule, is_taken, ~(is_taken & is_wrong), counts)
 
 
-def _vetoes(rule: Rule, guesses: Guesses, labels: np.ndarray, agreement: float) -> np.ndarray:
+def _vetoes(
+    rule: Rule, guesses: Guesses, labels: np.ndarray, fills_rows: np.ndarray, agreement: float
+) -> np.ndarray:
     """Low enough that the proxy would give few of a label's sampled rows to other labels."""
     vetoes, is_lost = rule.vetoes.copy(), rule.takes(guesses) & (guesses.labels != labels)
     counts = np.bincount(labels, minlength=len(vetoes))
-    # Below 1%, a sample has too few rows to be confident of, and the attempt would cost most of the gain.
-    is_strict = are_rare(counts, 0.75) & (counts >= 0.01 * len(labels))
+    is_strict = are_rare(counts, 0.75) & (fills_rows | (counts >= _TO_GUARD * len(labels)))
     for label in np.flatnonzero(counts >= FEWEST_TO_PROTECT):
         count, hints = int(counts[label]), np.sort(guesses.probabilities[is_lost & (labels == label), label])
         share = _MOST_LOST_OF_A_LABEL
