@@ -113,6 +113,12 @@ def test_a_rare_label_is_found_when_its_rows_repeat_a_few_texts():
     assert misses_of_the_rare_label(60, texts=np.where(rows < 600, rows % 60, rows)) <= 3
 
 
+@pytest.mark.slow
+def test_a_rare_label_that_an_earlier_training_lacks_is_found():
+    earlier = output_of(*world([0, 0.4, 0.3, 0.3], 0.3), seed=99)[3].classifier
+    assert misses_of_the_rare_label(30, earlier=earlier) == 0
+
+
 def test_rows_that_tie_with_the_threshold_stay_below_it_however_they_are_rounded():
     """As do texts that differ only after the embedding model's context has ended."""
     vectors, labels = world([0.25] * 4, 0.1)

@@ -137,7 +137,10 @@ class Cohort:
 
     def _tell(self, found: Calibrated, share: float) -> None:
         if not found.rule:
-            return self._warn("it cannot imitate the model on these rows, so the model answers them all.")
+            how = " with an earlier run's training" if self._earlier else ""
+            return self._warn(
+                f"it cannot imitate the model on these rows{how}, so the model answers them all."
+            )
         training = "an earlier run" if self._earlier else "this run"
         log.info("The proxy of %s, trained in %s, answers about %.0f%%.", self._name, training, 100 * share)
         counts = np.maximum(found.counts, found.rule.classifier.counts)

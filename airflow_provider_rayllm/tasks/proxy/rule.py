@@ -93,6 +93,8 @@ def calibrate(
     allowed = allowed_misses(int(is_labelled.sum()), 1 - agreement)
     if allowed < 0 or not (earlier or is_usable.sum() >= _FEWEST_TO_LEARN_FROM):
         return useless
+    if earlier and (fills_rows & (earlier.counts < FEWEST_TO_PROTECT)).any():
+        return useless  # the check alone has too few rows to guard a label that was never learnt
     classifier, unseen = (
         (earlier, earlier.guess(check.vectors[:0]))
         if earlier
