@@ -106,11 +106,11 @@ def test_stops_at_each_stage_end_in_the_output_of_an_unbroken_run(job, world, tm
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_samples")
 def test_a_later_day_takes_the_training_and_is_calibrated_on_its_own_rows(job, world):
-    def run(day, rows):
+    def run(day, rows, **more):
         name = f"dt=2026-12-0{day}"
         job.write(world.rows(rows, first=day * 10_000), f"{name}/a.jsonl")
         place = {"input_path": str(job.input / name), "output_path": str(job.output / name)}
-        summary = world.run(**place)
+        summary = world.run(**place, **more)
         assert agreement_of(read_output(place["output_path"])) >= 0.95
         return summary
 
@@ -120,7 +120,8 @@ def test_a_later_day_takes_the_training_and_is_calibrated_on_its_own_rows(job, w
     world.noise = 3
     assert "cannot imitate the model" in run(3, 800).warnings[0]
     assert len(world.asked) == 800
-    assert "too small to gain" in run(4, 800).warnings[0]  # since that training no longer fits
+    # Since that training no longer fits, wherever it is found.
+    assert "too small to gain" in run(4, 800, reuse_from=str(job.output / "dt=2026-12-01")).warnings[0]
     assert not world.embedded
 
 

@@ -19,12 +19,13 @@ def earlier_training(
     """The latest with these settings, unless that day's rows had drifted from its training."""
 
     def layouts() -> Iterator[Layout]:
-        for path in map(normalize, reuse_from):
-            names = sorted(checkpointed_folders(storage, path), key=natural_order, reverse=True)
-            yield from (Layout(join(path, name)) for name in names[:_MOST_FOLDERS])
+        # These go first, since only they can tell that the training in reuse_from no longer fits.
         yield from (
             one.layout for one in partitions_before(storage, PartitionStatus(partition, own, "running", None))
         )
+        for path in map(normalize, reuse_from):
+            names = sorted(checkpointed_folders(storage, path), key=natural_order, reverse=True)
+            yield from (Layout(join(path, name)) for name in names[:_MOST_FOLDERS])
 
     for _, found in (one for layout in layouts() for one in read_calibrations(storage, layout)):
         if found and found.made_with == made_with:
