@@ -19,8 +19,6 @@ from airflow_provider_rayllm.tasks.proxy.classifier import (
 FEWEST_TO_PROTECT = 8
 """A label with fewer sampled rows cannot be learnt, and guarding it would send every row to the model."""
 _RISK, _MOST_LOST_OF_A_LABEL, _LEAST_USEFUL_SHARE, _FEWEST_TO_LEARN_FROM = 0.05, 0.1, 0.2, 100
-_TO_GUARD = 0.01
-"""Below this share, a sample has too few rows to be confident of, and trying would cost most of the gain."""
 _ROUNDING = 1e-4
 """Equal vectors round otherwise in a batch of another size, and must not all cross a limit that they set."""
 
@@ -85,15 +83,13 @@ def calibrate(
     known = np.concatenate([training.labels[is_usable], check.labels[is_labelled & is_new]])
     counts = np.bincount(known, minlength=label_count)
     # Training takes a repeated request once, so only the check tells a label's share of the rows.
-    fills_rows = np.bincount(check.labels[is_labelled], minlength=label_count) >= _TO_GUARD * len(
-        check.labels
-    )
+    checked = np.bincount(check.labels[is_labelled], minlength=label_count)
     useless = Calibrated(None, np.zeros_like(is_new), np.ones_like(is_new), counts)
     # A row without a label is no part of the promise, unless the proxy gives it one.
     allowed = allowed_misses(int(is_labelled.sum()), 1 - agreement)
     if allowed < 0 or not (earlier or is_usable.sum() >= _FEWEST_TO_LEARN_FROM):
         return useless
-    if earlier and (fills_rows & (earlier.counts < FEWEST_TO_PROTECT)).any():
+    if earlier and (_can_be_guarded(checked) & (earlier.counts < FEWEST_TO_PROTECT)).any():
         return useless  # the check alone has too few rows to guard a label that was never learnt
     classifier, unseen = (
         (earlier, earlier.guess(check.vectors[:0]))
@@ -107,7 +103,7 @@ def calibrate(
     if len(misses) > allowed:
         rule = replace(rule, threshold=np.asarray(misses[allowed] + _ROUNDING))
     # What follows only sends more rows to the model, so the check may serve again.
-    vetoes = _vetoes(rule, unseen + guesses[is_labelled & is_new], known, fills_rows, agreement)
+    vetoes = _vetoes(rule, unseen + guesses[is_labelled & is_new], known, checked, agreement)
     rule = replace(rule, vetoes=vetoes, classifier=earlier or replace(classifier, vetoes=vetoes))
     is_taken = is_new & rule.takes(guesses)
     if is_taken.sum() < max(_LEAST_USEFUL_SHARE * is_new.sum(), 1):
@@ -116,12 +112,12 @@ def calibrate(
 
 
 def _vetoes(
-    rule: Rule, guesses: Guesses, labels: np.ndarray, fills_rows: np.ndarray, agreement: float
+    rule: Rule, guesses: Guesses, labels: np.ndarray, checked: np.ndarray, agreement: float
 ) -> np.ndarray:
     """Low enough that the proxy would give few of a label's sampled rows to other labels."""
     vetoes, is_lost = rule.vetoes.copy(), rule.takes(guesses) & (guesses.labels != labels)
     counts = np.bincount(labels, minlength=len(vetoes))
-    is_strict = are_rare(counts, 0.75) & (fills_rows | (counts >= _TO_GUARD * len(labels)))
+    is_strict = np.any([are_rare(one, 0.75) & _can_be_guarded(one) for one in (counts, checked)], axis=0)
     for label in np.flatnonzero(counts >= FEWEST_TO_PROTECT):
         count, hints = int(counts[label]), np.sort(guesses.probabilities[is_lost & (labels == label), label])
         share = _MOST_LOST_OF_A_LABEL
@@ -131,6 +127,11 @@ def _vetoes(
         if len(hints) > allowed:
             vetoes[label] = min(vetoes[label], hints[allowed] * (0.5 if is_strict[label] else 1 - _ROUNDING))
     return vetoes
+
+
+def _can_be_guarded(counts: np.ndarray) -> np.ndarray:
+    """Below 1%, a sample has too few rows to be confident of, and the attempt would cost most of the gain."""
+    return np.asarray(counts >= 0.01 * counts.sum())
 
 
 def allowed_misses(rows: int, share: float) -> int:
