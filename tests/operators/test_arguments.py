@@ -230,14 +230,14 @@ from airflow_provider_rayllm import ChatConfig
 from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
 with DAG("ours"):
     VLLMBatchInferenceOperator(**{REQUIRED!r}, prompt_config=ChatConfig(system_prompt="Be brief."))
-print(json.dumps([time.process_time() - started_at, list(sys.modules)]))
+print(json.dumps([started_at, time.process_time() - started_at, list(sys.modules)]))
 """
 
 
 @pytest.mark.slow
 def test_the_operator_adds_little_to_parsing_a_dag():
     printed = subprocess.run([sys.executable, "-c", PARSE_A_DAG], capture_output=True, text=True, check=True)
-    seconds, modules = json.loads(printed.stdout.splitlines()[-1])
-    print(f"{seconds:.3f} s of CPU time")
+    plain, seconds, modules = json.loads(printed.stdout.splitlines()[-1])
+    print(f"{seconds:.3f} s of CPU time, and {plain:.3f} for a plain DAG")
     assert not {"ray", "torch", "vllm", "pyarrow", "boto3"} & set(modules)
-    assert seconds < 0.3
+    assert seconds < plain / 2
