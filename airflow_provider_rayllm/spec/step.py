@@ -122,8 +122,6 @@ class Step(ReplySettings, EngineSettings, Environment):
                 "the template names no column, so every row would get the same prompt. Add {input}, "
                 "in single braces."
             )
-        if self.proxy and (self.task != "classify" or self.row_function):
-            raise ValueError("proxy answers only for task='classify'. Set that, or remove proxy.")
         if self.proxy and isinstance(self.prompt_config, MultimodalConfig):
             raise ValueError("a proxy reads only text, and these prompts have images. Remove proxy.")
         if self.output_schema is not None:

@@ -16,7 +16,7 @@ from airflow_provider_rayllm.spec.access import Secrets
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
 
-_TASK_OF_SETTING = {"labels": "classify", "query_column": "score"}
+_TASK_OF_SETTING = {"labels": "classify", "proxy": "classify", "query_column": "score"}
 
 
 Ask = Callable[[Request], asyncio.Future[Completion]]

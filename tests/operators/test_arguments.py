@@ -240,4 +240,4 @@ def test_the_operator_adds_little_to_parsing_a_dag():
     plain, seconds, modules = json.loads(printed.stdout.splitlines()[-1])
     print(f"{seconds:.3f} s of CPU time, and {plain:.3f} for a plain DAG")
     assert not {"ray", "torch", "vllm", "pyarrow", "boto3"} & set(modules)
-    assert seconds < plain / 2
+    assert seconds < plain / 4

@@ -209,7 +209,6 @@ def test_an_embedding_model_that_is_not_there_is_refused_before_any_engine_start
 @pytest.mark.parametrize(
     ("settings", "error"),
     [
-        ({"task": "generate", "labels": None}, "only for task='classify'"),
         ({"output_columns": {"a": {"task": "embed"}}}, "no column has that"),
         ({"prompt_config": {"type": "multimodal"}, "template": None}, "reads only text"),
         ({"proxy": {"model": "m", "agreement": 95}}, "proxy.agreement"),
@@ -223,6 +222,12 @@ def test_an_embedding_model_that_is_not_there_is_refused_before_any_engine_start
 def test_settings_that_cannot_work_are_refused(job, world, settings, error):
     with pytest.raises(ConfigError, match=error):
         JobSpec.parse(job.settings(**world.settings(**settings)))
+
+
+def test_another_task_refuses_a_proxy_before_any_engine_starts(job, world):
+    job.write(world.rows(6))
+    error = job.fail(**world.settings(task="generate", labels=None)).error
+    assert ("proxy has no effect on task='generate'" in error, job.model.starts()) == (True, 0)
 
 
 def test_a_check_on_the_probabilities_is_refused_before_any_engine_starts(job, world):
