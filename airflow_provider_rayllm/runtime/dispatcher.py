@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from airflow_provider_rayllm.engines.protocol import EngineLimits, EngineSetup
 from airflow_provider_rayllm.planner.passes import EngineGroup
-from airflow_provider_rayllm.runtime.inference.window import lease_rows, window_rows
+from airflow_provider_rayllm.runtime.inference.window import lease_rows, smallest_lease, window_rows
 from airflow_provider_rayllm.runtime.interleaving import Interleaver
 from airflow_provider_rayllm.runtime.messages import Report
 from airflow_provider_rayllm.runtime.pool.backend import WorkerHandle
@@ -93,7 +93,8 @@ class Dispatcher:
         await self.planned.wait()
         if self.interleaver:
             await self.interleaver.head_start()
-        holder, began = Holder(slot, lease_rows(limits), window_rows(limits)), time.monotonic()
+        holder = Holder(slot, lease_rows(limits), window_rows(limits), smallest_lease(limits))
+        began = time.monotonic()
         self._serving.add(worker)
         try:
             last = await self._exchange_until_the_end(worker, holder)

@@ -16,7 +16,6 @@ from airflow_provider_rayllm.runtime.work import Saved, ShardRef
 
 log = logging.getLogger(__name__)
 
-_SMALLEST_LEASE = 4
 _MOST_STRETCH = 8
 _MOST_ROWS_IN_PUBLISHING = 40_000
 # A process that lived on with a row for longer was more likely killed from outside than by the row.
@@ -84,6 +83,7 @@ class Holder:
     slot: int
     lease_rows: int
     window_rows: int
+    smallest_lease: int
     leases: dict[int, Lease] = field(default_factory=dict)
     publishing: set[str] = field(default_factory=set)
     shard: _Shard | None = None
@@ -240,7 +240,7 @@ class Scheduler:
             stretch = 1 if turns else min(_MOST_STRETCH, account.rows // (account.rows - account.saved_rows))
             rows = stretch * holder.lease_rows
             if self.engines > 1:  # leases shrink towards the end, so that all engines finish together
-                rows = min(rows, max(_SMALLEST_LEASE, self.unleased_rows // (4 * self.engines)))
+                rows = min(rows, max(holder.smallest_lease, self.unleased_rows // (4 * self.engines)))
             if not turns:
                 return [self._lease_fresh(holder.shard, rows + -rows % holder.shard.together)]
             runs = itertools.groupby([turns.popleft() for _ in range(min(rows, len(turns)))])

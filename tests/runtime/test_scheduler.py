@@ -29,7 +29,7 @@ def scheduler_of(*accounts, clock=lambda: 0):
 
 
 def holder(slot=0):
-    return Holder(slot, lease_rows=8, window_rows=20)
+    return Holder(slot, lease_rows=8, window_rows=20, smallest_lease=4)
 
 
 def given_to(scheduler, holder, rows=8):

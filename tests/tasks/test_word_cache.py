@@ -22,7 +22,8 @@ def test_words_give_the_ids_of_the_whole_text_and_the_cache_stays_small(lowercas
     texts = ["".join(draw.choices(PIECES, k=draw.randrange(9))) for _ in range(3000)]
     cache = WordCache.of(tokenizer)
     assert cache.encode([*texts, " " * 9999]) == [one.ids for one in tokenizer.encode_batch([*texts, ""])]
-    assert (len(cache), max(map(len, cache)) <= 32) == (100, True)
+    assert (len(cache.known), max(map(len, cache.known)) <= 32) == (100, True)
+    assert cache.encode(["ab a", ""]) == [one.ids for one in tokenizer.encode_batch(["ab a", ""])]
 
 
 def test_pairs_and_a_script_without_spaces_are_left_to_the_tokenizer():

@@ -49,9 +49,9 @@ class Network:
         while start < len(longest_first):
             longest = len(longest_first[start])
             most = self._pass_tokens // longest
-            # A pass of some size ends where the texts would be half padding.
-            short = bisect.bisect(longest_first, -longest / 2, start, key=lambda ids: -len(ids))
-            stop = min(start + most, max(short, start + most // 4))
+            # A pass of some size ends where the texts would be a third padding.
+            short = bisect.bisect(longest_first, -longest * 2 / 3, start, key=lambda ids: -len(ids))
+            stop = min(start + most, max(short, start + most // 8))
             yield longest_first[start:stop]
             start = stop
 

@@ -49,3 +49,8 @@ class Window:
 def lease_rows(limits: EngineLimits) -> int:
     """How many rows a worker is given at a time. It keeps two such leases ready."""
     return limits.batch_rows or max(8, min(256, limits.max_sequences // 2))
+
+
+def smallest_lease(limits: EngineLimits) -> int:
+    """An engine that takes whole batches needs as long for a few rows as for some hundreds."""
+    return max(4, (limits.batch_rows or 0) // 4)
