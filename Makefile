@@ -44,7 +44,7 @@ lint: $(INSTALLED) $(NEWEST_VLLM) ## Run ruff, mypy against the newest vLLM, and
 	$(BIN)/lint-imports --no-logo
 
 test: lint compat-environments ## Lint, and run the tests: end to end too, and at both ends of the supported versions
-	$(BIN)/python scripts/provision.py libnuma text-model other-models seaweedfs postgresql azurite chromium docker-compose
+	$(BIN)/python scripts/provision.py libnuma text-model other-models seaweedfs postgresql azurite chromium docker-compose pgvector
 	$(PYTEST) -m "not extended" $(ARGS)
 
 test-quick: $(INSTALLED) ## Run the tests that start no server and no engine
@@ -52,7 +52,7 @@ test-quick: $(INSTALLED) ## Run the tests that start no server and no engine
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-extended: compat-environments ## Run the slow tests of parts that seldom change, which make test leaves out
-	$(BIN)/python scripts/provision.py libnuma text-model other-models seaweedfs postgresql docker-compose
+	$(BIN)/python scripts/provision.py libnuma text-model other-models seaweedfs postgresql docker-compose pgvector
 	$(BIN)/pytest -m extended $(ARGS)
 
 test-faults: $(INSTALLED) ## Run the full fault campaign
@@ -89,7 +89,11 @@ $(NEWEST_VLLM): requirements/newest-vllm.txt scripts/newest_vllm.py $(INSTALLED)
 lock: $(INSTALLED) ## Pin requirements/ from pyproject.toml. To upgrade: make lock UPGRADE="-P ray"
 	echo uv | $(COMPILE) - -o requirements/uv.txt
 	echo torch==2.13.0 | $(COMPILE) pyproject.toml --extra airflow --extra ray --group cpu --group dev \
+<<<<<<< Updated upstream
 		--extra azure --extra delta --extra documents --extra gcs --extra iceberg --override /dev/stdin -o requirements/dev.txt
+=======
+		--extra azure --extra delta --extra gcs --extra iceberg --extra postgres --override /dev/stdin -o requirements/dev.txt
+>>>>>>> Stashed changes
 	echo torch==2.11.0 | $(COMPILE) pyproject.toml --extra airflow --extra ray --group oldest-cpu --group test \
 		--override /dev/stdin -o requirements/oldest-vllm.txt
 	$(COMPILE) --group newest-vllm --no-deps -o requirements/newest-vllm.txt

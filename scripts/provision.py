@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TOOLS = ROOT / ".tools"
+TOOLS = (ROOT / ".tools").resolve()  # conda writes it into programs
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHER_MODELS = (
@@ -68,6 +68,12 @@ def program(name: str, conda_package: str) -> None:
         install_from_conda_forge(conda_package)
 
 
+def pgvector() -> None:
+    """With the server that it was built for, which must not hide another one on the path."""
+    if not any((TOOLS / "pgvector").glob("conda-meta/pgvector-*.json")):
+        install_from_conda_forge("postgresql", "pgvector", prefix=TOOLS / "pgvector")
+
+
 def azurite() -> None:
     """Microsoft's emulator of Azure Storage, from npm."""
     pins, folder = ROOT / "requirements" / "azurite", ROOT / ".azurite"
@@ -92,13 +98,13 @@ def install_from_debian(package: str) -> None:
         left_to_the_user[shlex.join(["sudo", *APT_INSTALL])].append(package)
 
 
-def install_from_conda_forge(package: str) -> None:
-    action = "install" if (TOOLS / "conda-meta").exists() else "create"
-    arguments = [action, "--yes", "--quiet", "--prefix", str(TOOLS), "--channel", "conda-forge"]
+def install_from_conda_forge(*packages: str, prefix: Path = TOOLS) -> None:
+    action = "install" if (prefix / "conda-meta").exists() else "create"
+    arguments = [action, "--yes", "--quiet", "--prefix", str(prefix), "--channel", "conda-forge"]
     if client := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None):
-        run([client, *arguments, package])
+        run([client, *arguments, *packages])
     else:
-        left_to_the_user[shlex.join(["micromamba", *arguments])].append(package)
+        left_to_the_user[shlex.join(["micromamba", *arguments])].extend(packages)
 
 
 def models(*names: str) -> None:
@@ -129,6 +135,7 @@ NEEDS: dict[str, Callable[[], None]] = {
     "seaweedfs": lambda: program("weed", "seaweedfs"),
     "azurite": azurite,
     "postgresql": lambda: program("initdb", "postgresql"),
+    "pgvector": pgvector,
     "docker-compose": lambda: program("docker-compose", "docker-compose"),
     "text-model": lambda: models(TEXT_MODEL),
     "other-models": lambda: models(*OTHER_MODELS),
