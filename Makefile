@@ -89,7 +89,7 @@ $(NEWEST_VLLM): requirements/newest-vllm.txt scripts/newest_vllm.py $(INSTALLED)
 lock: $(INSTALLED) ## Pin requirements/ from pyproject.toml. To upgrade: make lock UPGRADE="-P ray"
 	echo uv | $(COMPILE) - -o requirements/uv.txt
 	echo torch==2.13.0 | $(COMPILE) pyproject.toml --extra airflow --extra ray --group cpu --group dev \
-		--extra azure --extra delta --extra documents --extra gcs --extra iceberg --extra postgres --override /dev/stdin -o requirements/dev.txt
+		--extra audio --extra azure --extra delta --extra documents --extra gcs --extra iceberg --extra postgres --override /dev/stdin -o requirements/dev.txt
 	echo torch==2.11.0 | $(COMPILE) pyproject.toml --extra airflow --extra ray --group oldest-cpu --group test \
 		--override /dev/stdin -o requirements/oldest-vllm.txt
 	$(COMPILE) --group newest-vllm --no-deps -o requirements/newest-vllm.txt
