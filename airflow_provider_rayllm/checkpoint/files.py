@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-import pyarrow as pa
+from functools import cached_property
 
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.output_rows import OutputRows
 from airflow_provider_rayllm.checkpoint.output_state import OutputState, published_plan, take_inventory
-from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
-from airflow_provider_rayllm.errors import StorageError
-from airflow_provider_rayllm.io.storage.paths import join
+from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.io.storage.store import Store
 
 
@@ -32,26 +30,9 @@ class PartitionFiles:
         files = sorted((number, marker.sha256) for number, marker in self.done.items())
         return digest(files, self.plan.spec.output_table)
 
-    @property
-    def stored_schema(self) -> pa.Schema:
-        inputs = [] if self.plan.spec.output_format == "openai" else self.plan.written_columns(self.layout)
-        return pa.schema([*inputs, *decode_schema(self.plan.answer_schema)])
-
-    @property
-    def schema(self) -> pa.Schema:
-        """With the partition's keys that only the path holds."""
-        stored = self.stored_schema
-        keys = [(key, pa.string()) for key in self.plan.partition_values if key not in stored.names]
-        return pa.schema([*stored, *keys])
-
-    def path(self, number: int) -> str:
-        return join(self.layout.folder, self.done[number].file)
-
-    def read(self, storage: Store, number: int) -> bytes:
-        data, _ = storage.read(self.path(number)) or (b"", "")
-        if not self.done[number].vouches_for(data):
-            raise StorageError(f"{self.path(number)} changed while it was read. Run the job again.")
-        return data
+    @cached_property
+    def rows(self) -> OutputRows:
+        return OutputRows(self.layout, self.plan)
 
 
 def newest_files(storage: Store, found: OutputState) -> PartitionFiles | None:

@@ -1,6 +1,6 @@
-"""The output's columns and fields that checks name, and their cells in any output format."""
+"""The output's columns and fields that checks name, and their cells."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,7 +20,7 @@ class Column:
 
     def __init__(self, files: PartitionFiles, name: str | None) -> None:
         """By default, the answer."""
-        plan, schema = files.plan, files.schema
+        plan, schema = files.plan, files.rows.schema
         if not name and len(plan.columns) > 1:
             raise ConfigError(f"It has several answers. Set column to one of {', '.join(plan.columns)}.")
         self.name = name = name or plan.spec.output_column
@@ -50,7 +50,8 @@ class Column:
         self._tokens = (
             self.error.removesuffix("error") + "prompt_tokens" if self.error and plan.columns else None
         )
-        self.bookkeeping = [one for one in (self.error, self._tokens) if one]
+        self.sources = [one for one in (top, self.error, self._tokens) if one]
+        """The output's columns that a batch must have."""
         probabilities = f"{top}_probabilities"
         self.labels = _fields_of(answers.field(probabilities).type) if probabilities in answers.names else []
         """All that it can hold, if it is the answer of ``classify`` or an enum of ``output_schema``."""
@@ -98,27 +99,7 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 
 def read(storage: Store, files: PartitionFiles, columns: Iterable[Column]) -> Iterator[tuple[int, pa.Table]]:
     """Each shard's number, and its rows with only what ``columns`` take."""
-    plan, is_json = files.plan, files.plan.sink.extension == ".jsonl"
-    paths = [path for one in columns for path in (one.path, *zip(one.bookkeeping))]
-    wanted = _narrowed(pa.struct(files.schema), paths, is_json)
-    in_the_path = {field.name for field in wanted} - set(files.stored_schema.names)
-    stored = [field for field in wanted if field.name not in in_the_path]
-    if plan.spec.output_format == "openai" or not stored:  # that format is read by its answer's name
-        answer = decode_schema(plan.answer_schema).field(0)
-        stored = [answer, *(field for field in stored if field.name != answer.name)]
-    for number in sorted(files.done):
-        batch = plan.sink.answers(files.read(storage, number), pa.schema(stored))
-        for key in in_the_path:
-            value = pa.scalar(plan.partition_values[key], pa.string())
-            batch = batch.append_column(key, pa.repeat(value, len(batch)))
-        yield number, batch
-
-
-def _narrowed(kind: pa.DataType, paths: Sequence[Sequence[str | None]], is_json: bool) -> pa.DataType:
-    if not types.is_struct(kind):
-        is_native = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-        return pa.string() if types.is_decimal(kind) or (is_json and not is_native) else _plain(kind)
-    below = {field.name: [path[1:] for path in paths if path[0] == field.name] for field in kind}
-    return pa.struct(
-        [(one.name, _narrowed(one.type, below[one.name], is_json)) for one in kind if below[one.name]]
-    )
+    names = [name for column in columns for name in column.sources]
+    for number, marker in sorted(files.done.items()):
+        if tables := list(files.rows.tables(storage, marker, names, verify=True)):
+            yield number, pa.concat_tables(tables)

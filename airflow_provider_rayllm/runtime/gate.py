@@ -70,9 +70,10 @@ def _add_examples(claim: Claim, files: PartitionFiles, measure: Measure, result:
 def _batches(claim: Claim, files: PartitionFiles, measures: list[Measure]) -> Iterator[tuple[int, pa.Table]]:
     batches = columns.read(claim.fence.storage, files, (one for each in measures for one in each.columns))
     beat_at = time.monotonic()
-    for _ in files.done:
+    while True:
         with _FILES_AT_ONCE:
-            batch = next(batches)
+            if (batch := next(batches, None)) is None:
+                return
         yield batch
         if time.monotonic() - beat_at > _HEARTBEAT_SECONDS:
             beat_at = time.monotonic()

@@ -10,7 +10,6 @@ from airflow_provider_rayllm.checkpoint.review import ShownRow
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.answers.cells import cells_at, shown
-from airflow_provider_rayllm.status.answers.files import PlannedOutput
 from airflow_provider_rayllm.status.answers.rows import taken
 from airflow_provider_rayllm.status.plans import telling_column
 
@@ -21,11 +20,9 @@ def shown_rows(
     storage: Store, files: PartitionFiles, shard: int, rows: Collection[int], paths: Sequence[Sequence[str]]
 ) -> list[ShownRow]:
     """What was asked, the columns or fields at ``paths``, and any error."""
-    output = PlannedOutput(storage, files.layout, files.plan)
     errors = [f"{name}_error" for name in files.plan.answer_names]
     paths = [path for path in [(telling_column(files.plan),), *paths, *zip(errors)] if path[0]]
-    planned = next(one for _, one in files.plan.shards() if one.number == shard)
-    tables = output.tables(planned, files.done[shard], [path[0] for path in paths])
+    tables = files.rows.tables(storage, files.done[shard], [path[0] for path in paths])
     found = list[dict[str, str | None]]()
     with suppress(StorageError):  # they only illustrate
         for table in taken(tables, sorted(rows)):

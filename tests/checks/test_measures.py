@@ -49,6 +49,7 @@ def test_a_share_reads_conditions_as_filters_do(job, output_format):
         "price": [Decimal("19.99"), Decimal("5.00"), None, None],
         "count": ["1", "20", "", "many"],
         "kind": pa.array(["x", "y", "x", None]).dictionary_encode(),
+        "photo": [{"width": 5, "bytes": b"\xff"}, {"width": 9, "bytes": None}, None, None],
     }
     (job.input / "dt=1").mkdir(parents=True)
     pq.write_table(pa.table(table), job.input / "dt=1" / "a.parquet")
@@ -58,6 +59,7 @@ def test_a_share_reads_conditions_as_filters_do(job, output_format):
         (share(("response.total", ">", 0)), 1),
         (share(("response.note", "in", [None])), 1),
         (share(("day", ">=", "2026-12-02")), 0.5),
+        (share(("photo.width", ">", 6)), 0.25),
         (share(("price", "=", 19.99)), 0.25),
         (share(("count", ">", 3)), 0.25),
         (share(("count", ">", 3), at_most=1), 0.5),  # "many" counts against either
@@ -87,6 +89,12 @@ def test_openais_format_is_checked_by_its_answers(job):
     summary = job.fail(checks=checks, output_format="openai")
     assert values(summary) == [0.75]
     assert "custom_id='1', response='echo: question 1'" in summary.error
+
+
+def test_a_folder_that_is_named_like_the_answer_does_not_hide_it(job):
+    job.write(4)
+    check = share(("response", "=", "echo: question 1"))
+    assert values(job.succeed(output_path=job.folder / "response=v2", checks=[check])) == [0.25]
 
 
 def test_an_error_row_never_helps_a_check(job):

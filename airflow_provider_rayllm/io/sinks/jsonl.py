@@ -77,11 +77,19 @@ class OpenAISink(JsonLinesSink):
 
 
 def _table_of(rows: list[dict[str, Any]], columns: pa.Schema) -> pa.Table:
-    def column(name: str, kind: pa.DataType | None) -> pa.Array:
-        cells = [row.get(name) for row in rows]
-        return pa.array(map(as_text, cells), pa.string()) if kind is None else pa.array(cells, kind)
+    return pa.table({field.name: _array_of(rows, field) for field in columns})
 
-    return pa.table({field.name: column(field.name, _as_written(field.type)) for field in columns})
+
+def _array_of(holders: list[Any], field: pa.Field) -> pa.Array:
+    """A struct stays one, even if some of its fields come as text."""
+    cells = [holder.get(field.name) if holder else None for holder in holders]
+    if (kind := _as_written(field.type)) is not None:
+        return pa.array(cells, kind)
+    if not types.is_struct(field.type):
+        return pa.array(map(as_text, cells), pa.string())
+    parts = {one.name: _array_of(cells, one) for one in field.type}
+    are_null = pa.array([cell is None for cell in cells], pa.bool_())
+    return pa.StructArray.from_arrays(parts.values(), list(parts), mask=are_null)
 
 
 def _as_written(kind: pa.DataType) -> pa.DataType | None:

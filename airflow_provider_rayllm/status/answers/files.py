@@ -10,12 +10,10 @@ import pyarrow as pa
 from airflow_provider_rayllm.checkpoint.answer_store import KEY, KEY_BYTES, AnswerStore
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.layout import Layout, staged_name
+from airflow_provider_rayllm.checkpoint.output_rows import OutputRows
 from airflow_provider_rayllm.checkpoint.output_state import markers_of
-from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
-from airflow_provider_rayllm.errors import StorageError, describe
-from airflow_provider_rayllm.io.columns import find_column
-from airflow_provider_rayllm.io.partitions import trailing_values
-from airflow_provider_rayllm.io.storage.paths import join
+from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard
+from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.router import in_batches, map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 
@@ -43,16 +41,7 @@ class PlannedOutput:
         self.step = plan.step_of(column)
         self.answer = plan.answer_names[self.step]
         self.store = AnswerStore(storage, layout, plan)
-        inputs, self._stored_as = plan.written_columns(layout), dict[str, str]()
-        if plan.spec.output_format == "openai":
-            # A result keeps one input column, as its custom_id.
-            if "id" in inputs.names and "custom_id" not in inputs.names:
-                self._stored_as["id"] = "custom_id"
-            inputs = pa.schema(dict.fromkeys([*self._stored_as, "custom_id"], pa.string()))
-        folders = trailing_values(layout.folder) | plan.partition_values
-        self._constants = {key: value for key, value in folders.items() if key not in inputs.names}
-        keys = pa.schema(dict.fromkeys(self._constants, pa.string()))
-        self.columns = pa.schema([*inputs, *keys, *decode_schema(plan.answer_schema)])
+        self.rows = OutputRows(layout, plan, self.step)
 
     def with_the_answer_of(self, other: "PlannedOutput") -> "PlannedOutput | None":
         """Among ``output_columns``, only the name tells which answers belong together."""
@@ -76,35 +65,6 @@ class PlannedOutput:
         for some in in_batches(self.files(), lambda _: 1, _MARKERS_AT_ONCE):
             markers = map_calls(ShardFile.marker, some)
             yield from ((file, marker) for file, marker in zip(some, markers, strict=True) if marker)
-
-    def tables(self, shard: Shard, marker: Marker, names: Sequence[str]) -> Iterator[pa.Table]:
-        """As `AnswerFile.tables`."""
-        path, answer, start = join(self.layout.folder, marker.file), self.answer, 0
-        real = {name: find_column(name, self.columns.names) or name for name in names}
-        real = {name: self._stored_as.get(one, one) for name, one in real.items()}
-        # The error's column gives the number of rows, whatever else is asked for.
-        wanted = {*real.values(), f"{answer}_error"} - self._constants.keys()
-        stored = pa.schema([field for field in self.columns if field.name in wanted])
-        keys = None
-        if KEY in names:
-            keys = _halves(self.store.of(shard).joined_keys(self.step) or bytes(KEY_BYTES * shard.rows))
-        try:
-            with self.storage.open(path) as file:
-                for table in self.plan.sink.tables(file, answer, stored):
-                    cells, rows = dict(zip(table.column_names, table.columns, strict=True)), len(table)
-                    for name in self._constants.keys() & real.values():
-                        cells[name] = pa.repeat(pa.scalar(self._constants[name], pa.string()), rows)
-                    if keys is not None:
-                        cells[KEY] = pa.array(keys[start : start + rows])
-                    if (start := start + rows) > shard.rows:
-                        break
-                    yield pa.table({name: cells.get(one, pa.nulls(rows)) for name, one in real.items()})
-            if start != shard.rows:
-                raise ValueError(f"it should have {shard.rows:,} rows")
-        except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-            raise StorageError(
-                f"{path} cannot be read ({describe(error)}). If no job is replacing it, run the job again."
-            ) from None
 
 
 @dataclass(frozen=True)
@@ -131,7 +91,19 @@ class ShardFile(AnswerFile):
 
     def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
         if marker := self.marker():
-            yield from self.output.tables(self.shard, marker, names)
+            yield from self.tables_by(marker, names)
+
+    def tables_by(self, marker: Marker, names: Sequence[str]) -> Iterator[pa.Table]:
+        """For a caller that has read the marker already."""
+        output, shard, start = self.output, self.shard, 0
+        tables = output.rows.tables(output.storage, marker, names)
+        if KEY not in names:
+            yield from tables
+            return
+        keys = _halves(output.store.of(shard).joined_keys(output.step) or bytes(KEY_BYTES * shard.rows))
+        for table in tables:
+            own = keys[start : (start := start + len(table))]
+            yield table.set_column(table.column_names.index(KEY), KEY, pa.array(own))
 
 
 @dataclass(frozen=True)

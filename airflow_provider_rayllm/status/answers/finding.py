@@ -127,7 +127,7 @@ def _positions(one: _Candidate, query: Query, since: ChangesSince | None, most: 
     if not (marker and may_be_among(query, marker.totals)):
         return np.zeros(0, int)
     names, end = [name for test in one.tests for name in test.columns], 0
-    for table in one.file.output.tables(one.file.shard, marker, names) if names else ():
+    for table in one.file.tables_by(marker, names) if names else ():
         own = is_wanted[end : (end := end + len(table))]
         if own.any():
             own &= reduce(np.logical_and, (test.passed_by(table) for test in one.tests))

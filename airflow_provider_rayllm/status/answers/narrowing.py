@@ -87,7 +87,7 @@ def _fail_a_check(name: str, partition: PartitionStatus, output: PlannedOutput) 
     wanted = (one for one in partition.check_results if (one.name == name if name else one.passed is False))
     pairs = [(measures[one.name], one) for one in wanted if one.name in measures]
     columns = [column for measure, _ in pairs for column in measure.columns]
-    names = [name for column in columns for name in (column.path[0], *column.bookkeeping)]
+    names = [name for column in columns for name in column.sources]
 
     def fail(table: pa.Table) -> np.ndarray:
         masks = (as_mask(measure.failing(table, result)) for measure, result in pairs)

@@ -121,7 +121,7 @@ def answers_in(output: PlannedOutput) -> Answers:
     return Answers(
         folder,
         output.files(),
-        output.columns,
+        output.rows.schema,
         answer,
         (answer,),
         asked,

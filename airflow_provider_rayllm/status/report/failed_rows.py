@@ -60,7 +60,7 @@ def _failed_rows_of(file: ShardFile, marker: Marker) -> Iterator[FailedRow]:
     plan, shard, start = file.output.plan, file.shard, 1
     errors, text = [f"{name}_error" for name in plan.answer_names], telling_column(plan)
     places, is_whole = iter(marker.failed_rows), shard.rows == shard.slice.rows
-    for table in file.output.tables(shard, marker, [text, *errors]):
+    for table in file.tables_by(marker, [text, *errors]):
         rows = np.flatnonzero(reduce(np.logical_or, (as_mask(table[one].is_valid()) for one in errors)))
         failed = table.take(rows)
         for at, found, asked in zip(
