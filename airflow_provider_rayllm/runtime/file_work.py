@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import compress
 
+import pyarrow as pa
+
 from airflow_provider_rayllm.checkpoint.answers import ROW, have_failed, totals_of, totals_side_by_side
 from airflow_provider_rayllm.checkpoint.commit import publish, published_marker
 from airflow_provider_rayllm.checkpoint.documents import Marker, Totals
@@ -116,35 +118,42 @@ class FileWork(Work):
         loaded: LoadedShard | None = None,
         limits: EngineLimits | None = None,
     ) -> Marker:
-        planned, store, steps = shard.planned, shard.store(storage), range(len(self._all_steps))
         # A worker may have published it and died before it could say so.
-        marker = published_marker(storage, shard.layout, planned, shard.is_staged)
-        if marker is None:
-            stored, fence = store.of(planned), Fence(storage, shard.layout, shard.attempt)
-            if missing := max(planned.rows - stored.saved(step).num_rows for step in steps):
-                fence.check()  # a newer attempt may have cleaned up
-                raise RowsMissingError(f"The checkpoint of {missing} row(s) is missing or damaged.")
-            saved, inputs = (
-                list(map(stored.answers, steps)),
-                loaded or shard.read(storage, self._all_steps[0]),
-            )
-            sizes = {
-                **shard.embedding_sizes,
-                **{step: limits.embedding_size for step in shard.steps if limits},
-            }
-            columns = [
-                task_of(step).finish(saved[at].select(store.steps[at].schema.names), sizes.get(at))
-                for at, step in enumerate(self._all_steps)
-            ]
-            data = shard.plan.sink.encode(inputs.table, reduce(side_by_side, columns), self._made_by)
-            totals = totals_side_by_side(saved) if shard.plan.columns else totals_of(saved[0])
-            not_redone = Totals.sum(
-                totals_of(stored.saved(step)) - totals_of(saved[step]) for step in steps if planned.max_tokens
-            )
-            failed = list(compress(inputs.places, have_failed(saved).to_pylist()))
-            marker = publish(
-                fence, planned, shard.plan.part_name(planned), data, totals, failed, not_redone.errors
-            )
-        for step in steps if self.checkpoints.cleanup_checkpoint else ():
-            store.chunks.drop(store.chunks.paths(planned.key_of(step)))
+        marker = published_marker(storage, shard.layout, shard.planned, shard.is_staged)
+        marker = marker or self._write_the_file(storage, shard, loaded, limits)
+        if self.checkpoints.cleanup_checkpoint:
+            chunks = shard.store(storage).chunks
+            for step in range(len(self._all_steps)):
+                chunks.drop(chunks.paths(shard.planned.key_of(step)))
         return marker
+
+    def _write_the_file(
+        self, storage: Store, shard: FileShard, loaded: LoadedShard | None, limits: EngineLimits | None
+    ) -> Marker:
+        planned, steps = shard.planned, range(len(self._all_steps))
+        stored, fence = shard.store(storage).of(planned), Fence(storage, shard.layout, shard.attempt)
+        if missing := max(planned.rows - stored.saved(step).num_rows for step in steps):
+            fence.check()  # a newer attempt may have cleaned up
+            raise RowsMissingError(f"The checkpoint of {missing} row(s) is missing or damaged.")
+        saved = list(map(stored.answers, steps))
+        inputs = loaded or shard.read(storage, self._all_steps[0])
+        data = shard.plan.sink.encode(inputs.table, self._answer_columns(shard, saved, limits), self._made_by)
+        totals = totals_side_by_side(saved) if shard.plan.columns else totals_of(saved[0])
+        failed = list(compress(inputs.places, have_failed(saved).to_pylist()))
+        not_redone = Totals.sum(
+            totals_of(stored.saved(step)) - totals_of(saved[step]) for step in steps if planned.max_tokens
+        )
+        return publish(fence, planned, shard.plan.part_name(planned), data, totals, failed, not_redone.errors)
+
+    def _answer_columns(
+        self, shard: FileShard, saved: list[pa.Table], limits: EngineLimits | None
+    ) -> pa.Table:
+        """Of all steps, as they are written."""
+        sizes = dict(shard.embedding_sizes)
+        if limits:
+            sizes |= dict.fromkeys(shard.steps, limits.embedding_size)
+        columns = (
+            task_of(step).finish(saved[at].select(planned.schema.names), sizes.get(at))
+            for at, (step, planned) in enumerate(zip(self._all_steps, shard.plan.steps, strict=True))
+        )
+        return reduce(side_by_side, columns)
