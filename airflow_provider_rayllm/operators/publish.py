@@ -17,7 +17,7 @@ from airflow_provider_rayllm.operators._lineage import lineage
 from airflow_provider_rayllm.operators._links import RUN_XCOM_KEY, task_run_name
 from airflow_provider_rayllm.operators._rendering import KeepsText
 from airflow_provider_rayllm.remedies import advice_line
-from airflow_provider_rayllm.status.partitions import fill_in_checks, fill_in_counts
+from airflow_provider_rayllm.status.counts import fill_in_checks, fill_in_counts
 from airflow_provider_rayllm.status.summary import Summary
 
 __all__ = ["PublishOutputOperator"]

@@ -37,8 +37,8 @@ from airflow_provider_rayllm.spec.job import Job, JobSpec
 from airflow_provider_rayllm.spec.pool import Timeouts
 from airflow_provider_rayllm.spec.request import JobRequest, RetrySpec
 from airflow_provider_rayllm.status.approval import approval_text
-from airflow_provider_rayllm.status.partitions import fill_in_checks, fill_in_counts, read_own_runs
-from airflow_provider_rayllm.status.runs import Run
+from airflow_provider_rayllm.status.counts import fill_in_checks, fill_in_counts
+from airflow_provider_rayllm.status.runs import Run, read_own_runs
 from airflow_provider_rayllm.status.summary import JobStatus, Summary
 from airflow_provider_rayllm.tasks.row_function.process import with_return_type
 

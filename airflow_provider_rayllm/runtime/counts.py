@@ -5,7 +5,7 @@ from collections import Counter
 
 from airflow_provider_rayllm.runtime.accounts import PartitionAccount
 from airflow_provider_rayllm.runtime.pool.meter import Meter
-from airflow_provider_rayllm.status.summary import ColumnSummary, Summary
+from airflow_provider_rayllm.status.summary import ColumnSummary, RowCounts, Summary
 
 
 def fill_in_this_attempt(summary: Summary, partitions: list[PartitionAccount], meter: Meter) -> None:
@@ -37,6 +37,6 @@ def fill_in_this_attempt(summary: Summary, partitions: list[PartitionAccount], m
         summary.engine_start_seconds = summary.seconds_by_phase.get("starting the engine", 0)
 
 
-def _add(summary: Summary | ColumnSummary, counts: Counter[str]) -> None:
+def _add(summary: RowCounts, counts: Counter[str]) -> None:
     for name, count in counts.items():
         setattr(summary, name, getattr(summary, name) + count)

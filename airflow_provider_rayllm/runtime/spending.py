@@ -6,7 +6,7 @@ from typing import Self
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.spec.engine import TokenPrices
 from airflow_provider_rayllm.spec.job import Job
-from airflow_provider_rayllm.status.summary import ColumnSummary, Projection, Summary
+from airflow_provider_rayllm.status.summary import Projection, RowCounts, Summary
 
 
 class BudgetSpentError(RayLLMError):
@@ -83,7 +83,7 @@ class Prices:
             return
         rows = trial.rows_total + rows_untried
 
-        def scaled(part: Summary | ColumnSummary, prices: TokenPrices | None) -> Projection:
+        def scaled(part: RowCounts, prices: TokenPrices | None) -> Projection:
             read, written = (
                 round(one * rows / part.rows_done) for one in (part.prompt_tokens, part.generated_tokens)
             )

@@ -7,11 +7,10 @@ from airflow_provider_rayllm.checkpoint.review import worst_results
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.storage.paths import join, normalize
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.status.counts import Counts, counts_of
 from airflow_provider_rayllm.status.partitions import (
-    Counts,
     PartitionState,
     PartitionStatus,
-    counts_of,
     read_all_partitions,
     read_partition,
 )

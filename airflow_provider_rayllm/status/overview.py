@@ -10,16 +10,10 @@ from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.io.storage.paths import join, normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.status.counts import fill_in_checks, fill_in_counts
 from airflow_provider_rayllm.status.metrics import PartitionMetrics, metrics_of
-from airflow_provider_rayllm.status.partitions import (
-    PartitionStatus,
-    fill_in_checks,
-    fill_in_counts,
-    read_all_partitions,
-    read_failures,
-    read_latest_run,
-)
-from airflow_provider_rayllm.status.runs import Run
+from airflow_provider_rayllm.status.partitions import PartitionStatus, read_all_partitions, read_failures
+from airflow_provider_rayllm.status.runs import Run, read_latest_run
 from airflow_provider_rayllm.status.summary import Summary
 from airflow_provider_rayllm.status.task_job import OwnWork
 

@@ -1,22 +1,19 @@
 """Reads how far an output is. Nothing here writes, and nothing needs pyarrow."""
 
 import json
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Literal
 
-from airflow_provider_rayllm.checkpoint.documents import Failure, Progress, State, Totals
+from airflow_provider_rayllm.checkpoint.documents import Failure, Progress, State
 from airflow_provider_rayllm.checkpoint.envelope import unseal
 from airflow_provider_rayllm.checkpoint.layout import CHECKPOINT_FOLDER, Layout, shard_name
-from airflow_provider_rayllm.checkpoint.review import CheckResult, Review, worst_results
+from airflow_provider_rayllm.checkpoint.review import CheckResult, Review
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.io.storage.paths import join, name_of, normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.status.proxy import fill_in_proxies
-from airflow_provider_rayllm.status.runs import Run
-from airflow_provider_rayllm.status.summary import MAX_LISTED, CheckSummary, ColumnSummary, Summary
 
 SILENCE_SECONDS = 120
 
@@ -127,34 +124,6 @@ def read_failures(storage: Store, partition: PartitionStatus) -> dict[str, Failu
     }
 
 
-def read_runs(storage: Store, output_path: str, partitions: list[PartitionStatus]) -> list[Run]:
-    """The attempts that were aimed at ``output_path`` or at a folder below it, oldest first."""
-    root = normalize(output_path)
-    steps = [partition.name.split("/") for partition in partitions]
-    folders = {join(root, *names[:depth]) for names in steps for depth in range(len(names) + 1)}
-    listings = map_calls(lambda folder: _run_paths(storage, folder), folders)
-    paths = [path for listing in listings for path in listing]
-    runs = filter(None, map_calls(lambda path: Run.load(storage, path), paths))
-    return sorted(runs, key=lambda run: run.started_at)
-
-
-def read_latest_run(storage: Store, folder: str, job_name: str = "") -> Run | None:
-    """Of the attempts that were aimed at this very folder. Their names sort by start time."""
-    paths = [path for path in _run_paths(storage, normalize(folder)) if path.endswith(f"{job_name}.run")]
-    return Run.load(storage, paths[-1]) if paths else None
-
-
-def read_own_runs(storage: Store, folder: str) -> list[Run]:
-    """The attempts that were aimed at this very folder, oldest first."""
-    runs = map_calls(lambda path: Run.load(storage, path), _run_paths(storage, normalize(folder)))
-    return list(filter(None, runs))
-
-
-def _run_paths(storage: Store, folder: str) -> list[str]:
-    files = storage.list_folder(Layout(folder).runs).files
-    return [file.path for file in files if file.path.endswith(".run")]
-
-
 def read_origin(storage: Store, output_path: str) -> dict[str, str]:
     """The connections of the run that wrote here last, or nothing if that cannot be read."""
     with suppress(RayLLMError):
@@ -164,57 +133,3 @@ def read_origin(storage: Store, output_path: str) -> dict[str, str]:
             if body := found and unseal(found[0], layout.plan(state.plan)):
                 return dict(json.loads(body)["origin"])
     return {}
-
-
-class Counts(TypedDict):
-    rows_total: int
-    rows_done: int
-    rows_failed: int
-    rows_truncated: int
-    rows_empty: int
-    rows_input_cut: int
-    prompt_tokens: int
-    generated_tokens: int
-    cached_tokens: int
-    shards_total: int
-    shards_done: int
-    shards_failed: int
-
-
-def counts_of(partitions: list[Progress]) -> Counts:
-    totals = Totals.sum(one.totals for one in partitions)
-    return Counts(
-        rows_total=sum(one.rows_total for one in partitions),
-        rows_done=totals.rows,
-        rows_failed=totals.failed,
-        rows_truncated=totals.truncated,
-        rows_empty=totals.empty,
-        rows_input_cut=totals.input_cut,
-        prompt_tokens=totals.prompt_tokens,
-        generated_tokens=totals.generated_tokens,
-        cached_tokens=totals.cached_tokens,
-        shards_total=sum(one.shards_total for one in partitions),
-        shards_done=sum(one.shards_done for one in partitions),
-        shards_failed=sum(one.shards_failed for one in partitions),
-    )
-
-
-def fill_in_checks(summary: Summary, reviews: Mapping[str, Review | None]) -> None:
-    worst = worst_results({name: review for name, review in reviews.items() if review})
-    summary.checks = [CheckSummary(name=one.name, value=one.value, passed=one.passed) for _, one in worst]
-
-
-def fill_in_counts(summary: Summary, partitions: list[Progress], failures: dict[str, str]) -> Summary:
-    """Set the fields of ``summary`` that describe the output."""
-    for name, count in counts_of(partitions).items():
-        setattr(summary, name, count)
-    of_the_attempt, summary.columns = summary.columns, {}
-    for name, totals in Totals.sum(one.totals for one in partitions if one.totals.columns).columns.items():
-        counts = dict(of_the_attempt.get(name, ())) | counts_of([Progress(totals=totals)])
-        counts |= {"rows_skipped": totals.skipped, "rows_by_proxy": totals.by_proxy}
-        summary.columns[name] = ColumnSummary.model_validate(counts)
-    fill_in_proxies(summary, partitions)
-    summary.rows_skipped = sum(one.rows_skipped for one in partitions)
-    summary.partitions_total = len(partitions)
-    summary.failed_shards = {name: failures[name][:300] for name in sorted(failures)[:MAX_LISTED]}
-    return summary

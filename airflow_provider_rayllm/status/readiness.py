@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 from airflow_provider_rayllm.io.storage.paths import join
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.metrics import PartitionMetrics, read_metrics
-from airflow_provider_rayllm.status.partitions import read_all_partitions, read_latest_run
+from airflow_provider_rayllm.status.partitions import read_all_partitions
+from airflow_provider_rayllm.status.runs import read_latest_run
 from airflow_provider_rayllm.status.task_job import TaskJob
 
 _ENDED_TASK_STATES = {"success", "failed", "upstream_failed", "skipped", "removed"}

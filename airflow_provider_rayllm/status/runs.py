@@ -3,6 +3,11 @@
 from pydantic import Field
 
 from airflow_provider_rayllm.checkpoint.envelope import Document
+from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.io.storage.paths import join, normalize
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.status.partitions import PartitionStatus
 from airflow_provider_rayllm.status.summary import Summary
 
 
@@ -20,6 +25,34 @@ class Run(Document):
     phase: str = ""
     timeline: list[tuple[float, int, int]] = Field(default_factory=list)
     """Seconds since the start, with the rows and the generated tokens of this attempt so far."""
+
+
+def read_runs(storage: Store, output_path: str, partitions: list[PartitionStatus]) -> list[Run]:
+    """The attempts that were aimed at ``output_path`` or at a folder below it, oldest first."""
+    root = normalize(output_path)
+    steps = [partition.name.split("/") for partition in partitions]
+    folders = {join(root, *names[:depth]) for names in steps for depth in range(len(names) + 1)}
+    listings = map_calls(lambda folder: _run_paths(storage, folder), folders)
+    paths = [path for listing in listings for path in listing]
+    runs = filter(None, map_calls(lambda path: Run.load(storage, path), paths))
+    return sorted(runs, key=lambda run: run.started_at)
+
+
+def read_latest_run(storage: Store, folder: str, job_name: str = "") -> Run | None:
+    """Of the attempts that were aimed at this very folder. Their names sort by start time."""
+    paths = [path for path in _run_paths(storage, normalize(folder)) if path.endswith(f"{job_name}.run")]
+    return Run.load(storage, paths[-1]) if paths else None
+
+
+def read_own_runs(storage: Store, folder: str) -> list[Run]:
+    """The attempts that were aimed at this very folder, oldest first."""
+    runs = map_calls(lambda path: Run.load(storage, path), _run_paths(storage, normalize(folder)))
+    return list(filter(None, runs))
+
+
+def _run_paths(storage: Store, folder: str) -> list[str]:
+    files = storage.list_folder(Layout(folder).runs).files
+    return [file.path for file in files if file.path.endswith(".run")]
 
 
 def cost_of(runs: list[Run], gpu_hour_price: float | None = None) -> float:

@@ -46,39 +46,7 @@ class ProxySummary(BaseModel):
     """The hundred lowest, from the lowest up."""
 
 
-class ColumnSummary(BaseModel):
-    """One of ``output_columns``. The names mean what they do in `Summary`."""
-
-    rows_done: int = 0
-    rows_generated: int = 0
-    rows_resumed: int = 0
-    rows_reused: int = 0
-    rows_skipped: int = 0
-    """Left out by ``when``, or with an answer that they are made from."""
-    rows_deduplicated: int = 0
-    rows_failed: int = 0
-    rows_truncated: int = 0
-    rows_empty: int = 0
-    rows_input_cut: int = 0
-    rows_by_proxy: int = 0
-    prompt_tokens: int = 0
-    generated_tokens: int = 0
-    cached_tokens: int = 0
-    projection: Projection | None = None
-
-
-class Summary(BaseModel):
-    """A few kB of strict JSON at any job size.
-
-    Counts of rows and tokens describe the output. ``rows_generated``, ``rows_deduplicated``, the rates,
-    the seconds and the cost describe this attempt.
-    """
-
-    model_config = ConfigDict(defer_build=True)
-
-    state: Literal["running", "succeeded", "failed", "stopped", "incomplete", "held"] = "running"
-    output_path: str
-    rows_total: int = 0
+class RowCounts(BaseModel, defer_build=True):
     rows_done: int = 0
     """Answered or failed, by any attempt."""
     rows_generated: int = 0
@@ -94,6 +62,27 @@ class Summary(BaseModel):
     prompt_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0
+
+
+class ColumnSummary(RowCounts, defer_build=False):
+    """One of ``output_columns``. Its ``rows_skipped`` are left out by ``when``, or with an earlier answer."""
+
+    projection: Projection | None = None
+
+
+class _Subject(BaseModel, defer_build=True):
+    state: Literal["running", "succeeded", "failed", "stopped", "incomplete", "held"] = "running"
+    output_path: str
+    rows_total: int = 0
+
+
+class Summary(RowCounts, _Subject):  # pydantic puts the last one's fields first
+    """A few kB of strict JSON at any job size.
+
+    Counts of rows and tokens describe the output. ``rows_generated``, ``rows_deduplicated``, the rates,
+    the seconds and the cost describe this attempt.
+    """
+
     rows_per_second: float = 0.0
     """From the first request to the last result."""
     tokens_per_second: float = 0.0

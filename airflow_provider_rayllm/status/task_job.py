@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel, Field
 
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.status.partitions import read_own_runs
-from airflow_provider_rayllm.status.runs import Run
+from airflow_provider_rayllm.status.runs import Run, read_own_runs
 
 JOB_XCOM_KEY = "rayllm_job"
 

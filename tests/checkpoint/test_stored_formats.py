@@ -9,7 +9,8 @@ import pytest
 from airflow_provider_rayllm.checkpoint.envelope import FORMAT_VERSION, unseal
 from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.io.storage.router import Storage
-from airflow_provider_rayllm.status.partitions import read_failures, read_partitions, read_runs
+from airflow_provider_rayllm.status.partitions import read_failures, read_partitions
+from airflow_provider_rayllm.status.runs import read_runs
 from tests.support.jobs import questions, write_jsonl
 
 # A backfill of six rows a day, in shards of three. The first day is complete. Of the second, one shard is

@@ -9,12 +9,8 @@ from airflow_provider_rayllm.checkpoint.claim import Claim
 from airflow_provider_rayllm.checkpoint.documents import Progress
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.runtime import tracker
-from airflow_provider_rayllm.status.partitions import (
-    fill_in_counts,
-    read_failures,
-    read_partition,
-    read_partitions,
-)
+from airflow_provider_rayllm.status.counts import fill_in_counts
+from airflow_provider_rayllm.status.partitions import read_failures, read_partition, read_partitions
 from airflow_provider_rayllm.status.summary import Summary
 from tests.support.jobs import LocalBackend, questions
 

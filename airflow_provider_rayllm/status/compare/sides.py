@@ -15,8 +15,7 @@ from airflow_provider_rayllm.status.answers.run_answers import (
     together,
 )
 from airflow_provider_rayllm.status.overview import Overview, read_overview
-from airflow_provider_rayllm.status.partitions import read_runs
-from airflow_provider_rayllm.status.runs import Run
+from airflow_provider_rayllm.status.runs import Run, read_runs
 
 
 @dataclass

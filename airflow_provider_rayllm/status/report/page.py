@@ -18,7 +18,6 @@ from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.status.answers.query import Query
 from airflow_provider_rayllm.status.overview import Overview, read_overview
-from airflow_provider_rayllm.status.partitions import read_runs
 from airflow_provider_rayllm.status.plans import load_plan
 from airflow_provider_rayllm.status.report import formats
 from airflow_provider_rayllm.status.report.advice import advise, command_for
@@ -27,7 +26,7 @@ from airflow_provider_rayllm.status.report.chart import throughput_chart
 from airflow_provider_rayllm.status.report.failed_rows import as_csv, examples_among, read_failed_rows
 from airflow_provider_rayllm.status.report.grid import read_grid
 from airflow_provider_rayllm.status.report.live import LivePage, lead_with
-from airflow_provider_rayllm.status.runs import cost_of
+from airflow_provider_rayllm.status.runs import cost_of, read_runs
 from airflow_provider_rayllm.status.summary import Projection
 
 _FAILED_ROWS_SHOWN, _FAILED_ROWS_IN_A_FILE = 25, 10_000
