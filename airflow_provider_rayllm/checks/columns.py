@@ -7,12 +7,14 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from airflow_provider_rayllm.checkpoint.files import PartitionFiles
-from airflow_provider_rayllm.checkpoint.plan import decode_schema
+from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.errors import ConfigError, did_you_mean
 from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.io.storage.values import is_text
 from airflow_provider_rayllm.tasks.json_types import enum_at
+
+_MAY_ANSWER_OUTSIDE_A_CHOICE = ("row_function", "sampling_column")
 
 
 class Column:
@@ -52,12 +54,8 @@ class Column:
         )
         self.sources = [one for one in (top, self.error, self._tokens) if one]
         """The output's columns that a batch must have."""
-        probabilities = f"{top}_probabilities"
-        self.labels = _fields_of(answers.field(probabilities).type) if probabilities in answers.names else []
-        """All that it can hold, if it is the answer of ``classify`` or an enum of ``output_schema``."""
-        typed = plan.spec.of_step(top).get("output_schema") if top in plan.answer_names else None
-        if typed and kind == pa.string():
-            self.labels = enum_at(fields, typed, typed)
+        self.labels = _labels_of(plan, answers, top, fields) if kind == pa.string() else []
+        """All that it can hold, if the job's settings tell."""
 
     @property
     def is_a_number(self) -> bool:
@@ -83,6 +81,18 @@ class Column:
         if not self._tokens:
             return pa.repeat(True, len(batch))
         return pc.invert(pc.and_(batch[self._tokens].combine_chunks().is_null(), self.is_good(batch)))
+
+
+def _labels_of(plan: Plan, answers: pa.Schema, column: str, fields: list[str]) -> list[str]:
+    if (probabilities := f"{column}_probabilities") in answers.names:
+        return _fields_of(answers.field(probabilities).type)
+    step = plan.spec.of_step(column) if column in plan.answer_names else {}
+    if typed := step.get("output_schema"):
+        return enum_at(fields, typed, typed)
+    if any(map(step.get, _MAY_ANSWER_OUTSIDE_A_CHOICE)):
+        return []
+    choices = (step.get("sampling_params", {}).get("structured_outputs") or {}).get("choice") or ()
+    return list(dict.fromkeys(text for one in choices for text in (one, one.strip())))
 
 
 def _fields_of(kind: pa.DataType) -> list[str]:

@@ -232,6 +232,21 @@ def test_a_value_that_the_schema_rules_out_is_refused(job):
     assert values(job.succeed(output_schema=Ticket, checks=[share(*where)])) == [1]
 
 
+def test_a_value_that_is_not_among_the_choices_is_refused(job):
+    job.model.configure(answer=" spam")
+    job.write([{"question": "a", "own": {"structured_outputs": {"choice": ["Spam"]}}}])
+    choices = {"sampling_params": {"structured_outputs": {"choice": [" spam", "bill"]}}}
+    misspelt = [share(("response", "=", "Spam"), at_most=0.1)]
+    assert "never 'Spam'. Did you mean 'spam'" in job.fail(**choices, checks=misspelt).error
+    in_a_column = {"output_columns": {"free": {}, "response": choices}}
+    assert "never 'Spam'" in job.fail(**in_a_column, checks=misspelt).error
+    assert job.model.starts() == 0
+    assert values(job.succeed(**choices, checks=[share(("response", "=", "spam"))])) == [1]
+    job.model.configure(answer="Spam")
+    by_row = {"sampling_column": "own", "output_path": job.folder / "by-row"}
+    assert values(job.fail(**choices, checks=misspelt, **by_row)) == [1]
+
+
 def test_no_engine_starts_during_a_long_scan_if_a_check_names_an_unknown_column(job):
     def may_start(check, **settings):
         spec = JobSpec.parse(job.settings(**CLASSIFY, checks=[check], **settings))
