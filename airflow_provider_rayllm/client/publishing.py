@@ -56,6 +56,14 @@ def publish_output(
     return [one for one in read_all_partitions(storage, output_path) if one.name in names]
 
 
+def require_all_published(storage: Store, output_path: str) -> None:
+    if left := [one for one in read_all_partitions(storage, output_path) if not _is_published(one)]:
+        raise RayLLMError(
+            f"{len(left):,} partition(s) had no result to publish, such as {left[0].layout.folder}. "
+            "Let their job finish, or run that again."
+        )
+
+
 def _is_held(partition: PartitionStatus) -> bool:
     """Or half published. A job that is doing that itself is left to it."""
     state = partition.state

@@ -70,6 +70,16 @@ def test_a_partition_that_never_got_to_its_checks_is_hidden_and_cannot_be_publis
     assert publish(job, "--reason", "in a hurry") == 1
 
 
+def test_the_command_publishes_what_is_held_and_fails_for_a_partition_without_a_result(job, capsys):
+    job.model.configure(max_prompt_words=2)
+    job.write(2, "dt=1/a.jsonl")
+    job.write([{"id": 3, "question": "far too long"}], "dt=2/a.jsonl")
+    job.fail(publish=False)
+    assert (publish(job), metrics(job, "dt=1")["state"]) == (1, "complete")
+    assert f"1 partition(s) had no result to publish, such as {job.output}/dt=2" in capsys.readouterr().err
+    assert publish(job, "--partition", "dt=1") == 0
+
+
 @pytest.mark.parametrize("change", ["a late file", "an edit", "a prompt"])
 @pytest.mark.parametrize("gate", [{"checks": low_ids(1)}, {"publish": False}])
 def test_what_was_published_stays_until_the_new_result_is(job, change, gate):

@@ -29,12 +29,15 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 
 def _publish(args: argparse.Namespace) -> int:
-    from airflow_provider_rayllm.client.publishing import Approval, publish_output
+    from airflow_provider_rayllm.client.publishing import Approval, publish_output, require_all_published
     from airflow_provider_rayllm.io.storage.paths import normalize
     from airflow_provider_rayllm.io.storage.router import Storage
 
     names = args.partition and [name.strip("/") for name in args.partition]
     user = os.environ.get("USER") or f"user {os.getuid()}"  # in a container it may have no name
     approval = Approval(user, (args.reason or "").strip() or None, names, args.expect)
-    publish_output(Storage(access_from_environment()), normalize(args.output), approval, print)
+    storage, output = Storage(access_from_environment()), normalize(args.output)
+    publish_output(storage, output, approval, print)
+    if not names:
+        require_all_published(storage, output)
     return 0
