@@ -14,6 +14,7 @@ from typing import Any
 
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
+from airflow_provider_rayllm.engines.factory import create_engine
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
 from airflow_provider_rayllm.io.sources.locations import input_folders
 from airflow_provider_rayllm.io.storage.paths import join, normalize
@@ -36,10 +37,12 @@ from airflow_provider_rayllm.runtime.pool.placement import plan_placement
 from airflow_provider_rayllm.runtime.proxy.errands import EmbeddingWork, SamplingWork
 from airflow_provider_rayllm.runtime.proxy.stage import ProxyStage
 from airflow_provider_rayllm.runtime.router import Router
+from airflow_provider_rayllm.spec.columns import about
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.columns import row_sampling_fields
+from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 
 # A worker that there is room for has it by then.
 _PLACED_WITHIN_SECONDS = 1
@@ -130,6 +133,7 @@ class Fleet:
         own = [(Layout(join(output, one.work.name)), one.work.plan) for one in partitions]
         free = FreeAnswers(storage, job, Wanted.of(job, self._models), own)
         await asyncio.to_thread(free.leave_out_what_is_copied)
+        await self._try_the_endpoints()
         work = FileWork(job, self._models[0].access, made_by=self._made_by)
         self._meter.enter_stage("finishing")
         self.router.on_lent = self._on_lent
@@ -157,6 +161,13 @@ class Fleet:
         tasks += [self._spawn(calibrate(held)) for held in self.router.held]
         for task in (await asyncio.wait([*tasks, self._spawn(route())], return_when="FIRST_EXCEPTION"))[0]:
             task.result()
+
+    async def _try_the_endpoints(self) -> None:
+        """Their workers would find a wrong one only after another model's rows are paid for."""
+        groups = dict.fromkeys(one.group for one in self._passes)
+        for group in groups if len(groups) > 1 else ():
+            if group.pool.endpoint and self.router.rows_left_for(group):
+                await _warm_up(group)
 
     def _on_lent(self, group: EngineGroup) -> None:
         self._is_wanted[group].set()
@@ -218,3 +229,13 @@ class Fleet:
         inputs = dict.fromkeys(path for plan in with_images for path in plan.spec.input_paths)
         demand = Demand(max(self.router.rows_left_for(group), 1), row_fields)
         return demand, input_folders(list(inputs), self._storage)
+
+
+async def _warm_up(group: EngineGroup) -> None:
+    engine = create_engine(group.engine_setup(0, None))
+    try:
+        for step in group.steps.values():
+            with about(step):
+                await engine.start(PromptBuilder(task_of(step).step_of_calls).warm_up())
+    finally:
+        await engine.close()

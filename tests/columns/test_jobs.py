@@ -202,6 +202,24 @@ def test_a_rows_questions_go_together_to_one_engine(job):
     assert all(len(set(texts[at : at + 5])) == 1 for at in range(0, 300, 5))
 
 
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [(404, "output_columns.second: "), (401, "output_columns.second: "), (503, "No request gets through")],
+)
+def test_a_wrong_endpoint_of_a_later_column_shows_before_any_row_is_paid_for(job, status, words):
+    answer = {"choices": [{"message": {"content": "fine"}, "finish_reason": "stop"}]}
+    replies = [(status, {"error": {"message": "Not here"}})]
+    job.write(4)
+    with serve(lambda request: replies[-1]) as server:
+        endpoint = {"url": f"http://127.0.0.1:{server.port}/v1", "max_retries": 0}
+        columns = {"first": {}, "second": {"model": "hosted", "endpoint": endpoint, "input_column": "first"}}
+        assert words in job.fail(output_columns=columns).error
+        assert job.model.answered() == []
+        replies.append((200, answer))
+        assert paid(job.succeed(output_columns=columns)) == {"first": 4, "second": 4}
+    job.succeed(output_columns=columns)  # with nothing left to ask, the server need not be there
+
+
 def test_a_trial_projects_each_column_and_only_the_jobs_endpoint_gets_its_key(job, monkeypatch):
     opened, begin = [], EndpointClient.__init__
     monkeypatch.setattr(
@@ -234,7 +252,7 @@ def test_a_trial_projects_each_column_and_only_the_jobs_endpoint_gets_its_key(jo
         assert "several servers" in job.fail(**settings).error
     keys = [{one.headers.get("Authorization") for one in server.requests} for server in (own, other)]
     assert keys == [{"Bearer key"}, {None}]
-    assert [one._session.closed for one in opened] == [True, True]
+    assert {one._session.closed for one in opened} == {True}
     projections = {
         name: (one.projection.prompt_tokens, one.projection.cost) for name, one in summary.columns.items()
     }
