@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from airflow_provider_rayllm.client.cli.options import cluster_from
+from airflow_provider_rayllm.client.cli.terminal import aligned
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError, did_you_mean
 
 
@@ -53,5 +54,4 @@ def _table(rows: list[dict[str, Any]]) -> str:
     for row in rows:
         left = "" if row["seconds_left"] is None else str(timedelta(seconds=row["seconds_left"]))
         lines.append([row["name"], row["state"], str(row["engines"]), f"{row['gpus']:g}", left, row["model"]])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n".join(aligned(lines, "<" * len(lines[0])))

@@ -26,6 +26,20 @@ _SETTING_OF_FLAG = {
 }
 
 
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input",
+        action="append",
+        metavar="PATH",
+        help="a file, folder or glob, local or in a bucket; may be repeated",
+    )
+    parser.add_argument("--input-column", metavar="NAME")
+    parser.add_argument(
+        "--row-function", metavar="MODULE:NAME", help="a Python function for each row; or FILE.py:NAME"
+    )
+    parser.add_argument("--template", help="the prompt, with {input} and {any_column}")
+
+
 def add_cluster_flags(parser: argparse.ArgumentParser, default_cluster: str = "local") -> None:
     parser.add_argument(
         "--ray-address",
@@ -64,9 +78,16 @@ def load_settings(args: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
-def is_missing(name: str, settings: dict[str, Any]) -> bool:
-    needs_no_column = settings.get("row_function") or settings.get("output_columns")
-    return settings.get(name) is None and not (name == "input_column" and needs_no_column)
+def require(settings: dict[str, Any], *names: str) -> None:
+    from airflow_provider_rayllm.spec.job import JobSpec
+
+    missing = {name for name in names if settings.get(name) is None}
+    if settings.get("row_function") or settings.get("output_columns"):
+        missing.discard("input_column")
+    # A name that the spec does not know may be a misspelling of a missing one, and has the better message.
+    if missing and settings.keys() <= JobSpec.model_fields.keys():
+        flags = (f"--{flag.replace('_', '-')}" for flag, name in _SETTING_OF_FLAG.items() if name in missing)
+        raise ConfigError(f"Give {', '.join(flags)}, as flags or in the file of --config.")
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import argparse
 
-from airflow_provider_rayllm.client.cli.options import access_from_environment, is_missing, load_settings
-from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.client.cli.options import (
+    access_from_environment,
+    add_input_flags,
+    load_settings,
+    require,
+)
 
-_REQUIRED_FLAGS = {"input_path": "--input", "input_column": "--input-column"}
 _ROWS_FOR_PEOPLE = 5
 _NO_MODEL = "(none)"
 
@@ -18,17 +21,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         help="show the rows and prompts of an input",
         description="Show how an input is read and which prompts it gives. Starts neither Ray nor an engine.",
     )
-    parser.add_argument(
-        "--input",
-        action="append",
-        metavar="PATH",
-        help="a file, folder or glob, local or in a bucket; may be repeated",
-    )
-    parser.add_argument("--input-column", metavar="NAME")
-    parser.add_argument(
-        "--row-function", metavar="MODULE:NAME", help="a Python function for each row; or FILE.py:NAME"
-    )
-    parser.add_argument("--template", help="the prompt, with {input} and {any_column}")
+    add_input_flags(parser)
     parser.add_argument("--model", help="show the text after this model's chat template, and count tokens")
     parser.add_argument(
         "--limit",
@@ -55,9 +48,7 @@ def _preview(args: argparse.Namespace) -> int:
     from airflow_provider_rayllm.spec.job import JobSpec
 
     settings = {name: value for name, value in load_settings(args).items() if value is not None}
-    missing = [flag for name, flag in _REQUIRED_FLAGS.items() if is_missing(name, settings)]
-    if missing and settings.keys() <= JobSpec.model_fields.keys():
-        raise ConfigError(f"Give {', '.join(missing)}, as flags or in the file of --config.")
+    require(settings, "input_path", "input_column")
     spec = JobSpec.parse({"model": _NO_MODEL, "output_path": "unused", **settings})
     access = access_from_environment()
     limit = _ROWS_FOR_PEOPLE if args.limit is None and not args.json else args.limit

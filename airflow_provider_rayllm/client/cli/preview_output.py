@@ -9,6 +9,7 @@ from airflow_provider_rayllm.client.cli.preview_rows import Preview, PreviewRow
 from airflow_provider_rayllm.client.cli.terminal import printable
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.io.storage.values import json_line
+from airflow_provider_rayllm.status.report.formats import counted
 from airflow_provider_rayllm.tasks.conversations import transcript
 
 _LISTED = 10
@@ -42,17 +43,17 @@ def print_json(preview: Preview, limit: int | None) -> None:
 
 def print_for_people(preview: Preview, limit: int | None) -> None:
     dialects = Counter(preview.source.describe(scan.dialect) for scan in preview.scans.values())
-    lines = [f"{_counted(preview.rows_total, 'row')} in {_counted(len(preview.scans), 'file')}"]
-    lines += [f"  {_counted(count, 'file')}: {text}" for text, count in dialects.most_common(_LISTED)]
+    lines = [f"{counted(preview.rows_total, 'row')} in {counted(len(preview.scans), 'file')}"]
+    lines += [f"  {counted(count, 'file')}: {text}" for text, count in dialects.most_common(_LISTED)]
     if names := [partition.name for partition in preview.partitions if partition.name]:
         shown = names if len(names) <= 3 else [names[0], "...", names[-1]]
-        lines.append(f"{_counted(len(names), 'partition')}: {', '.join(shown)}")
+        lines.append(f"{counted(len(names), 'partition')}: {', '.join(shown)}")
     lines.append("Columns: " + ", ".join(f"{field.name} ({field.type})" for field in preview.schema))
     if preview.spec.is_a_trial:
         lines.append("The rows below are those of the trial that limit and sample ask for.")
     lines = [*(lines if preview.is_first else ()), *_heading(preview)]
     for row in preview.rows(limit):
-        lines += ["", _place(row) + ("" if row.tokens is None else f", {_counted(row.tokens, 'token')}")]
+        lines += ["", _place(row) + ("" if row.tokens is None else f", {counted(row.tokens, 'token')}")]
         if row.request:
             lines += _lines_of(preview, row.request)
         if row.error or row.is_skipped:
@@ -102,9 +103,8 @@ def _lines_of(preview: Preview, request: Request) -> Iterator[str]:
 
 class _Totals:
     def __init__(self, rows: Iterable[PreviewRow] = ()) -> None:
-        self.rows = self._skipped = self._failed = self._too_long = self._tokens = self._longest = (
-            self._most_generated
-        ) = 0
+        self.rows = self._skipped = self._failed = self._too_long = 0
+        self._tokens = self._longest = self._most_generated = 0
         self._examples: dict[bool, list[str]] = {True: [], False: []}
         for row in rows:
             self.add(row)
@@ -120,7 +120,7 @@ class _Totals:
         self._failed += 1
         self._too_long += row.is_too_long
         if len(examples := self._examples[row.is_too_long]) < _LISTED:
-            cause = _counted(row.tokens or 0, "token") if row.is_too_long else row.error
+            cause = counted(row.tokens or 0, "token") if row.is_too_long else row.error
             examples.append(f"  {cause}" if cause.startswith(row.path) else f"  {_place(row)}: {cause}")
 
     def lines(self, preview: Preview, rows_read: int) -> Iterator[str]:
@@ -151,7 +151,3 @@ class _Totals:
 
 def _place(row: PreviewRow) -> str:
     return f"{row.path}, row {row.number}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -117,7 +117,7 @@ class Preview:
     def warnings(self) -> list[str]:
         """Those about rows cover the rows that were read so far."""
         repeats = (describe_repeats(self._id_column, name, ids.values()) for name, ids in self._ids.items())
-        hides_tools = self._has_tools and self.counter and not self.counter.shows_tools()
+        hides_tools = self._has_tools and self.counter and not self.counter.tokenizer.shows_tools()
         of_rows = [*sorted(self._builder.warnings), *filter(None, repeats)]
         texts = [*self._warnings, *of_rows, *([TOOLS_ARE_HIDDEN] if hides_tools else [])]
         return [f"{self.column}: {text}" if self.column else text for text in texts]

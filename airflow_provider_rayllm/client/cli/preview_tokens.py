@@ -30,14 +30,8 @@ class Count(NamedTuple):
 
 class TokenCounter:
     def __init__(self, spec: JobSpec, tokenizer: PromptTokenizer, max_model_len: int | None) -> None:
-        self._generates, self.tokenizer, self.max_model_len = (
-            not task_of(spec).pooling,
-            tokenizer,
-            max_model_len,
-        )
-
-    def shows_tools(self) -> bool:
-        return self.tokenizer.shows_tools()
+        self.tokenizer, self.max_model_len = tokenizer, max_model_len
+        self._generates = not task_of(spec).pooling
 
     def text_of(self, request: Request) -> str | None:
         """What the model reads: after the chat template, and after any cut."""

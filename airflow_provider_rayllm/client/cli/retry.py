@@ -49,7 +49,9 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 def _retry(args: argparse.Namespace) -> int:
     from airflow_provider_rayllm.client.cli.follow import run_and_report
+    from airflow_provider_rayllm.io.storage.router import Storage
     from airflow_provider_rayllm.spec.request import RetrySpec
+    from airflow_provider_rayllm.status.partitions import read_origin
 
     overrides = read_yaml(args.config) if args.config else {}
     overrides |= given(args, "num_workers", "gpus_per_worker", "accelerator_type", "max_cost")
@@ -57,17 +59,9 @@ def _retry(args: argparse.Namespace) -> int:
     settings |= {name: overrides.pop(name) for name in ("row_function", "runtime_env") if name in overrides}
     settings |= given(args, "overwrite", "truncated_rows", "max_tokens", "row_function")
     work = RetrySpec.parse({**settings, "overrides": overrides})
-    origin = _origin_of(work.output_path)
+    origin = read_origin(Storage(access_from_environment()), work.output_path)
     work.find_the_function(origin)
     if not args.ray_address and (address := origin.get("ray_address")):
         print(f"Retrying on {address}, as the last run did. --ray-address names another.", file=sys.stderr)
         args.ray_address = address
     return run_and_report(work, args)
-
-
-def _origin_of(output_path: str) -> dict[str, str]:
-    from airflow_provider_rayllm.io.storage.paths import normalize
-    from airflow_provider_rayllm.io.storage.router import Storage
-    from airflow_provider_rayllm.status.partitions import read_origin
-
-    return read_origin(Storage(access_from_environment()), normalize(output_path))

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import argparse
 
-from airflow_provider_rayllm.client.cli.options import add_cluster_flags, given, is_missing, load_settings
-from airflow_provider_rayllm.errors import ConfigError
-
-_REQUIRED_FLAGS = {
-    "model": "--model",
-    "input_path": "--input",
-    "output_path": "--output",
-    "input_column": "--input-column",
-}
+from airflow_provider_rayllm.client.cli.options import (
+    add_cluster_flags,
+    add_input_flags,
+    given,
+    load_settings,
+    require,
+)
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -22,19 +20,9 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         description="Answer the rows of some files. Run it again to do only what is missing.",
     )
     parser.add_argument("--model", help="a Hugging Face name, or a folder, local or in a bucket")
-    parser.add_argument(
-        "--input",
-        action="append",
-        metavar="PATH",
-        help="a file, folder or glob, local or in a bucket; may be repeated",
-    )
+    add_input_flags(parser)
     parser.add_argument("--output", metavar="PATH", help="a folder, local or in a bucket")
-    parser.add_argument("--input-column", metavar="NAME")
     parser.add_argument("--output-column", metavar="NAME", help="by default, response")
-    parser.add_argument(
-        "--row-function", metavar="MODULE:NAME", help="a Python function for each row; or FILE.py:NAME"
-    )
-    parser.add_argument("--template", help="the prompt, with {input} and {any_column}")
     parser.add_argument("--max-tokens", type=int, metavar="N")
     parser.add_argument("--temperature", type=float, metavar="T")
     parser.add_argument("--num-workers", type=int, metavar="N", help="how many engines run at once")
@@ -72,8 +60,5 @@ def _run(args: argparse.Namespace) -> int:
     settings = load_settings(args) | given(
         args, "reuse_from", "limit", "sample", "keep_warm", "max_cost", "publish"
     )
-    missing = [flag for name, flag in _REQUIRED_FLAGS.items() if is_missing(name, settings)]
-    # A name that the spec does not know may be a misspelling of a missing one, and has the better message.
-    if missing and settings.keys() <= JobSpec.model_fields.keys():
-        raise ConfigError(f"Give {', '.join(missing)}, as flags or in the file of --config.")
+    require(settings, "model", "input_path", "output_path", "input_column")
     return run_and_report(JobSpec.parse(settings), args)
