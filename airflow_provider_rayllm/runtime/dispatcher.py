@@ -117,7 +117,7 @@ class Dispatcher:
 
     async def _exchange_until_the_end(self, worker: WorkerHandle, holder: Holder) -> Report:
         gauge, engines = self._meter.add_engine(), self._meter.engines
-        retry_timeout = self._work.pool.timeouts.stall + 10
+        reply_seconds = self._work.pool.timeouts.stall + 10
         report, busy_at = Report(wanted_rows=2 * holder.lease_rows), time.monotonic()
         exchange = None
         try:
@@ -129,7 +129,7 @@ class Dispatcher:
                 elif time.monotonic() - busy_at > _RELEASE_IDLE_AFTER_SECONDS and len(self._serving) > 1:
                     break
                 exchange = asyncio.ensure_future(worker.call("exchange", orders))
-                async with asyncio.timeout(retry_timeout):
+                async with asyncio.timeout(reply_seconds):
                     report = await asyncio.shield(exchange)
                 exchange = None
                 self._log_what_is_new(report)
@@ -140,7 +140,7 @@ class Dispatcher:
             return Report(failure=error.failure)
         except TimeoutError:
             return Report(
-                failure=EngineFailure("killed", f"The worker did not answer for {retry_timeout:g} s.")
+                failure=EngineFailure("killed", f"The worker did not answer for {reply_seconds:g} s.")
             )
         except asyncio.CancelledError:
             with suppress(WorkerLostError, TimeoutError):

@@ -14,8 +14,8 @@ from airflow_provider_rayllm.engines.endpoint.failures import (
     OutOfCreditError,
     RefusedRequestError,
 )
+from airflow_provider_rayllm.engines.endpoint.http_proxy import proxy_for
 from airflow_provider_rayllm.engines.endpoint.pacing import Pacer
-from airflow_provider_rayllm.engines.endpoint.proxy import proxy_for
 from airflow_provider_rayllm.engines.endpoint.replies import Reply
 from airflow_provider_rayllm.engines.protocol import EngineLoad
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError, RowError, describe

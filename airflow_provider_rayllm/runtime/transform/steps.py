@@ -49,10 +49,8 @@ def add_steps(dataset: Dataset, spec: TransformSpec) -> Dataset:
             dataset = dataset.materialize()
         dataset = Dataset.copy(dataset, _deep_copy=True)  # it would share its context with the caller's
         context = dataset.context
-        if (retry_timeout := context.execution_no_progress_timeout_s) > 0:
-            context.execution_no_progress_timeout_s = (
-                retry_timeout + spec.timeouts.resources + spec.timeouts.engine_start
-            )
+        if context.execution_no_progress_timeout_s > 0:
+            context.execution_no_progress_timeout_s += spec.timeouts.resources + spec.timeouts.engine_start
         if checkpoints and spec.checkpoint_config.cleanup_checkpoint and plan is plans[-1]:
             context.custom_execution_callback_classes.append(when_consumed(plans))
         dataset = _add_a_stage(dataset, plan)

@@ -154,10 +154,12 @@ def _outlook(overview: Overview) -> str:
 
 def _has_too_many_failed_rows(storage: Store, overview: Overview) -> bool:
     """A retry that does not redo them would then fail again."""
-    suspects = [one for one in overview.partitions if one.status != "complete" and one.progress.totals.failed]
-    suspects.sort(key=lambda one: one.progress.totals.failed / one.progress.rows_total, reverse=True)
+    unfinished = [
+        one for one in overview.partitions if one.status != "complete" and one.progress.totals.failed
+    ]
+    unfinished.sort(key=lambda one: one.progress.totals.failed / one.progress.rows_total, reverse=True)
     return any(
         (plan := load_plan(storage, one))
         and one.progress.totals.failed > allowed_failures(plan.spec.max_failed_rows, plan.rows)
-        for one in suspects[:_PLANS_READ]
+        for one in unfinished[:_PLANS_READ]
     )

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_provider_rayllm.engines.endpoint.proxy import proxy_for
+from airflow_provider_rayllm.engines.endpoint.http_proxy import proxy_for
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.tasks import task_of

@@ -1,4 +1,4 @@
-"""The proxy that the environment names for an endpoint."""
+"""The HTTP proxy that the environment names for an endpoint."""
 
 import ipaddress
 import urllib.request
