@@ -25,11 +25,6 @@ def low_ids(at_least, **more):
     return [ShareCheck(where=[("id", "<", 4)], at_least=at_least, name="low", **more)]
 
 
-def visible(job):
-    files = (path for path in job.output.rglob("*") if path.is_file() and "_rayllm" not in path.parts)
-    return {str(path.relative_to(job.output)): path.read_bytes() for path in files if path.name[0] != "."}
-
-
 def publish(job, *flags):
     return main(["publish", str(job.output), *flags])
 
@@ -55,7 +50,7 @@ def test_a_miss_shows_nothing_keeps_the_answers_and_is_final(job):
         {"overrides": {"max_failed_rows": 1.0}},
     ):
         assert job.retry(**retry).error_code == "check_failed"
-    assert (visible(job), table.read().num_rows, status.finished_partitions) == ({}, 0, [])
+    assert (job.published(), table.read().num_rows, status.finished_partitions) == ({}, 0, [])
 
     assert run_job(**settings | {"checks": low_ids(0.5)}).checks[0].passed
     job.assert_each_row_once(8)
@@ -66,7 +61,7 @@ def test_a_partition_that_never_got_to_its_checks_is_hidden_and_cannot_be_publis
     job.model.configure(max_prompt_words=2)
     job.write([*questions(3), {"id": 3, "question": "far too long"}])
     assert job.fail(checks=low_ids(0.5), rows_per_shard=2, max_failed_rows=0).shards_done == 2
-    assert (visible(job), metrics(job)["share"]) == ({}, 0)
+    assert (job.published(), metrics(job)["share"]) == ({}, 0)
     assert publish(job, "--reason", "in a hurry") == 1
 
 
@@ -85,12 +80,12 @@ def test_the_command_publishes_what_is_held_and_fails_for_a_partition_without_a_
 def test_what_was_published_stays_until_the_new_result_is(job, change, gate):
     job.write(4)
     job.succeed()
-    before, settings = visible(job), {}
+    before, settings = job.published(), {}
     job.write(*{"a late file": (4, "b.jsonl", 4)}.get(change, (8,)))
     if change == "a prompt":
         settings = {"template": "new {input}", "overwrite": True}
     assert job.run(**gate, **settings).partitions_held == 1
-    assert visible(job) == before
+    assert job.published() == before
     assert PartitionWait(str(job.output), min_share=0.1).check(Storage()).outcome != "ready"
     downstream = job.succeed(input_path=job.output, output_path=job.folder / "next", output_column="second")
     assert downstream.rows_total == 4
@@ -108,7 +103,7 @@ def test_a_held_first_run_is_published_by_nobody_else(job, capsys):
     assert (status.summary.state, status.finished_partitions) == ("succeeded", [])
     assert job.succeed(publish=False).partitions_held == job.retry().partitions_held == 1
     assert job.fail(publish=False, template="new {input}").error_code == "settings_changed"
-    assert (visible(job), job.model.starts()) == ({}, 1)
+    assert (job.published(), job.model.starts()) == ({}, 1)
     verdict = PartitionWait(str(job.output)).check(Storage())
     assert (verdict.outcome, verdict.metrics["state"], verdict.metrics["share"]) == ("wait", "held", 0)
     job.fail(input_path=job.output, output_path=job.folder / "next", output_column="second")
@@ -131,7 +126,7 @@ def test_a_table_that_refuses_is_found_before_any_file_is_published(job):
     job.write(4)
     job.succeed(publish=False, output_table=(table := Delta(job.folder)).as_output)
     table.append(pa.Table.from_pylist([{"id": 9}], table.read().schema))
-    assert (publish(job), visible(job), metrics(job)["state"]) == (1, {}, "held")
+    assert (publish(job), job.published(), metrics(job)["state"]) == (1, {}, "held")
     table.delete("id = 9")
     assert (publish(job), table.read().num_rows) == (0, 4)
 
@@ -139,10 +134,10 @@ def test_a_table_that_refuses_is_found_before_any_file_is_published(job):
 def test_a_new_check_on_a_finished_output_is_measured_without_an_engine(job):
     job.write(8)
     job.succeed()
-    before = visible(job)
+    before = job.published()
     for _ in range(2):
         assert job.fail(checks=low_ids(0.9)).checks[0].value == 0.5
-        assert (visible(job), metrics(job)["state"]) == (before, "failed")
+        assert (job.published(), metrics(job)["state"]) == (before, "failed")
     assert job.succeed(checks=low_ids(0.5), publish=False).partitions_done == 1
     assert job.fail(checks=low_ids(0.6)).error_code == "check_failed"
     assert (job.succeed().checks, metrics(job)["state"], job.model.starts()) == ([], "complete", 1)
@@ -153,10 +148,10 @@ def test_a_retry_of_a_finished_output_follows_a_later_publish_false(job):
     job.write([*questions(3), {"id": 3, "question": "far too long"}])
     job.succeed()
     job.succeed(publish=False)
-    before = visible(job)
+    before = job.published()
     job.model.configure(max_prompt_words=None)
     assert job.retry(retry_failed_rows=True).partitions_held == 1
-    assert visible(job) == before
+    assert job.published() == before
 
 
 def test_a_warning_publishes_and_says_so_each_time(job):
@@ -173,16 +168,16 @@ def test_each_partition_has_its_own_verdict(job):
     job.write(4, "dt=2/a.jsonl", first=3)
     summary = job.fail(checks=low_ids(0.9))
     assert (summary.partitions_done, summary.partitions_held, summary.checks[0].value) == (1, 1, 0.25)
-    assert sorted(visible(job)) == ["dt=1/_SUCCESS", "dt=1/part-000000.rayllm.parquet"]
+    assert sorted(job.published()) == ["dt=1/_SUCCESS", "dt=1/part-000000.rayllm.parquet"]
 
 
 def test_a_trial_is_checked_and_its_answers_count_for_the_full_run(job):
     job.write(8)
     assert job.fail(limit=6, checks=low_ids(0.9)).error_code == "check_failed"
-    assert visible(job) == {}
+    assert job.published() == {}
     job.succeed(limit=6, checks=low_ids(0.5), publish=False)
     assert publish(job) == 0
-    assert list(visible(job)) == ["part-000000.rayllm.parquet"]
+    assert list(job.published()) == ["part-000000.rayllm.parquet"]
     assert job.succeed(checks=low_ids(0.5)).rows_generated == 2
     job.assert_each_row_once(8)
 
@@ -199,7 +194,7 @@ def test_publishing_past_a_miss_takes_a_reason_that_holds_for_those_files_alone(
     table = Delta(job.folder)
     settings = {"checks": low_ids(0.9), "output_table": table.as_output}
     job.fail(**settings)
-    assert (publish(job), publish(job, "--reason", " "), visible(job)) == (1, 1, {})
+    assert (publish(job), publish(job, "--reason", " "), job.published()) == (1, 1, {})
     assert "must be at least 0.9" in capsys.readouterr().err
     assert (publish(job, "--reason", "the ids moved"), table.read().num_rows) == (0, 8)
     assert metrics(job)["checks"] == [
@@ -219,10 +214,10 @@ def test_a_result_that_has_changed_since_it_was_seen_is_not_published(job, capsy
     assert metrics(job)["review_id"] == seen
     job.write(1, "b.jsonl", first=4)
     job.succeed(publish=False)
-    assert (publish(job, "--expect", seen), visible(job)) == (1, {})
+    assert (publish(job, "--expect", seen), job.published()) == (1, {})
     assert "was answered again since it was looked at" in capsys.readouterr().err
     next(job.output.glob("_rayllm/staged/*.part")).write_bytes(b"other")
-    assert (publish(job), visible(job)) == (1, {})
+    assert (publish(job), job.published()) == (1, {})
     job.succeed(publish=False)
     latest = metrics(job)["review_id"]
     assert [publish(job, "--expect", one) for one in (latest, latest, seen)] == [0, 0, 1]
@@ -242,10 +237,10 @@ def test_a_held_result_follows_its_input_table(job):
 def test_a_partition_that_has_moved_is_emptied_only_with_its_heir(job, gate):
     job.write(4, "dt=1/a.jsonl")
     job.succeed()
-    before = visible(job)
+    before = job.published()
     (job.input / "dt=1").rename(job.input / "dt=2")
     assert job.run(**gate).partitions_held == 2
-    assert (publish(job, "--partition", "dt=1"), visible(job)) == (1, before)
+    assert (publish(job, "--partition", "dt=1"), job.published()) == (1, before)
     assert publish(job, "--reason", "known") == 0
     assert [row["dt"] for row in job.rows()] == [2] * 4
 

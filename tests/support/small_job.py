@@ -37,6 +37,13 @@ class SmallJob:
     def rows(self):
         return read_output(self.output)
 
+    def published(self):
+        """The content of each file that a reader sees, by its name."""
+        files = (path for path in self.output.rglob("*") if path.is_file() and "_rayllm" not in path.parts)
+        return {
+            str(path.relative_to(self.output)): path.read_bytes() for path in files if path.name[0] != "."
+        }
+
     def assert_each_row_once(self, count):
         assert [(row["id"], row["response"]) for row in self.rows()] == [
             (number, f"echo: question {number}") for number in range(count)

@@ -1,0 +1,1 @@
+from tests.support.hosted_service import service  # noqa: F401
