@@ -147,6 +147,7 @@ class Plan(Document):
     looked_up: str | None = None
     """A mark of the outputs under ``reuse_from``, as they were when the rows were looked up there."""
     snapshot: Snapshot | None = None
+    """Of an input table."""
     accepted_failures: int = 0
     """What a retry allowed. The job's next run has a lower limit, and would withdraw ``_SUCCESS``."""
 

@@ -8,7 +8,7 @@ from airflow_provider_rayllm.spec.base import PathText, Settings, Steers
 
 
 class CheckpointConfig(Settings):
-    """Finished rows are saved every ``checkpoint_frequency`` rows or ``checkpoint_interval`` seconds."""
+    """When and where finished rows are saved."""
 
     positional: ClassVar[tuple[str, ...]] = (
         "path",

@@ -52,14 +52,13 @@ def _require_json(values: dict[str, Any]) -> None:
 class LoRAConfig(Settings):
     """One adapter for the job (``path``), one for each row (``column``), or both.
 
-    An adapter is a Hugging Face name, or a folder on a disk or in a bucket. A row whose cell is null
-    gets ``path``, or the base model if there is none.
+    A row whose cell is null gets ``path``, or the base model if there is none.
     """
 
     positional: ClassVar[tuple[str, ...]] = ("path",)
 
     path: Answers[PathText | None] = None
-    """The job's adapter. It also serves the rows whose cell in ``column`` is null."""
+    """The job's adapter: a Hugging Face name, or a folder on a disk or in a bucket."""
     column: Answers[str | None] = None
     """The column that names each row's adapter."""
     adapters: Answers[dict[str, PathText]] = Field(default_factory=dict)
@@ -131,10 +130,10 @@ class EndpointConfig(Settings):
     request_timeout: PositiveFloat = 600
     """Seconds for one call. ``timeouts.stall`` does not apply to an endpoint."""
     extra_body: Answers[dict[str, Any]] = Field(default_factory=dict)
-    """Fields that are sent with every request, such as ``reasoning_effort``. Unlike the rest of
-    ``endpoint``, they change answers. They are stored with the output, so a key among them is refused."""
+    """Fields that are sent with every request, such as ``reasoning_effort``. They are stored with the
+    output, so a key among them is refused."""
     token_prices: TokenPrices | None = None
-    """For the summary's ``cost`` and for ``max_cost``, such as ``{"input": 0.15, "output": 0.6}``."""
+    """For the summary's ``cost`` and for ``max_cost``."""
 
     @field_validator("extra_body")
     @classmethod

@@ -19,8 +19,7 @@ class InferenceSpec(Step, PoolSettings, CheckpointSettings):
     """The parts as users write them: side by side. A function takes the part that it uses."""
 
     output_columns: Answers[dict[str, Column] | None] = None
-    """Several answers for each row: each column's name, with the settings that say what is asked and of which
-    model. The job's own are the defaults. See docs/workloads/columns.md."""
+    """Several answers for each row: each column's name, with its settings. See docs/workloads/columns.md."""
 
     @field_validator("output_columns", mode="before")
     @classmethod

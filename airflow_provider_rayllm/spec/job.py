@@ -20,10 +20,9 @@ class BudgetSettings(Settings):
     gpu_hour_price: Steers[PositiveFloat | None] = None
     """The price of one GPU-hour, for the cost in the summary, the report and a trial's projection."""
     max_gpu_hours: Steers[PositiveFloat | None] = None
-    """Stop after this many GPU-hours, counted over all tries of a task. Raise it to resume."""
+    """Stop after this many GPU-hours. See docs/cost.md#set-a-ceiling."""
     max_cost: Steers[PositiveFloat | None] = None
-    """Stop at this cost, counted over all tries of a task. Raise it to resume. It needs ``gpu_hour_price``,
-    or an endpoint's ``token_prices``."""
+    """Stop at this cost. See docs/cost.md#set-a-ceiling."""
 
 
 class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):

@@ -43,8 +43,7 @@ class PoolSettings(EngineSettings, Environment):
     placement_group_config: Sizes[PlacementGroupConfig | None] = None
     """A worker's own bundles and strategy, in place of those that the job works out."""
     distributed_executor_backend: Sizes[Literal["mp", "ray"] | None] = None
-    """How vLLM runs an engine on several GPUs. By default ``mp`` if one node has enough of them, and
-    otherwise ``ray``."""
+    """How vLLM runs an engine on several GPUs. See docs/placement.md#several-gpus-for-one-model."""
     keep_warm: Sizes[float] = Field(0, ge=0, allow_inf_nan=False)
     """Seconds for which the engines wait on the cluster for the next job. See docs/warm-engines.md."""
     timeouts: Steers[Timeouts] = Field(default_factory=Timeouts)

@@ -74,65 +74,44 @@ class SamplingParams(Settings):
     temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
     """How random the choice of tokens is. 0 always takes the likeliest."""
     top_p: float | None = Field(None, gt=0, le=1)
-    """Sample among the likeliest tokens that together have this probability."""
     top_k: int | None = Field(None, ge=-1)
-    """Sample among this many of the likeliest tokens. 0 and -1 allow all."""
     min_p: float | None = Field(None, ge=0, le=1)
-    """Leave out tokens whose probability is below this share of the likeliest one's."""
     repetition_penalty: float | None = Field(None, gt=0, allow_inf_nan=False)
-    """Above 1, discourages tokens that occur in the prompt or the answer so far."""
     presence_penalty: float = Field(0.0, ge=-2, le=2)
-    """Above 0, discourages tokens that occur in the answer so far."""
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    """Above 0, discourages tokens by how often they occur in the answer so far."""
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     """The seed from which each row's own is made. See docs/workloads/sampling.md#seeds."""
     max_tokens: PositiveInt | None = 1024
     """The longest answer. vLLM's default of 16 would cut off nearly all. ``None`` allows all that the context
-    holds. While it is left out, an answer that is cut off is an error row."""
+    holds."""
     min_tokens: int = Field(0, ge=0)
-    """The shortest answer."""
     stop: list[str] = Field(default_factory=list)
     """Texts that end the answer."""
     stop_token_ids: list[int] = Field(default_factory=list)
-    """Tokens that end the answer."""
     ignore_eos: bool = False
-    """Go on after the model's end-of-sequence token."""
     include_stop_str_in_output: bool = False
-    """Keep the stop text in the answer."""
     detokenize: bool = True
-    """Turn the answer's tokens into text."""
     skip_special_tokens: bool = True
-    """Leave special tokens out of the text."""
     spaces_between_special_tokens: bool = True
-    """Put spaces between special tokens in the text."""
     logprobs: int | None = Field(None, ge=-1)
-    """Write this many candidates for each token of the answer. See docs/workloads/logprobs.md."""
+    """The candidates to write for each token of the answer. See docs/workloads/sampling.md#logprobs."""
     prompt_logprobs: int | None = Field(None, ge=-1)
-    """Write this many candidates for each token of the prompt."""
+    """The same for each token of the prompt."""
     logprob_token_ids: list[int] | None = None
-    """Ask for the logprobs of these tokens."""
     logit_bias: dict[int, float] | None = None
-    """An amount to add to the logit, by token id."""
     allowed_token_ids: list[int] | None = None
-    """The only tokens that may be generated."""
     bad_words: list[str] = Field(default_factory=list)
-    """Words that may not be generated."""
     structured_outputs: StructuredOutputs | None = None
     """A schema, pattern or list of choices for the answer. See docs/workloads/structured-output.md."""
     skip_reading_prefix_cache: bool | None = None
-    """Compute the whole prompt, even where its start is cached."""
     thinking_token_budget: int | None = None
     """The most tokens that the model may think for."""
     repetition_detection: dict[str, int] | None = None
-    """vLLM's parameters for ending an answer that repeats itself."""
-    routed_experts_prompt_start: int = 0
-    """Passed on to vLLM. The output has no column for routed experts."""
+    routed_experts_prompt_start: int = 0  # the output has no column for routed experts
     extra_args: dict[str, Any] | None = None
-    """Passed on to vLLM's custom logits processors."""
 
     dry_multiplier: float = Field(0.0, ge=0, allow_inf_nan=False)
-    """The strength of the DRY penalty. 0 turns it off, and 0.8 is usual. See docs/workloads/dry.md."""
+    """The strength of the DRY penalty. 0 turns it off. See docs/workloads/sampling.md#dry."""
     dry_base: float = Field(1.75, ge=1, allow_inf_nan=False)
     """The factor by which the penalty grows with each further repeated token."""
     dry_allowed_length: PositiveInt = 2

@@ -42,8 +42,7 @@ class Selection(Settings):
     """None of these changes an answer, so answers outlive them. A plan compares them apart from the rest."""
 
     filters: Steers[Conditions | None] = None
-    """Conditions such as ``[("lang", "=", "en")]`` that a row must all meet, or a list of such lists of which
-    it must meet one. A change needs ``overwrite``, and reuses the answers."""
+    """Conditions that a row must meet. See docs/cost.md#answer-only-what-you-need."""
     keep_columns: Steers[list[str] | None] = None
     """The input columns to write to the output. By default, all."""
     limit: Steers[PositiveInt | None] = None

@@ -20,13 +20,11 @@ class SinkSettings(CheckpointSettings):
     overwrite: Steers[bool] = False
     """Replace answers although the requests have changed, or their input is gone. See docs/reruns.md."""
     keep_replaced_days: Steers[float] = Field(7, ge=0)
-    """How long answers that have left the output still count for reuse. With 0 they are deleted as soon as
-    their replacement is complete."""
+    """How long answers that have left the output count for reuse. See docs/reruns.md#replaced-answers."""
     reuse_from: Steers[Paths | None] = None
     """Earlier outputs, whose answers are copied for equal requests. See docs/cost.md#daily-snapshots."""
     max_failed_rows: Steers[int | float | None] = None
-    """How many error rows a partition may have and still succeed: a count, or a share such as 0.05. By
-    default 1%, rounded up, but never all of its rows."""
+    """The count or share of error rows that a partition may have. See docs/output.md#error-rows."""
     checks: Steers[Checks] = Field(default_factory=list)
     """What each partition must pass before it is published. See docs/safe-changes.md#check."""
     publish: Steers[bool] = True

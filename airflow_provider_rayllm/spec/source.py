@@ -21,12 +21,11 @@ class SourceSettings(Selection):
     input_options: Answers[InputOptions] = Field(default_factory=InputOptions)
     """How to read the input, where detection is not enough."""
     partitions: Steers[Partitions | None] = None
-    """The partitions to answer, such as ``["dt=2026-12-01"]``, or a range of dates. By default, all."""
+    """The partitions to answer. By default, all. See docs/backfills.md#choosing-partitions."""
     partition_order: Steers[Literal["ascending", "descending"]] = "ascending"
     """The order in which partitions are answered and published."""
     missing_input: Steers[Literal["stale", "keep", "drop"]] = "stale"
-    """What becomes of the answers to a file that is gone, and whose rows turn up nowhere. They stay in the
-    output with ``keep``, and leave it with ``drop``. With ``stale`` the run is refused."""
+    """What becomes of the answers to a file that is gone. See docs/reruns.md#input-that-is-gone."""
     rows_per_shard: Steers[PositiveInt] = 20_000
     """The most rows in a shard, and so in one output file."""
 

@@ -36,15 +36,13 @@ class Step(ReplySettings, EngineSettings, Environment):
     labels: Answers[list[str] | None] = Field(None, min_length=2)
     """The labels for ``classify``. A model with a classification head brings its own."""
     proxy: Answers[ProxyConfig | None] = None
-    """For ``classify``: let a classifier on embeddings answer the rows that it is sure of. Changing it keeps
-    the model's answers. See docs/workloads/classify.md#a-proxy."""
+    """A cheap classifier for the rows that it is sure of. See docs/workloads/classify.md#a-proxy."""
     query_column: Answers[str | None] = Field(None, min_length=1)
     """For ``score``, the column with the query that ``input_column`` is scored against."""
     prompt_config: Answers[PromptConfig | None] = None
-    """How a row becomes a prompt. By default, the input is the user's message in the model's chat template,
-    or is sent as it is if the model has none. See docs/workloads/prompts.md."""
+    """How a row becomes a prompt. See docs/workloads/prompts.md."""
     system_prompt: Answers[str | None] = Field(None, exclude=True)
-    """The system message, for a job without a ``prompt_config``. It is short for a ``ChatConfig``."""
+    """The system message, for a job without a ``prompt_config``."""
     template: Answers[str | None] = None
     """The text of the prompt, such as ``Customer: {input}``, for a job without a ``prompt_config``."""
     template_vars: Answers[dict[str, Any]] = Field(default_factory=dict)
@@ -52,14 +50,13 @@ class Step(ReplySettings, EngineSettings, Environment):
     input_is_json: Answers[bool] = False
     """Parse the text in ``input_column`` as JSON, such as a conversation in a CSV file."""
     truncate_prompts: Answers[Literal["left", "right"] | None] = None
-    """The end to cut from a row's text if its prompt does not fit the context. By default, it is an error
-    row."""
+    """The end to cut from a text that is too long. See docs/workloads/prompts.md#prompts-that-do-not-fit."""
     sampling_params: Answers[SamplingParams] = Field(default_factory=SamplingParams)
     """How tokens are chosen. See docs/workloads/sampling.md."""
     sampling_column: Answers[str | None] = None
     """A column of mappings that override ``sampling_params`` for their row."""
     output_schema: Answers[dict[str, Any] | None] = None
-    """A pydantic model or a JSON schema that every answer must fit. The answer's column is then typed by it.
+    """A pydantic model or a JSON schema that every answer must fit.
     See docs/workloads/structured-output.md."""
     typed_output: Answers[bool] = False
     """Add the column ``<output_column>_parsed``, typed by the JSON schema of ``structured_outputs``."""

@@ -12,6 +12,7 @@ import yaml
 
 from airflow_provider_rayllm.spec.base import Effect
 from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.status.summary import Summary
 
 ROOT = Path(__file__).parents[2]
@@ -35,10 +36,15 @@ def test_the_page_of_settings_is_what_the_spec_gives():
 
 def test_the_page_of_settings_marks_those_that_change_answers():
     top_level = SETTINGS.split("## Nested settings")[0]
-    effects = dict(re.findall(r"^\| `(\w+)` \|.*? \| (answers|engine|run) \|", top_level, re.M))
+    effects = dict(re.findall(r"^\| \[?`(\w+)`\S* \|.*? \| (answers|engine|run) \|", top_level, re.M))
     assert effects.keys() == JobSpec.model_fields.keys()
     marked = {name for name, effect in effects.items() if effect == "answers"}
     assert marked == set(JobSpec.fields_with(Effect.CHANGES_ANSWERS))
+
+
+def test_the_page_of_settings_names_every_sampling_field():
+    section = SETTINGS.split("### SamplingParams")[1].split("###")[0]
+    assert set(re.findall(r"`(\w+)`", section)) >= set(SamplingParams.model_fields)
 
 
 def test_the_yaml_on_the_page_of_settings_is_a_job():

@@ -48,7 +48,11 @@ needs_a_gpu = pytest.mark.skipif(not ON_A_GPU, reason="make test-gpu runs this")
 
 
 def code_blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (WORKLOAD_DOCS / f"{page}.md").read_text(), re.M | re.S)
+    """``page`` may name a section, as in ``sampling#DRY``."""
+    name, _, section = page.partition("#")
+    text = (WORKLOAD_DOCS / f"{name}.md").read_text()
+    text = text.split(f"\n## {section}\n")[1] if section else text
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
 
 
 def example_settings(page):

@@ -12,6 +12,7 @@ from airflow_provider_rayllm.spec.request import JobRequest
 from tests.support.engines import WORKLOAD_DOCS, example_settings
 
 PAGES = sorted(page.stem for page in WORKLOAD_DOCS.glob("*.md") if "```yaml" in page.read_text())
+PAGES += ["sampling#Logprobs", "sampling#DRY"]
 
 
 @pytest.fixture(autouse=True)

@@ -437,11 +437,11 @@ def test_the_sampling_example_gives_every_answer(example):
 def test_the_logprobs_example_in_parquet_and_jsonl(example, llm):
     import duckdb
 
-    rows = example("logprobs")
-    for _review, response, confidence in duckdb.sql(code_blocks("logprobs", "sql")[0]).fetchall():
+    rows = example("sampling#Logprobs")
+    for _review, response, confidence in duckdb.sql(code_blocks("sampling#Logprobs", "sql")[0]).fetchall():
         assert response in ("Yes", "No")
         assert 0 < confidence < 1
-    llm.run(**{**example_settings("logprobs"), "output_format": "jsonl", "output_path": "lines"})
+    llm.run(**{**example_settings("sampling#Logprobs"), "output_format": "jsonl", "output_path": "lines"})
     lines = [
         json.loads(line) for file in Path("lines").glob("*.jsonl") for line in file.read_text().splitlines()
     ]
@@ -451,8 +451,10 @@ def test_the_logprobs_example_in_parquet_and_jsonl(example, llm):
 
 
 def test_the_dry_example_breaks_a_greedy_loop(example):
-    (looping,) = example("dry", output_path="plain", sampling_params={"temperature": 0, "max_tokens": 24})
-    (varied,) = example("dry")
+    (looping,) = example(
+        "sampling#DRY", output_path="plain", sampling_params={"temperature": 0, "max_tokens": 24}
+    )
+    (varied,) = example("sampling#DRY")
     assert looping["response"].count("cat sat on the mat") >= 2
     assert "cat sat on the mat" not in varied["response"]
 
