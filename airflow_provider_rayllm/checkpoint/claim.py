@@ -258,7 +258,7 @@ class Claim:
         files = [] if is_first_writer else self._storage.list_folder(self.layout.folder).files
         leftovers = [file.path for file in files if name_of(file.path).startswith(TEMPORARY_PREFIX)]
         if not self._found.is_untouched:
-            leftovers += self.store.unused_keys_files()
+            leftovers += self.store.unused_keys_files() + self._unused_bundles()
         expired = [] if self._found.is_untouched else self._expired(self.store.replaced.paths())
         if chunks or leftovers or expired:
             self.fence.check()
@@ -267,6 +267,14 @@ class Claim:
         map_calls(self._storage.delete, leftovers)
         if self._state.interrupted and self.plan.retired:
             self._block_retired_names()
+
+    def _unused_bundles(self) -> list[str]:
+        plans = filter(None, (self.plan, self._found.plan))
+        if not any(file.is_a_bundle for plan in plans for file in plan.files):
+            return []
+        used = {file.name for file in self.plan.files}
+        paths = (file.path for file in self._storage.list_folder(self.layout.bundles).files)
+        return [path for path in paths if name_of(path) not in used]
 
     def _expired(self, paths: list[str]) -> list[str]:
         days = self.plan.spec.keep_replaced_days

@@ -65,6 +65,10 @@ class Layout:
     def calibrations(self) -> str:
         return join(self.checkpoints, "proxy")
 
+    @property
+    def bundles(self) -> str:
+        return join(self.checkpoints, "documents")
+
     def plan(self, name: str) -> str:
         return join(self.checkpoints, f"{name}.plan")
 

@@ -88,6 +88,11 @@ class PlannedFile(BaseModel):
     def is_reusable(self) -> bool:
         return self.prompt_rules >= PROMPT_RULES
 
+    @property
+    def is_a_bundle(self) -> bool:
+        """It lies beside the checkpoint, and holds the rows of many documents."""
+        return "bundle_of" in self.dialect
+
 
 class SetAside(BaseModel):
     """Answers that have left the output, without their input. They count for reuse."""

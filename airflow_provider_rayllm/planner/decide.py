@@ -247,7 +247,9 @@ def _keep_unchanged_files(job: Job, decision: Decision, plan: Plan) -> None:
     present = {file.name: file.info for file in files}
     for file in plan.files:
         info = present.get(file.name)
-        if info is None:
+        if info is None and file.name in decision.partition.replaced:
+            decision.reasons.append(decision.partition.replaced[file.name])
+        elif info is None:
             decision.missing.append(file)
         elif file.lacks_shards:
             decision.reasons.append(

@@ -30,7 +30,7 @@ def protect_kept_answers(decision: Decision) -> None:
         )
     if decision.kept or old is None or old.selection.is_a_trial:
         return
-    present = {file.name for file in decision.partition.files}
+    present = {*(file.name for file in decision.partition.files), *decision.partition.replaced}
     missing = [file for file in old.files if file.name not in present]
     if decision.answers_still_hold:  # the others have moved
         missing = [file for file in missing if file.path in decision.gone]

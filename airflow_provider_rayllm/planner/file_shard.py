@@ -42,6 +42,8 @@ class ShardRows:
     step: int = 0
     skipped: Collection[int] = ()
     """Rows that the step does not ask."""
+    contents: Sequence[str] = ()
+    """As in `Records`."""
     waiting: Collection[int] = ()
     """Rows that lack an earlier answer which the step uses."""
 
@@ -139,6 +141,7 @@ class FileShard:
             passing,
             records.is_from_arrow,
             builder,
+            contents=[records.contents[at] for at in numbers] if records.contents else (),
         )
 
 
@@ -162,6 +165,7 @@ def shards_of(
     inputs, bare_plan = without_globs(plan.spec.input_paths), plan.bare()
     for file in files:
         bare_file, folder = file.model_copy(update={"shards": []}), folder_above(file.path, inputs)
+        folder = "" if file.is_a_bundle else folder  # its rows go by their files' content
         for shard in file.shards:
             yield FileShard(layout, bare_plan, bare_file, shard, folder, attempt, is_staged)
 

@@ -76,7 +76,7 @@ def _partitions_without_input(storage: Store, job: Job, planned: set[str]) -> di
         found = read_output_state(storage, Layout(join(output, name)))
         if not ((plan := found.plan) and (plan.rows or (plan.moved_to and not found.claims_to_be_complete))):
             return None
-        infos = (source_of(storage, file.dialect).stat(file.path) for file in plan.files)
+        infos = (one for file in plan.files for one in source_of(storage, file.dialect).originals(file.path))
         return None if any(info and info.size for info in infos) else plan
 
     names = checkpointed_folders(storage, output, but=planned)

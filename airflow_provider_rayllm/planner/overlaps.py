@@ -47,7 +47,9 @@ def refuse_repartitioned_input(storage: Store, output: str, planned: list[Output
         if any(is_part(file.path) for file in storage.list_folder(folder).files):
             plan = read_output_state(storage, Layout(folder)).plan
             if plan is None or not all(
-                source_of(storage, file.dialect).stat(file.path) for file in plan.files if file.shards
+                all(source_of(storage, file.dialect).originals(file.path))
+                for file in plan.files
+                if file.shards
             ):
                 raise StaleOutputError(
                     f"{folder} holds answers to input that is no longer there. If that input was partitioned "

@@ -1,6 +1,6 @@
 """Plans a run or a retry: it surveys each partition, decides, and drafts the next plan.
 
-Every refusal comes before the first write.
+Every refusal comes before the first write, other than that of parsed documents.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.baselines import BaselineReader
+from airflow_provider_rayllm.planner.bundling import Bundling, Spread
 from airflow_provider_rayllm.planner.decide import Decision, decide, refuse_outdated_files
 from airflow_provider_rayllm.planner.deletions import (
     announce_deletions,
@@ -49,8 +50,16 @@ _GUESSED_ROW_BYTES = 1000
 
 class Planner:
     def __init__(
-        self, storage: Store, job: Job, wanted: Wanted, origin: dict[str, str], retry: Retry | None = None
+        self,
+        storage: Store,
+        job: Job,
+        wanted: Wanted,
+        origin: dict[str, str],
+        retry: Retry | None = None,
+        spread: Spread | None = None,
     ) -> None:
+        """Only a job on documents needs ``spread``."""
+        self._spread = spread
         self._storage, self._job, self._wanted, self._origin, self._retry = (
             storage,
             job,
@@ -77,6 +86,8 @@ class Planner:
         self, partitions: list[InputPartition], on_new_rows: Callable[[int], None] = lambda rows: None
     ) -> list[Draft]:
         """Claims nothing."""
+        if self._follows_the_input and self._job.source.input_options.reads_whole_files:
+            partitions = self._bundled(partitions, on_new_rows)
         decisions, earlier, schema = refusing_together(self._decide, partitions), [], pa.schema([])
         if self._follows_the_input:
             earlier = self._settle_the_input(decisions, on_new_rows)
@@ -96,6 +107,15 @@ class Planner:
                 lambda pair: self._with_set_aside(reuse, *pair), zip(decisions, drafts, strict=True)
             )
         return [self._retry.applied_to(self._storage, one) for one in drafts] if self._retry else drafts
+
+    def _bundled(
+        self, listed: list[InputPartition], on_new_rows: Callable[[int], None]
+    ) -> list[InputPartition]:
+        assert self._spread
+        # Other settings are refused before anything is parsed.
+        outputs = refusing_together(self._decide, [replace(one, files=[]) for one in listed])
+        retry = self._retry.spec if self._retry else None
+        return Bundling(self._storage, self._job, self._spread, retry).bundled(listed, outputs, on_new_rows)
 
     def _decide(self, partition: InputPartition) -> Decision:
         found = survey(self._storage, self._job, partition, lambda file: self._scans.source.fingerprint(file))
@@ -219,7 +239,7 @@ class Planner:
 
     def _own_input_path(self, partition: InputPartition) -> str | list[str]:
         """Of a long list, each plan keeps only the entries that gave its files."""
-        if isinstance(given := self._job.source.input_path, str):
+        if isinstance(given := self._job.source.input_path, str) or partition.root is not None:
             return given
         steps = [file.info.path.split("/") for file in partition.files]
         around = dict.fromkeys(

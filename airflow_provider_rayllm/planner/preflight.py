@@ -15,7 +15,8 @@ from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.io.columns import match_columns
 from airflow_provider_rayllm.io.partitions import is_partition_folder
 from airflow_provider_rayllm.io.sources.contract import InputPartition, source_at
-from airflow_provider_rayllm.io.sources.files.names import MAY_BE_PROMPTS, may_lack_a_header
+from airflow_provider_rayllm.io.sources.documents.kinds import MAY_BE_DOCUMENTS
+from airflow_provider_rayllm.io.sources.files.names import MAY_BE_PROMPTS, is_text, may_lack_a_header
 from airflow_provider_rayllm.io.sources.filters import Filters, column_of
 from airflow_provider_rayllm.io.storage.paths import join, normalize, parent_of
 from airflow_provider_rayllm.io.storage.router import map_calls
@@ -117,8 +118,11 @@ def columns_look_right(storage: Store, job: Job, partitions: list[InputPartition
                     job, [*(job.source.keep_columns or columns), *partition.values]
                 )
         except ConfigError:
+            if is_text(file.path) and not job.source.input_options.format:  # far likelier a document
+                raise
             # Our own file for an empty day has only the columns that were known that day.
-            if len(files) == 1 and file.size <= _SEEN_WHOLE_BYTES and not is_part(file.path):
+            is_seen_whole = len(files) == 1 and file.size <= _SEEN_WHOLE_BYTES and not is_part(file.path)
+            if is_seen_whole or job.source.input_options.reads_whole_files:
                 raise
             return False
     return True
@@ -135,7 +139,8 @@ def _has_the_checked_columns(job: Job, written: list[str]) -> bool:
 
 
 def may_be_without_a_header(partition: InputPartition) -> bool:
-    return not partition.snapshot and any(may_lack_a_header(file.name) for file in partition.files)
+    is_of_rows = not partition.snapshot and partition.root is None
+    return is_of_rows and any(may_lack_a_header(file.name) for file in partition.files)
 
 
 def require_columns(wanted: list[str], available: list[str], partition: InputPartition) -> None:
@@ -144,8 +149,9 @@ def require_columns(wanted: list[str], available: list[str], partition: InputPar
     except ConfigError as error:
         if not may_be_without_a_header(partition):
             raise
+        documents = f"{MAY_BE_DOCUMENTS} " if any(is_text(file.name) for file in partition.files) else ""
         raise ConfigError(
-            f"{error}\nIf the file has no header, name its columns in order, as in "
+            f"{error}\n{documents}If the file has no header, name its columns in order, as in "
             'input_options={"columns": ["id", "question"]}. ' + MAY_BE_PROMPTS
         ) from None
 

@@ -25,6 +25,7 @@ from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartitio
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.baselines import BaselineReader
+from airflow_provider_rayllm.planner.bundling import Spread
 from airflow_provider_rayllm.planner.inputs import find_input
 from airflow_provider_rayllm.planner.model import ResolvedModel
 from airflow_provider_rayllm.planner.planner import Draft, Planner
@@ -58,7 +59,11 @@ class _Stored:
 
 
 def plan_retry(
-    storage: Store, retry: RetrySpec, resolve: Callable[[Job], list[ResolvedModel]], now: float
+    storage: Store,
+    retry: RetrySpec,
+    resolve: Callable[[Job], list[ResolvedModel]],
+    now: float,
+    spread: Spread,
 ) -> list[RetryGroup]:
     partitions, groups = _idle_partitions(storage, retry, now), dict[str, RetryGroup]()
     known, lock = dict[str, Any](), threading.Lock()
@@ -75,7 +80,8 @@ def plan_retry(
         listing = job.source.model_dump_json(include={"input_path", "input_options"})
         now = None
         # A trial's size counts over all partitions, and running it again takes no overwrite.
-        if retry.overwrite and not job.source.is_a_trial:
+        rereads_documents = retry.retry_failed_rows and job.source.input_options.reads_whole_files
+        if (retry.overwrite or rereads_documents) and not job.source.is_a_trial:
             now = _present_input(one, once(listing, partial(_listed, storage, job)))
         check = partial(_refuse_other_answers, plan, retry, groups[plan.fingerprint].job, resolve)
         argument = Retry(
@@ -88,7 +94,7 @@ def plan_retry(
             baselines=once("baselines", partial(BaselineReader, storage)),
         )
         planner = Planner(
-            storage, _aimed_at(one, job), Wanted(plan.settings, plan.adapters), plan.origin, argument
+            storage, _aimed_at(one, job), Wanted(plan.settings, plan.adapters), plan.origin, argument, spread
         )
         (found,) = planner.draft([now or InputPartition("", plan.partition_values, [])])
         return replace(found, name=one.name)

@@ -39,6 +39,9 @@ def keys_of(rows: ShardRows) -> ShardKeys:
         if index in rows.errors:
             found.keys.append(unreadable_key(rows.places[index][0] - 1))
             continue
+        if rows.contents:
+            found.keys.append(keys.of_a_file(cells, rows.contents[index]))
+            continue
         key, former = keys.with_former(cells, rows.is_from_arrow)
         found.keys.append(key)
         if former:  # as each row with named images has, which spares plain rows the search

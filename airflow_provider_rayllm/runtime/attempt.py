@@ -31,6 +31,7 @@ from airflow_provider_rayllm.runtime.pool.meter import Meter
 from airflow_provider_rayllm.runtime.router import Router
 from airflow_provider_rayllm.runtime.run_record import RunRecord, note_the_review
 from airflow_provider_rayllm.runtime.spending import Budget, BudgetSpentError, Prices
+from airflow_provider_rayllm.runtime.spread import spread_over
 from airflow_provider_rayllm.runtime.tracker import PartitionTracker
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import Job, JobSpec
@@ -48,7 +49,7 @@ Result = TypeVar("Result")
 
 _STATUS_SECONDS, _RECORD_SECONDS = 2, 10
 # If reading the input takes longer than this, the engines start meanwhile.
-_QUICK_PLAN_SECONDS = 5
+_QUICK_PLAN_SECONDS, _AT_ONCE_SECONDS = 5, 0.05
 
 
 class Attempt:
@@ -59,7 +60,7 @@ class Attempt:
         connect: Callable[[], Backend],
         emit: Callable[[JobStatus], None],
     ) -> None:
-        """``connect`` is called only if an engine is needed."""
+        """``connect`` is called only if an engine is needed, or documents must be read."""
         access = access.model_copy()
         self._request, self._access, self._connect, self._emit = request, access, connect, emit
         self._storage, self._meter = Storage(access), Meter(self._stop_if_the_tokens_cost_too_much)
@@ -176,10 +177,13 @@ class Attempt:
         job = job.with_steps(model.step for model in checked.models)
         fleet = self._fleet(job, checked.models, Router(job))
         wanted, origin = Wanted.of(job, checked.models), self._request.origin
-        planner = await asyncio.to_thread(Planner, self._storage, job, wanted, origin)
+        spread = spread_over(self._connect, self._access)
+        planner = await asyncio.to_thread(Planner, self._storage, job, wanted, origin, spread=spread)
         new_rows: list[int] = []
         planning = self._spawn(asyncio.to_thread(planner.plan, checked.partitions, new_rows.append))
-        while not (await asyncio.wait([planning], timeout=_QUICK_PLAN_SECONDS))[0] and not new_rows:
+        # The columns of documents are known, so reading them can show nothing wrong with the job.
+        seconds = _AT_ONCE_SECONDS if job.source.input_options.reads_whole_files else _QUICK_PLAN_SECONDS
+        while not (await asyncio.wait([planning], timeout=seconds))[0] and not new_rows:
             pass
         # What rows may set decides how the engine starts, and a proxy which one does. Only the plan tells.
         is_known = not (any(step.sampling_column or step.proxy for step in job.steps) or job.step.conditions)
@@ -231,7 +235,8 @@ class Attempt:
             return resolve_models(job.steps, job.pool, self._access)
 
         self._access.retry_timeout = Timeouts.parse(retry.overrides.get("timeouts", {})).storage
-        groups = await asyncio.to_thread(plan_retry, self._storage, retry, resolve, time.time())
+        spread = spread_over(self._connect, self._access)
+        groups = await asyncio.to_thread(plan_retry, self._storage, retry, resolve, time.time(), spread)
         self._partition_names = [work.name for group in groups for work in group.partitions]
         await self._open_budget(groups[0].job)
         # All at once, so that those which wait their turn are not taken for abandoned.

@@ -1,21 +1,23 @@
 """Which input is read, and how."""
 
 from datetime import date, datetime
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from airflow_provider_rayllm.spec.base import Answers, Settings, Steers
 from airflow_provider_rayllm.spec.tables import Catalog
 
+_Rows = Literal["parquet", "jsonl", "json", "csv", "tsv", "text", "arrow", "delta", "iceberg"]
+_WholeFiles = Literal["documents", "pages", "files"]
+
 
 class InputOptions(Settings):
     """What the input leaves ambiguous. The format, encoding, delimiter and header are detected by default."""
 
-    format: Answers[
-        Literal["parquet", "jsonl", "json", "csv", "tsv", "text", "arrow", "delta", "iceberg"] | None
-    ] = None
-    """The input's format. ``text`` makes a row of each line."""
+    format: Answers[Literal[_Rows, _WholeFiles] | None] = None
+    """The input's format. ``text`` makes a row of each line, ``documents`` and ``files`` of each file, and
+    ``pages`` of each page. See docs/workloads/documents.md."""
     encoding: Answers[str | None] = None
     """Python's name for the encoding of text files, such as ``cp1250``."""
     delimiter: Answers[str | None] = Field(None, min_length=1, max_length=1)
@@ -42,11 +44,17 @@ class InputOptions(Settings):
             self.delimiter or self.header_line or self.escape or self.null_values or (self.columns or [])[1:]
         ):
             raise ValueError("format 'text' takes each line as it is, and at most one name in columns")
+        if self.reads_whole_files and (others := self.changed_fields().keys() - {"format", "encoding"}):
+            raise ValueError(f"format {self.format!r} takes whole files, and no {min(others)}")
         if self.escape and self.escape in f'"\r\n{self.delimiter or ",;|"}':
             raise ValueError("escape is the character before a quote or a delimiter, usually a backslash")
         if self.catalog and self.format not in (None, "iceberg"):
             raise ValueError("catalog is for Iceberg tables")
         return self
+
+    @property
+    def reads_whole_files(self) -> bool:
+        return self.format in get_args(_WholeFiles)
 
 
 class DateRange(Settings):

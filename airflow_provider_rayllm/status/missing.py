@@ -1,13 +1,15 @@
 """The partitions that an output still lacks."""
 
 import re
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from airflow_provider_rayllm.checkpoint.plan import Plan
-from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile
+from airflow_provider_rayllm.errors import ConfigError, InputError
 from airflow_provider_rayllm.io.sources.contract import InputPartition, Source, source_at
-from airflow_provider_rayllm.io.storage.paths import is_within, name_of, normalize
+from airflow_provider_rayllm.io.sources.documents.bundle import Member, members_of
+from airflow_provider_rayllm.io.storage.paths import is_within, join, name_of, normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.spec.inputs import DateRange, InputOptions
@@ -46,7 +48,15 @@ def _is_answered(source: Source[Any], root: str, wanted: InputPartition) -> bool
     if found.state is None or found.status != "complete":
         return False
     plan = Plan.load(source.storage, found.layout.plan(found.state.plan))
-    planned = {file.name: file for file in plan.files} if plan else {}
+    planned: dict[str, PlannedFile | Member] = {}
+    for file in plan.files if plan else ():
+        with suppress(InputError):  # the documents of a lost bundle count as new
+            path = join(found.layout.bundles, file.name)
+            planned |= (
+                {one.name: one for one in members_of(source.storage, path)}
+                if file.is_a_bundle
+                else {file.name: file}
+            )
     if wanted.snapshot and len(planned) != len(wanted.files):  # a whole file's rows were deleted
         return False
     return all(

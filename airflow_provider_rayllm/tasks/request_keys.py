@@ -43,6 +43,9 @@ class RequestKeys:
         self._shown = {column for column, *fields in paths.values() if has_a_template and not fields}
         images = spec.prompt_config if isinstance(spec.prompt_config, MultimodalConfig) else None
         self._image_column = images and (images.image_column or spec.input_column)
+        self._shows_the_path = has_a_template and any(
+            paths[name][0] == "path" for name in paths.keys() - {"image"}
+        )
         self._shown.discard(self._image_column or "")
         self._image_folders = (images and images.allowed_folders) or input_folder
         self._is_plain = not (self._image_column or spec.input_is_json)
@@ -62,6 +65,12 @@ class RequestKeys:
 
     def of(self, cells: Mapping[str, Any], is_from_arrow: bool) -> bytes:
         return self.with_former(cells, is_from_arrow)[0]
+
+    def of_a_file(self, cells: Mapping[str, Any], content: str) -> bytes:
+        """For a row that stands for a file. A name that is only used to load it does not count."""
+        if self.named_images(cells) == [cells.get("path")] and not self._shows_the_path:
+            cells = {**cells, "path": content}
+        return content_key({"(row)": self.of(cells, True), "(file)": content})
 
     def with_former(self, cells: Mapping[str, Any], is_from_arrow: bool) -> tuple[bytes, bytes | None]:
         """The key, and the one that release 7d99990 stored if that is another.

@@ -36,7 +36,7 @@ def retry(store):
     # Naming the shards makes it take over from a live run.
     spec = RetrySpec(output_path="/out", shards=[f"part={part:04d}/part-000000" for part in range(12)])
     model = SimpleNamespace(settings=SETTINGS, adapters_under_root={})
-    [group] = plan_retry(store, spec, lambda job: [model], time.time())
+    [group] = plan_retry(store, spec, lambda job: [model], time.time(), spread=None)
     return group.partitions
 
 

@@ -34,6 +34,9 @@ class LocalBackend:
     def reserve(self, placement, may_stay):
         return LocalReservation(self)
 
+    def spread(self, function, items):
+        return [function(item) for item in items]
+
     async def close(self):
         pass
 

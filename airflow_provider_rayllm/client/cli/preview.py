@@ -61,7 +61,13 @@ def _preview(args: argparse.Namespace) -> int:
         with about(step):
             first = previews[0] if previews else None
             preview = Preview(
-                spec, access, number, first, has_output="output_path" in settings, rows_needed=rows_needed
+                spec,
+                access,
+                number,
+                first,
+                has_output="output_path" in settings,
+                rows_needed=rows_needed,
+                rows_shown=limit,
             )
             if counts_tokens:
                 preview.counter = load_counter(preview.spec, access, required=is_asked_for)

@@ -8,6 +8,7 @@ from typing import Any
 from airflow_provider_rayllm.client.cli.preview_rows import Preview, PreviewRow
 from airflow_provider_rayllm.client.cli.terminal import printable
 from airflow_provider_rayllm.engines.protocol import Request
+from airflow_provider_rayllm.io.sources.documents.bundle import is_a_bundle
 from airflow_provider_rayllm.io.storage.values import json_line
 from airflow_provider_rayllm.status.report.formats import counted
 from airflow_provider_rayllm.tasks.conversations import transcript
@@ -43,7 +44,9 @@ def print_json(preview: Preview, limit: int | None) -> None:
 
 def print_for_people(preview: Preview, limit: int | None) -> None:
     dialects = Counter(preview.source.describe(scan.dialect) for scan in preview.scans.values())
-    lines = [f"{counted(preview.rows_total, 'row')} in {counted(len(preview.scans), 'file')}"]
+    if preview.documents:
+        dialects = Counter(dict.fromkeys(dialects, preview.documents.count))
+    lines = [f"{counted(preview.rows_total, 'row')} in {counted(dialects.total(), 'file')}"]
     lines += [f"  {counted(count, 'file')}: {text}" for text, count in dialects.most_common(_LISTED)]
     if names := [partition.name for partition in preview.partitions if partition.name]:
         shown = names if len(names) <= 3 else [names[0], "...", names[-1]]
@@ -150,4 +153,6 @@ class _Totals:
 
 
 def _place(row: PreviewRow) -> str:
+    if is_a_bundle(row.path):
+        return str(row.values["path"]) + (f", page {page}" if (page := row.values.get("page")) else "")
     return f"{row.path}, row {row.number}"

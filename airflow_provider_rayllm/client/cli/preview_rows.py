@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow_provider_rayllm.checkpoint.earlier import Earlier
 from airflow_provider_rayllm.client.cli.preview_columns import question_comes_first, stand_in
+from airflow_provider_rayllm.client.cli.preview_documents import FirstDocuments
 from airflow_provider_rayllm.client.cli.preview_tokens import TokenCounter
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import ConfigError, RowError, describe
@@ -67,6 +68,7 @@ class Preview:
         *,
         has_output: bool,
         rows_needed: int | None,
+        rows_shown: int | None = None,
     ) -> None:
         """Of the job's step ``number``. Files after the first ``rows_needed`` rows are not opened."""
         steps, storage = job.steps, Storage(access)
@@ -77,6 +79,12 @@ class Preview:
         self.source = source_at(storage, spec.input_paths, spec.input_options)
         self.counter: TokenCounter | None = None
         self.partitions = find_input(storage, spec.as_job()) if has_output else list_input(storage, spec)
+        self.documents: FirstDocuments | None = first.documents if first else None
+        if spec.input_options.reads_whole_files:
+            self.documents = self.documents or FirstDocuments(
+                storage, spec.input_options, self.partitions, rows_shown
+            )
+            self.partitions = self.documents.partitions
         self.scans: dict[str, Scan[Any]] = {}
         self._slices: list[tuple[InputPartition, str, dict[str, Any]]] = []
         self.rows_total = 0
@@ -94,6 +102,8 @@ class Preview:
         keys = dict.fromkeys(key for partition in self.partitions for key in partition.values)
         self.schema = with_partition_columns(self._file_schema, keys, "")
         self._warnings = list(filter(None, [question_comes_first(steps, number)]))
+        if self.is_first and self.documents and self.documents.warning:
+            self._warnings.append(self.documents.warning)
         answers = (field for one in steps[:number] for field in answer_schema(one))
         known = with_earlier_columns(self.schema, answers, uses)
         self._gate, self.waits_for = None, list(uses)

@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from airflow_provider_rayllm.errors import RowError, describe
 from airflow_provider_rayllm.io.images.files import FolderReader
 from airflow_provider_rayllm.io.images.web import Downloader, check_size
+from airflow_provider_rayllm.io.pictures import pictures_in, to_rgb
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 
@@ -25,7 +26,6 @@ _DECODERS = 4
 _WAITING_PIXELS = 500_000_000
 # Pillow knows many more. Some of those start other programs, and few are well tested against bad input.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101
 
 
 class _Loaded(list[Image.Image]):
@@ -117,7 +117,7 @@ class ImageLoader:
             if size:
                 image.draft("RGB", (2 * max(size),) * 2)  # a JPEG decodes far faster at a smaller scale
             ImageOps.exif_transpose(image, in_place=True)
-            image = _to_rgb(image)
+            image = to_rgb(image)
             if size:
                 image.thumbnail(size)
             return image
@@ -135,19 +135,9 @@ def _has_several_pictures(image: Image.Image) -> bool:
         return False
     if image.format != "TIFF":
         return True
-    later = itertools.islice(ImageSequence.Iterator(image), 1, None)
-    has_more = any(not frame.getexif().get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK for frame in later)
+    has_more = any(itertools.islice(pictures_in(image), 1, None))
     image.seek(0)
     return has_more
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # a plain conversion clips these to white
-        image = image.convert("I").point(lambda value: value / 256)
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    # On white, as vLLM does. Dropping the alpha channel often leaves black on black.
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def _from_data_uri(uri: str) -> bytes:

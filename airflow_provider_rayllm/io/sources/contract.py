@@ -2,8 +2,8 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
@@ -37,6 +37,10 @@ class InputPartition:
     files: list[InputFile]
     snapshot: Snapshot | None = None
     """Of the table that it is part of."""
+    root: str | None = None
+    """Of documents: the folder that their ``path`` starts from."""
+    replaced: Mapping[str, str] = field(default_factory=dict)
+    """Why planned bundles are not among ``files``, by their names. Their documents are accounted for."""
 
 
 @dataclass
@@ -50,6 +54,8 @@ class Records:
     """Then a struct has the fields of all rows, and a null in it may be mere padding."""
     lines: Sequence[int] = ()
     """Where each record starts, in a text file."""
+    contents: Sequence[str] = ()
+    """If each row stands for a file, a hash of what that holds."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +132,10 @@ class Source(ABC, Generic[Columns]):
 
     def stat(self, path: str) -> FileInfo | None:
         return self.storage.stat(path)
+
+    def originals(self, path: str) -> Iterator[FileInfo | None]:
+        """The user's files that a planned one stands for, as they are now."""
+        yield self.stat(path)
 
     def fingerprint(self, file: FileInfo) -> str:
         return self.storage.fingerprint(file)

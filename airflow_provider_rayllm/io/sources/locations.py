@@ -45,6 +45,11 @@ def locate(input_paths: list[str], storage: Store) -> list[Location]:
     return map_calls(lambda path: _locate(path, storage), input_paths)
 
 
+def common_folder(folders: list[str]) -> str:
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    return "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
 def input_folders(input_paths: list[str], storage: Store) -> list[str]:
     return list(dict.fromkeys(place.folder for place in locate(input_paths, storage)))
 

@@ -1,6 +1,6 @@
 """What the pool needs from a cluster. Ray provides it; the quick tests run workers in one process."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -88,5 +88,8 @@ class Backend(Protocol):
     def free_resources(self) -> Resources: ...
 
     def reserve(self, placement: Placement, may_stay: bool) -> Reservation: ...
+
+    def spread(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """The results in order. It blocks. A machine gets one call at a time, which may use every core."""
 
     async def close(self) -> None: ...

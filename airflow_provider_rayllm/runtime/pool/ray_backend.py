@@ -11,16 +11,18 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from airflow_provider_rayllm.engines.vllm.gpu_memory import gpu_bytes
+from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.runtime.pool.backend import Handover, WarmEngines
 from airflow_provider_rayllm.runtime.pool.failure import EngineFailure, WorkerLostError
 from airflow_provider_rayllm.runtime.pool.matching import Listed
@@ -82,6 +84,26 @@ class RayBackend:
         lifetime = "detached" if may_stay else None
         group = ray.util.placement_group(placement.bundles, placement.strategy, name, lifetime)
         return RayReservation(self, placement, group, name, self._warm_pool if may_stay else None)
+
+    def spread(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        alive = [node for node in ray.nodes() if node["Alive"]]
+        idle = [node["NodeID"] for node in [node for node in alive if node["Resources"].get("CPU")] or alive]
+        # They reserve no CPU, since engines that start meanwhile, or stay warm, may hold them all.
+        task, waiting = ray.remote(num_cpus=0)(_call), deque(enumerate(items))
+        running, results = dict[Any, tuple[int, str]](), dict[int, Any]()
+        while waiting or running:
+            while waiting and idle:
+                (number, item), node = waiting.popleft(), idle.pop()
+                there = NodeAffinitySchedulingStrategy(node, soft=True)
+                running[task.options(scheduling_strategy=there).remote(function, item)] = number, node
+            (done,), _ = ray.wait(list(running))
+            number, node = running.pop(done)
+            try:
+                results[number] = ray.get(done)
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause if isinstance(error.cause, RayLLMError) else error from None
+            idle.append(node)
+        return [results[number] for number in range(len(items))]
 
     async def close(self) -> None:
         if self._warm_pool and self.has_offered:
@@ -168,6 +190,10 @@ class RayReservation:
                 return True
         self.release()
         return False
+
+
+def _call(function: Callable[[Any], Any], item: Any) -> Any:
+    return function(item)
 
 
 def _measure_gpu(_actor: object) -> GPU:

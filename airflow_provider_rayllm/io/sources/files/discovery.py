@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from itertools import compress, takewhile
+from itertools import compress
 
-from airflow_provider_rayllm.errors import MissingInputError, did_you_mean
+from airflow_provider_rayllm.errors import ConfigError, MissingInputError, did_you_mean
 from airflow_provider_rayllm.io.partitions import (
     Values,
     folder_values,
@@ -16,9 +16,10 @@ from airflow_provider_rayllm.io.partitions import (
     trailing_values,
 )
 from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartition
+from airflow_provider_rayllm.io.sources.documents import kinds
 from airflow_provider_rayllm.io.sources.files import names
 from airflow_provider_rayllm.io.sources.files.descriptions import is_a_description, may_be_a_description
-from airflow_provider_rayllm.io.sources.locations import Location, locate
+from airflow_provider_rayllm.io.sources.locations import Location, common_folder, locate
 from airflow_provider_rayllm.io.storage.paths import (
     is_remote,
     is_within,
@@ -40,9 +41,14 @@ class _Search:
     """Lists a folder's files only once its partition is known to be wanted."""
 
     def __init__(
-        self, root: str, storage: Store, partitions: list[str] | DateRange | None, exclude: Sequence[str]
+        self,
+        root: str,
+        storage: Store,
+        partitions: list[str] | DateRange | None,
+        exclude: Sequence[str],
+        is_hidden: Callable[[str], bool],
     ) -> None:
-        self._root, self._storage = root, storage
+        self._root, self._storage, self._is_hidden = root, storage, is_hidden
         self._root_values = trailing_values(root)
         self._exclude = [normalize(path) for path in exclude]
         self.selection = selection(partitions, self._root_values)
@@ -77,8 +83,10 @@ class _Search:
             refuse_tables_above(self._storage, [folder])
         if verdict is None and not listing.folders:
             self.passed_over.append(relative_to(folder, self._root))
-        files = [file for file in listing.files if verdict and () in _rests(pattern, name_of(file.path))]
-        children = [(child, rest) for child in listing.folders for rest in _rests(pattern, name_of(child))]
+        files = [file for file in listing.files if verdict and () in self._rests(pattern, name_of(file.path))]
+        children = [
+            (child, rest) for child in listing.folders for rest in self._rests(pattern, name_of(child))
+        ]
         for found in map_calls(lambda child: self._walk(*child, (*above, real)), children):
             files += found
         return files
@@ -87,35 +95,36 @@ class _Search:
         files = [file for file in self._storage.list_tree(folder) if not self._is_excluded(file.path)]
         steps = {file: relative_to(file.path, folder).split("/") for file in files}
         refuse_tables_among(file.path for file in files if not any(map(names.is_hidden, steps[file][:-2])))
-        return [file for file in files if not any(map(names.is_hidden, steps[file]))]
+        return [file for file in files if not any(map(self._is_hidden, steps[file]))]
 
-
-def _rests(pattern: tuple[str, ...], name: str) -> list[tuple[str, ...]]:
-    """What is left of a glob after ``name``, for each way in which it matches."""
-    if names.is_hidden(name) and not (pattern and pattern[0][:1] == name[0]):
-        return []
-    if pattern in ((), ("**",)):
-        return [()]
-    if pattern[0] == "**":
-        return [pattern, *_rests(pattern[1:], name)]
-    return [pattern[1:]] if name == pattern[0] or fnmatchcase(name, pattern[0]) else []
+    def _rests(self, pattern: tuple[str, ...], name: str) -> list[tuple[str, ...]]:
+        """What is left of a glob after ``name``, for each way in which it matches."""
+        if self._is_hidden(name) and not (pattern and pattern[0][:1] == name[0]):
+            return []
+        if pattern in ((), ("**",)):
+            return [()]
+        if pattern[0] == "**":
+            return [pattern, *self._rests(pattern[1:], name)]
+        return [pattern[1:]] if name == pattern[0] or fnmatchcase(name, pattern[0]) else []
 
 
 def discover(
     input_paths: list[str],
     storage: Store,
-    options: InputOptions,
+    choose: Callable[[Location, list[FileInfo]], list[FileInfo]],
     partitions: list[str] | DateRange | None,
     exclude: Sequence[str],
+    is_hidden: Callable[[str], bool] = names.is_hidden,
 ) -> list[InputPartition]:
+    """``choose`` tells which of the files that a path has are read."""
     sources = locate(input_paths, storage)
     refuse_tables_above(storage, (source.folder for source in sources))
-    root = _common_folder([source.folder for source in sources])
-    search = _Search(root, storage, partitions, exclude)
+    root = common_folder([source.folder for source in sources])
+    search = _Search(root, storage, partitions, exclude, is_hidden)
     grouped: dict[str, dict[str, FileInfo]] = {}
     for source in sources:
         found = search.files(source)
-        files = _data_files(storage, source, found, options)
+        files = choose(source, found)
         is_deselected = partitions is not None and bool(found or search.passed_over or source.file)
         is_one_empty_of_many = len(sources) > 1 and bool(found) and not any(file.size for file in found)
         if not (files or is_deselected or is_one_empty_of_many):
@@ -137,11 +146,6 @@ def discover(
     return result
 
 
-def _common_folder(folders: list[str]) -> str:
-    levels = zip(*(folder.split("/") for folder in folders), strict=False)
-    return "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
-
-
 def _partition_of(file: FileInfo) -> tuple[str, ...]:
     return tuple(filter(is_partition_folder, file.path.split("/")[:-1]))
 
@@ -156,10 +160,14 @@ def _without_descriptions(storage: Store, files: list[FileInfo]) -> list[FileInf
     return [file for file in files if file not in descriptions]
 
 
-def _data_files(
-    storage: Store, source: Location, found: list[FileInfo], options: InputOptions
+def data_files(
+    storage: Store, options: InputOptions, source: Location, found: list[FileInfo]
 ) -> list[FileInfo]:
     files = [file for file in found if file.size]
+    if not options.format:
+        _refuse_whole_files(
+            [file.path for file in files if source.file or not names.is_never_data(file.path)]
+        )
     if source.file:
         return files
     files = _without_descriptions(storage, [file for file in files if not names.is_never_data(file.path)])
@@ -180,12 +188,28 @@ def _data_files(
         (kept if is_sure(file) or is_a_fallback else skipped).append(file)
     if kept and skipped:
         logger.warning(
-            "Skipping %d files that are not named like data, such as %s", len(skipped), skipped[0].path
+            "Skipping %d files that are not named like data, such as %s%s",
+            len(skipped),
+            skipped[0].path,
+            f". {kinds.MAY_BE_DOCUMENTS}" if kinds.format_for(skipped[0].path) == "documents" else "",
         )
     not_empty = set(map(_partition_of, files))
     return kept + [
         file for file in found if _partition_of(file) not in not_empty and names.stands_for_no_rows(file.path)
     ]
+
+
+def _refuse_whole_files(paths: list[str]) -> None:
+    """A ``.txt`` file may be a table, which only its columns tell."""
+    if any(map(names.is_data, paths)):
+        return
+    for path in paths:
+        if not names.is_text(path) and (wanted := kinds.format_for(path)):
+            raise ConfigError(
+                f"{path} is no table. To make a row of each {'page' if wanted == 'pages' else 'file'}, set "
+                f'input_options={{"format": "{wanted}"}}. If the input has tables, name them with a glob, or '
+                "set their format."
+            )
 
 
 def _named(files: list[FileInfo], root: str) -> list[InputFile]:

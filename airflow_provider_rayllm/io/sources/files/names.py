@@ -52,7 +52,11 @@ def is_hidden(name: str) -> bool:
 
 def is_never_data(path: str) -> bool:
     is_a_note = name_of(path).lower().partition(".")[0] in _NEVER_DATA and not format_by_name(path)
-    return is_a_note or _extension(path) in _UNFINISHED or bool(_CACHE.fullmatch(name_of(path)))
+    return is_a_note or is_unfinished(path) or bool(_CACHE.fullmatch(name_of(path)))
+
+
+def is_unfinished(path: str) -> bool:
+    return _extension(path) in _UNFINISHED
 
 
 def is_data(path: str) -> bool:

@@ -1,6 +1,7 @@
 """Parquet, JSON and CSV files as a source."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -8,9 +9,10 @@ import pyarrow as pa
 from airflow_provider_rayllm.errors import ConfigError, InputError
 from airflow_provider_rayllm.io.columns import fold
 from airflow_provider_rayllm.io.sources.contract import InputPartition, Records, Scan, Source
+from airflow_provider_rayllm.io.sources.documents.kinds import MAY_BE_DOCUMENTS
 from airflow_provider_rayllm.io.sources.files.arrow import read_arrow, scan_arrow
 from airflow_provider_rayllm.io.sources.files.detect import is_parquet
-from airflow_provider_rayllm.io.sources.files.discovery import discover
+from airflow_provider_rayllm.io.sources.files.discovery import data_files, discover
 from airflow_provider_rayllm.io.sources.files.names import MAY_BE_PROMPTS, format_by_name, is_text
 from airflow_provider_rayllm.io.sources.files.pandas_index import index_values, with_the_index
 from airflow_provider_rayllm.io.sources.files.parquet import read_parquet, scan_parquet
@@ -42,7 +44,7 @@ class FileSource(Source[Columns]):
     ) -> list[InputPartition]:
         if options.version is not None:
             raise ConfigError(f"input_options has a version, but {paths[0]} is not a Delta or Iceberg table.")
-        return discover(paths, self.storage, options, chosen, exclude)
+        return discover(paths, self.storage, partial(data_files, self.storage, options), chosen, exclude)
 
     def scan(self, file: FileInfo, options: InputOptions, rows: int, wanted: Sequence[str]) -> Scan[Columns]:
         return self._scan(file, options, rows, wanted, peek=False)
@@ -59,7 +61,7 @@ class FileSource(Source[Columns]):
             except InputError as error:
                 if options.format or not is_text(file.path):
                     raise
-                raise InputError(f"{error}\n{MAY_BE_PROMPTS}") from None
+                raise InputError(f"{error}\n{MAY_BE_DOCUMENTS} {MAY_BE_PROMPTS}") from None
         return scan or with_the_index(scan_parquet(file.path, self.storage, rows, peek), peek)
 
     def schema(self, scans: Mapping[str, Scan[Columns]], base: pa.Schema | None = None) -> pa.Schema:

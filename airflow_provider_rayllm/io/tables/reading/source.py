@@ -40,6 +40,8 @@ class TableSource(Source[pa.Schema]):
     def _format_of(self, path: str, options: InputOptions) -> str | None:
         if options.format in ("delta", "iceberg"):
             return options.format
+        if options.reads_whole_files:
+            return None
         if options.catalog or METADATA_FILE.fullmatch(name_of(path)):
             return "iceberg"
         # A long list of files must not cost a look for each.
