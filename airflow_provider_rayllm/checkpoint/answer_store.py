@@ -118,7 +118,7 @@ class ShardAnswers:
         """As in a chunk, whether the shard is published or not."""
         if step not in self._answers:
             if self._marker:
-                found = self._store.plan.sink.answers(self._file, self._store.steps[step].schema)
+                found = self._published(self._store.steps[step].schema, self._marker)
                 found = as_saved(found, range(found.num_rows))
             elif self._shard.max_tokens:
                 earlier = self._read(self._shard.cut_off_key(step), step)
@@ -127,6 +127,12 @@ class ShardAnswers:
                 found = self.saved(step)
             self._answers[step] = found
         return self._answers[step]
+
+    def _published(self, schema: pa.Schema, marker: Marker) -> pa.Table:
+        sink, explosion = self._store.plan.sink, self._store.plan.explosion
+        if explosion is None:
+            return sink.answers(self._file, schema)
+        return explosion.undo(sink.answers(self._file, explosion.written(schema)), schema, marker.empty_lists)
 
     @cached_property
     def _file(self) -> bytes:
@@ -200,4 +206,4 @@ class ShardAnswers:
 
 def weight_of(file: PlannedFile, shard: Shard) -> float:
     """Its share of what may be in memory at once. Small shards go together, so that their calls overlap."""
-    return max(shard.slice.rows / _ROWS_AT_ONCE, file.size / _BYTES_AT_ONCE)
+    return max(max(shard.slice.rows, shard.rows) / _ROWS_AT_ONCE, file.size / _BYTES_AT_ONCE)

@@ -99,11 +99,13 @@ def are_cut_off(saved: pa.Table) -> pa.ChunkedArray:
 
 
 def are_empty(saved: pa.Table) -> pa.ChunkedArray:
-    """Answers of white space at most, with no error and no tool call. Never null."""
-    name = saved.column_names[0]
-    if saved[name].type != pa.string():
-        return pa.chunked_array([pa.repeat(False, saved.num_rows)])
-    is_empty = pc.equal(pc.utf8_trim_whitespace(saved[name]), "")
+    """Answers of white space at most, or exploded ones without items, with no error and no tool call."""
+    name, is_empty = saved.column_names[0], pa.chunked_array([pa.repeat(False, saved.num_rows)])
+    if saved[name].type == pa.string():
+        is_empty = pc.equal(pc.utf8_trim_whitespace(saved[name]), "")
+    if f"{name}_index" in saved.column_names:
+        lacks_items = pc.and_(saved[f"{name}_index"].is_null(), saved[f"{name}_prompt_tokens"].is_valid())
+        is_empty = pc.or_kleene(is_empty, lacks_items)
     for other in {f"{name}_error", f"{name}_tool_calls"}.intersection(saved.column_names):
         is_empty = pc.and_(is_empty, pc.is_null(saved[other]))
     return is_empty.fill_null(False)

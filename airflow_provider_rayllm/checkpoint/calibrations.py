@@ -41,7 +41,7 @@ def shard_marks(plan: Plan, shards: Iterable[tuple[PlannedFile, Shard]]) -> list
     """Unlike its key, a shard's mark outlives a redo."""
     common = digest(plan.fingerprint, plan.partition_values, plan.selection.selection)
     return [
-        digest(common, file.name, file.fingerprint, shard.slice.first_row, shard.rows)[:16]
+        digest(common, file.name, file.fingerprint, shard.slice.first_row, shard.pieces or shard.rows)[:16]
         for file, shard in shards
     ]
 

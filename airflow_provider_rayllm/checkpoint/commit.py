@@ -27,6 +27,7 @@ def publish(
     totals: Totals,
     failed_rows: Sequence[Place] = (),
     not_redone: Mapping[str, int] | None = None,
+    empty_lists: Sequence[int] = (),
 ) -> Marker:
     """While the files of an earlier plan are still published, this one is staged."""
     contents = Marker(
@@ -40,6 +41,7 @@ def publish(
         finished_at=time.time(),
         failed_rows=list(failed_rows),
         not_redone=dict(not_redone or {}),
+        empty_lists=list(empty_lists),
     )
     return put(fence, shard, file_name, data, contents, may_stage=True)
 

@@ -34,5 +34,5 @@ class Completion:
 
 def _without_rows(claim: Claim) -> bytes:
     plan = claim.plan
-    inputs, answers = plan.written_columns(claim.layout).empty_table(), claim.store.schema.empty_table()
+    inputs, answers = plan.written_columns(claim.layout).empty_table(), plan.written_answers.empty_table()
     return plan.sink.encode(inputs, answers, MadeBy(plan.spec.model))

@@ -47,6 +47,8 @@ class Totals(BaseModel):
     skipped: int = 0
     """Rows that a column's ``when`` leaves out."""
     by_proxy: int = 0
+    exploded: int = 0
+    """The rows that ``explode`` has written for the published ones."""
     columns: dict[str, Totals] = Field(default_factory=dict)
     """Of each of ``output_columns``."""
 
@@ -81,7 +83,7 @@ class Totals(BaseModel):
 
     @model_serializer(mode="wrap")
     def _without_what_only_some_jobs_have(self, handler: Any) -> Any:
-        optional = ("skipped", "by_proxy", "columns")
+        optional = ("skipped", "by_proxy", "exploded", "columns")
         return {name: one for name, one in handler(self).items() if one or name not in optional}
 
     def of(self, column: str) -> Totals:
@@ -164,6 +166,11 @@ class Progress(BaseModel):
     proxy_checks: dict[str, ProxyCheck] = Field(default_factory=dict)
     """By the id of their calibration, which partitions may share."""
 
+    @property
+    def rows_in_the_end(self) -> int:
+        """In its files, as far as ``explode`` has told."""
+        return self.rows_total + (self.totals.exploded and self.totals.exploded - self.rows_published)
+
 
 class State(Document):
     """Who owns the partition, and how far it is. It changes only by compare-and-swap."""
@@ -221,6 +228,12 @@ class Marker(Document):
     """In the order of the file."""
     not_redone: dict[str, int] = Field(default_factory=dict)
     """Cut-off rows that keep their answer because the longer one failed, by cause."""
+    empty_lists: list[int] = Field(default_factory=list)
+    """The shard's rows whose exploded list was empty, and not null."""
+
+    @property
+    def rows_written(self) -> int:
+        return self.totals.exploded or self.totals.rows
 
     @property
     def is_staged(self) -> bool:

@@ -11,7 +11,10 @@ from airflow_provider_rayllm.io.storage.store import Store
 
 FORMAT_VERSION = 1
 GATED_FORMAT = 2
-"""Of a state whose files are held back. Release 7d99990 would pay for them again, and publish them."""
+"""Of a state whose files are held back. Release 7d99990 would pay for them again, and publish them.
+
+Also of a plan that makes many rows of one, whose files it would take for rows of the input.
+"""
 
 
 def seal(body: bytes, version: int | None = None) -> bytes:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.layout import Layout
-from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
+from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import StorageError, describe
 from airflow_provider_rayllm.io.columns import align, find_column
 from airflow_provider_rayllm.io.partitions import trailing_values
@@ -25,7 +25,7 @@ class OutputRows:
             if "id" in inputs.names and "custom_id" not in inputs.names:
                 self._stored_as["id"] = "custom_id"
             inputs = pa.schema(dict.fromkeys([*self._stored_as, "custom_id"], pa.string()))
-        answers = decode_schema(plan.answer_schema)
+        answers = plan.written_answers
         folders = trailing_values(layout.folder) | plan.partition_values
         in_the_files = align(list(folders), [*inputs.names, *answers.names])
         self._constants = {key: value for key, value in folders.items() if key not in in_the_files}
@@ -49,11 +49,11 @@ class OutputRows:
                     cells, rows = dict(zip(table.column_names, table.columns, strict=True)), len(table)
                     for name in self._constants.keys() & real.values():
                         cells[name] = pa.repeat(pa.scalar(self._constants[name], pa.string()), rows)
-                    if (start := start + rows) > marker.totals.rows:
+                    if (start := start + rows) > marker.rows_written:
                         break
                     yield pa.table({name: cells.get(one, pa.nulls(rows)) for name, one in real.items()})
-            if start != marker.totals.rows:
-                raise ValueError(f"it should have {marker.totals.rows:,} rows")
+            if start != marker.rows_written:
+                raise ValueError(f"it should have {marker.rows_written:,} rows")
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
             raise StorageError(
                 f"{path} cannot be read ({describe(error)}). If no job is replacing it, run the job again."

@@ -12,8 +12,10 @@ import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from airflow_provider_rayllm.checkpoint.documents import Progress, Totals
-from airflow_provider_rayllm.checkpoint.envelope import Document, digest
+from airflow_provider_rayllm.checkpoint.envelope import GATED_FORMAT, Document, digest, seal
+from airflow_provider_rayllm.checkpoint.explosion import Explosion
 from airflow_provider_rayllm.checkpoint.layout import Layout, part_name
+from airflow_provider_rayllm.checkpoint.pieces import with_piece_columns
 from airflow_provider_rayllm.io.columns import find_column, with_partition_columns
 from airflow_provider_rayllm.io.sinks import SINKS
 from airflow_provider_rayllm.io.sinks.contract import Sink
@@ -46,6 +48,8 @@ class Shard(BaseModel):
     slice: Split
     selected: int | None = None
     """How many of the split's rows the job takes, if it leaves some out."""
+    pieces: str | None = None
+    """With ``chunk``, its rows as `pack` gives them. Several shards may then share a split."""
     max_tokens: int | None = None
     """A retry redoes its cut-off answers with this limit."""
     is_mostly_reused: bool = False
@@ -155,6 +159,14 @@ class Plan(Document):
     """Of an input table."""
     accepted_failures: int = 0
     """What a retry allowed. The job's next run has a lower limit, and would withdraw ``_SUCCESS``."""
+    contexts: list[str] = Field(default_factory=list)
+    """`Job.contexts`, as they were when the pieces were cut."""
+    explosion: Explosion | None = None
+
+    def sealed(self) -> bytes:
+        if self.contexts or self.explosion:
+            return seal(self.model_dump_json().encode(), GATED_FORMAT)
+        return super().sealed()
 
     @property
     def selection(self) -> Selection:
@@ -201,10 +213,22 @@ class Plan(Document):
     @property
     def known_columns(self) -> pa.Schema:
         """What a filter or a template can name: the input's columns and the partition's keys."""
-        return with_partition_columns(decode_schema(self.input_schema), self.partition_values, "")
+        inputs = with_partition_columns(decode_schema(self.input_schema), self.partition_values, "")
+        return with_piece_columns(inputs, self.spec.input_column) if self.contexts else inputs
+
+    @property
+    def written_answers(self) -> pa.Schema:
+        """The answer columns as the output's files have them."""
+        answers = decode_schema(self.answer_schema)
+        return self.explosion.written(answers) if self.explosion else answers
 
     def written_columns(self, layout: Layout) -> pa.Schema:
-        """The input's columns as the output's files have them."""
+        """Those that the output's files have before the answers."""
+        kept = self.kept_columns(layout)
+        return with_piece_columns(kept, self.spec.input_column) if self.contexts else kept
+
+    def kept_columns(self, layout: Layout) -> pa.Schema:
+        """What is read of the input, to be written."""
         inputs, kept = decode_schema(self.input_schema), self.selection.keep_columns
         if kept is not None:
             # An input without rows may lack them. For any other, planning has checked that they exist.

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from airflow_provider_rayllm.checkpoint.files import PartitionFiles
-from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
+from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import ConfigError, did_you_mean
 from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.io.storage.store import Store
@@ -44,14 +44,13 @@ class Column:
             way = f"a field, such as {name}.{_fields_of(kind)[0]}" if _fields_of(kind) else "another column"
             raise ConfigError(f"{name} holds several values in each row, and a check takes one. Name {way}.")
         self.path, self.type = (top, *fields), _plain(kind)
-        answers = decode_schema(plan.answer_schema)
+        answers = plan.written_answers
         errors = (one for one in answers.names if one.endswith("_error") and top in answers.names)
         own = [one for one in errors if one != top and f"{top}_".startswith(one.removesuffix("error"))]
         self.error = max(own, key=len, default=None)
         """The column with the errors of the answer that this is a part of."""
-        self._tokens = (
-            self.error.removesuffix("error") + "prompt_tokens" if self.error and plan.columns else None
-        )
+        may_skip = plan.columns or plan.contexts
+        self._tokens = self.error.removesuffix("error") + "prompt_tokens" if self.error and may_skip else None
         self.sources = [one for one in (top, self.error, self._tokens) if one]
         """The output's columns that a batch must have."""
         self.labels = _labels_of(plan, answers, top, fields) if kind == pa.string() else []

@@ -82,9 +82,7 @@ def label_marks(spec: Step, identity: ModelIdentity, access: Access) -> dict[str
     setup, warm_up = EngineSetup(spec, access, revision=identity.revision), builder.warm_up()
 
     def sample(model: str) -> str:
-        has_own_template = bool(warm_up.chat_template)
-        needs_vllm = not has_own_template and _has_own_format(spec, identity, access)
-        renderer = (Renderer if needs_vllm else TransformersRenderer)(setup, model, has_own_template)
+        renderer = renderer_for(spec, identity, access)(setup, model, bool(warm_up.chat_template))
         return str(PromptTokenizer(renderer, spec, spec.model).reads_labels_plainly())
 
     asked = [labels, spec.prompt_config and spec.prompt_config.model_dump(), builder.words[-1]]
@@ -93,6 +91,14 @@ def label_marks(spec: Step, identity: ModelIdentity, access: Access) -> dict[str
     except Exception:  # a head node need not have transformers, and a worker tells what else is wrong
         is_as_before = False
     return {} if is_as_before else {AT_THE_ANSWER: True}
+
+
+def renderer_for(spec: Step, identity: ModelIdentity, access: Access) -> type[Renderer]:
+    """For the driver, which loads vLLM only if it must."""
+    has_own_template = getattr(spec.prompt_config, "chat_template", None)
+    return (
+        Renderer if not has_own_template and _has_own_format(spec, identity, access) else TransformersRenderer
+    )
 
 
 def _is_newer(text: str, warm_up: Request) -> bool:

@@ -221,7 +221,12 @@ def _follow(job: Job, wanted: Wanted, decision: Decision, plan: Plan) -> None:
     _keep_unchanged_files(job, decision, plan)
     snapshot, of_the_input = decision.partition.snapshot, list(decision.reasons)
     before, now = plan.selection.selection, job.source.selection
-    if changes := differences(before, now) + wanted.other_layout(plan):
+    # Pieces that fill the context change with it.
+    is_recut = bool(job.source.chunk and not job.source.chunk.tokens and plan.contexts != job.contexts)
+    changes = differences(before, now) + wanted.other_layout(plan)
+    if plan.contexts and job.contexts and plan.contexts != job.contexts:
+        changes.append(f"the contexts that chunk cuts for: were {plan.contexts}, are now {job.contexts}")
+    if changes:
         decision.start_over(changes)
     elif (state := decision.found.state) and not decision.gone:
         limited = (step.output_column for step in job.steps if step.sampling_params.has_a_chosen_limit)
@@ -231,7 +236,7 @@ def _follow(job: Job, wanted: Wanted, decision: Decision, plan: Plan) -> None:
         decision.missing = []
     if plan.selection.is_a_trial:  # what it has answered is carried over
         return
-    if before.get("filters") != now.get("filters"):
+    if is_recut or any(before.get(name) != now.get(name) for name in ("filters", "chunk")):
         refuse_to_replace(job, decision, changes, "settings_changed")
     outdated = [why for file in decision.replaced_files() if (why := why_outdated(file, plan, job.step))]
     if outdated and mended_placeholder(plan, job.step):  # most of its rows may have to be paid for again

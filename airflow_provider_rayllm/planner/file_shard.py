@@ -10,6 +10,7 @@ from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore, ShardAn
 from airflow_provider_rayllm.checkpoint.documents import Place
 from airflow_provider_rayllm.checkpoint.earlier import Earlier
 from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.pieces import Piece, unpack
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
 from airflow_provider_rayllm.errors import InputError, NotAskedError, RowError
 from airflow_provider_rayllm.io.sources.contract import source_of
@@ -18,6 +19,7 @@ from airflow_provider_rayllm.io.sources.locations import folder_above, without_g
 from airflow_provider_rayllm.io.storage.router import in_batches
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.inputs import require_unchanged
+from airflow_provider_rayllm.planner.piece_rows import in_pieces
 from airflow_provider_rayllm.planner.value_rules import why_outdated
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.columns import with_earlier_columns
@@ -46,6 +48,11 @@ class ShardRows:
     """As in `Records`."""
     waiting: Collection[int] = ()
     """Rows that lack an earlier answer which the step uses."""
+    pieces: Sequence[Piece] = ()
+
+    def number_in_the_file(self, row: int) -> int:
+        """From 1. Unlike its place, it tells the pieces of a text apart."""
+        return self.places[row][0] + (self.pieces[row].number << 36 if self.pieces else 0)
 
     def refusal(self, row: int) -> RowError | None:
         """Why no request is made for it."""
@@ -115,19 +122,31 @@ class FileShard:
         known = plan.known_columns
         available = step.columns_for_requests(known.names, plan.partition_values)
         builder = PromptBuilder(step, decode_schema(plan.answer_schema).names, available, self.input_folder)
-        filters, schema = Filters(chosen.filters or [], known), plan.written_columns(self.layout)
-        columns = list(dict.fromkeys([*builder.columns, *also, *filters.columns]))
+        filters, schema = Filters(chosen.filters or [], known), plan.kept_columns(self.layout)
+        to_cut = [plan.spec.input_column] if chosen.chunk else []
+        columns = list(dict.fromkeys([*builder.columns, *also, *filters.columns, *to_cut]))
         try:
             records = source_of(storage, file.dialect).read(
                 file.path, file.dialect, split.model_dump(), schema, columns, plan.partition_values
             )
         finally:  # afterwards, so that a change during the read counts too, and explains a failed read
             require_unchanged(storage, file)
+        if self.planned.pieces is not None:  # planning has chosen them
+            pieces = unpack(self.planned.pieces)
+            cut, blank = in_pieces(records, pieces, plan.spec.input_column, known)
+            places = [
+                (split.first_row + one.row + 1, records.lines[one.row] if records.lines else None)
+                for one in pieces
+            ]
+            found = ShardRows(
+                cut.table, cut.rows, cut.errors, places, len(pieces), cut.is_from_arrow, builder
+            )
+            return replace(found, skipped=blank, pieces=pieces)
         rows, errors, numbers = records.rows, records.errors, list(range(len(records.rows)))
         if chosen.filters:  # nobody can say that a record which cannot be read is not wanted
             numbers = [at for at in numbers if at in errors or filters.passes(rows[at])]
         passing = len(numbers)
-        if share := chosen.sample:
+        if (share := chosen.sample) and not chosen.chunk:
             unreadable = {at: split.first_row + at for at in errors}
             numbers = [at for at in numbers if builder.keys.is_sampled(rows[at], unreadable.get(at), share)]
         numbers = numbers[: self.planned.selected]
@@ -146,13 +165,13 @@ class FileShard:
 
 
 def _through(gate: Gate, rows: ShardRows, earlier: list[Earlier | None]) -> ShardRows:
-    cells, errors, skipped, waiting = list(rows.cells), dict(rows.errors), set[int](), set[int]()
+    cells, errors, skipped, waiting = list(rows.cells), dict(rows.errors), set(rows.skipped), set[int]()
     for row, one in enumerate(earlier):
         if one is None:
             waiting.add(row)
         elif row not in errors:
             cells[row] = gate.cells(cells[row], one)
-            if isinstance(refusal := gate.refusal(cells[row], one), NotAskedError):
+            if row in skipped or isinstance(refusal := gate.refusal(cells[row], one), NotAskedError):
                 skipped.add(row)
             elif refusal:
                 errors[row] = str(refusal)

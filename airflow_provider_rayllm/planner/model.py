@@ -100,7 +100,9 @@ def description_of(models: Sequence[ResolvedModel]) -> str:
 def _needs(spec: Step, row_fields: Collection[str] = ()) -> EngineNeeds:
     prompt = spec.prompt_config
     max_images = prompt.max_images_per_row if isinstance(prompt, MultimodalConfig) else 0
-    return replace(task_of(spec).needs(row_fields), max_images=max_images)
+    needs = task_of(spec).needs(row_fields)
+    may_shrink = needs.context_may_shrink and not spec.fills_the_context
+    return replace(needs, max_images=max_images, context_may_shrink=may_shrink)
 
 
 def fit_to_the_model(spec: Spec, identity: ModelIdentity, access: Access) -> tuple[Spec, EncoderModel | None]:

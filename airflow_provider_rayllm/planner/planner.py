@@ -12,7 +12,7 @@ import pyarrow as pa
 from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore
 from airflow_provider_rayllm.checkpoint.files import PartitionFiles
 from airflow_provider_rayllm.checkpoint.layout import Layout
-from airflow_provider_rayllm.checkpoint.plan import Plan, encode_schema
+from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema, encode_schema
 from airflow_provider_rayllm.checkpoint.table.commits import TableCommits
 from airflow_provider_rayllm.io.sources.contract import InputPartition, source_at
 from airflow_provider_rayllm.io.storage.paths import normalize
@@ -20,6 +20,7 @@ from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.baselines import BaselineReader
 from airflow_provider_rayllm.planner.bundling import Bundling, Spread
+from airflow_provider_rayllm.planner.cutter import Cutter
 from airflow_provider_rayllm.planner.decide import Decision, decide, refuse_outdated_files
 from airflow_provider_rayllm.planner.deletions import (
     announce_deletions,
@@ -31,6 +32,7 @@ from airflow_provider_rayllm.planner.file_shard import shards_of
 from airflow_provider_rayllm.planner.labels import require_labels
 from airflow_provider_rayllm.planner.missing_input import moved_partitions, settle_missing_files
 from airflow_provider_rayllm.planner.overlaps import refuse_repartitioned_input
+from airflow_provider_rayllm.planner.pieces import Pieces
 from airflow_provider_rayllm.planner.preflight import check_columns, check_fields, may_be_without_a_header
 from airflow_provider_rayllm.planner.redo import Retry
 from airflow_provider_rayllm.planner.refusals import refusing_together
@@ -43,6 +45,7 @@ from airflow_provider_rayllm.planner.work import NextPlan, PartitionWork, alread
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.request import FUNCTION_OF
 from airflow_provider_rayllm.tasks.columns import answer_schema, earlier_answers, row_sampling_fields
+from airflow_provider_rayllm.tasks.explode import explosion_of
 
 Draft = NextPlan | PartitionWork
 _GUESSED_ROW_BYTES = 1000
@@ -57,8 +60,9 @@ class Planner:
         origin: dict[str, str],
         retry: Retry | None = None,
         spread: Spread | None = None,
+        cutter: Cutter | None = None,
     ) -> None:
-        """Only a job on documents needs ``spread``."""
+        """Only a job on documents needs ``spread``, and only one with ``chunk`` a ``cutter``."""
         self._spread = spread
         self._storage, self._job, self._wanted, self._origin, self._retry = (
             storage,
@@ -72,6 +76,7 @@ class Planner:
         self._follows_the_input = retry is None or retry.follows_the_input
         self._baselines = retry.baselines if retry else BaselineReader(storage)
         self._looked_up: str | None = None
+        self._pieces = Pieces(storage, job, cutter) if cutter and job.source.chunk else None
         if self._follows_the_input:  # otherwise the input may be gone
             source = source_at(storage, job.source.input_paths, job.source.input_options)
             self._scans = Scans(source, job, wanted)
@@ -99,6 +104,8 @@ class Planner:
         ]
         if self._retry and plans:
             self._retry.refuse_other_answers()
+        if self._pieces and self._follows_the_input:
+            self._pieces.cut(plans, sum(one.rows_kept for one in decisions))
         if table and self._follows_the_input:  # in a retry, one partition holds back no other
             table.prepare([(one.layout, plan, self._input_rows(one, plan)) for one, plan in plans])
         if self._follows_the_input:
@@ -115,7 +122,14 @@ class Planner:
         # Other settings are refused before anything is parsed.
         outputs = refusing_together(self._decide, [replace(one, files=[]) for one in listed])
         retry = self._retry.spec if self._retry else None
-        return Bundling(self._storage, self._job, self._spread, retry).bundled(listed, outputs, on_new_rows)
+
+        def on_new_documents(rows: int) -> None:
+            on_new_rows(rows)
+            if self._pieces:
+                self._pieces.cutter.prepare()
+
+        bundling = Bundling(self._storage, self._job, self._spread, retry)
+        return bundling.bundled(listed, outputs, on_new_documents)
 
     def _decide(self, partition: InputPartition) -> Decision:
         found = survey(self._storage, self._job, partition, lambda file: self._scans.source.fingerprint(file))
@@ -151,11 +165,19 @@ class Planner:
             )
             if not may_need_few and (size := sum(file.info.size for one in decisions for file in one.new)):
                 on_new_rows(size // _GUESSED_ROW_BYTES)
+        if self._pieces and any(one.new for one in decisions):
+            self._pieces.cutter.prepare()
         scans.read(decisions)
         if any(one.missing for one in decisions):
-            plan_of = partial(self._plan_of, common_schema=scans.common_schema(decisions))
+            plan_of = partial(self._plan_with_its_rows, common_schema=scans.common_schema(decisions))
             settle_missing_files(self._storage, job, decisions, plan_of)
         return earlier
+
+    def _plan_with_its_rows(self, decision: Decision, common_schema: pa.Schema) -> Plan:
+        plan = self._plan_of(decision, common_schema)
+        if self._pieces:
+            self._pieces.cut([(decision, plan)])
+        return plan
 
     def _earlier_outputs(self, decisions: list[Decision]) -> list[Output]:
         needs_answers = any(one.new or one.has_unanswered_shards for one in decisions)
@@ -229,7 +251,10 @@ class Planner:
             moved_to=decision.moved_to,
             looked_up=self._looked_up,
             snapshot=partition.snapshot,
+            contexts=job.contexts,
         )
+        if job.source.explode:
+            plan.explosion = explosion_of(job.steps, decode_schema(plan.answer_schema))
         plan = decision.add_new_files(plan, self._scans.source, self._scans.of_path)
         # A file of one line and no header passes for a header without rows.
         if not old and (plan.rows or (common_schema.names and may_be_without_a_header(partition))):
@@ -256,7 +281,7 @@ class Planner:
     ) -> Reuse:
         """Settle the new shards' rows, and give them the answers that exist."""
         storage, job = self._storage, self._job
-        if job.source.leaves_out_rows:
+        if job.source.leaves_out_rows and not self._pieces:
             select_rows(storage, job, plans, sum(one.rows_kept for one in decisions))
         require_labels(storage, job, [PartitionFiles(one.layout, plan, {}) for one, plan in plans])
         for one, plan in plans:

@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.documents import State
 from airflow_provider_rayllm.checkpoint.layout import Layout, is_part
+from airflow_provider_rayllm.checkpoint.pieces import PIECE_COLUMNS
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError
-from airflow_provider_rayllm.io.columns import match_columns
+from airflow_provider_rayllm.io.columns import find_column, fold, match_columns, with_partition_columns
 from airflow_provider_rayllm.io.partitions import is_partition_folder
 from airflow_provider_rayllm.io.sources.contract import InputPartition, source_at
 from airflow_provider_rayllm.io.sources.documents.kinds import MAY_BE_DOCUMENTS
@@ -21,6 +22,7 @@ from airflow_provider_rayllm.io.sources.filters import Filters, column_of
 from airflow_provider_rayllm.io.storage.paths import join, normalize, parent_of
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.cutter import require_text
 from airflow_provider_rayllm.planner.inputs import find_input
 from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_models
 from airflow_provider_rayllm.spec.access import Access
@@ -131,6 +133,7 @@ def columns_look_right(storage: Store, job: Job, partitions: list[InputPartition
 def _has_the_checked_columns(job: Job, written: list[str]) -> bool:
     """Only the plan knows enough to refuse a check."""
     known = [*written, *(name for step in job.steps for name in answer_schema(step).names)]
+    known += PIECE_COLUMNS.names if job.source.chunk else []
     with suppress(ConfigError):
         for name in (name for check in job.sink.checks for name in check.named_columns if name):
             column_of(name, known)
@@ -158,10 +161,11 @@ def require_columns(wanted: list[str], available: list[str], partition: InputPar
 
 def check_columns(job: Job, columns: list[str], partition: InputPartition) -> None:
     available = list(dict.fromkeys([*columns, *partition.values]))
+    added = PIECE_COLUMNS.names if job.source.chunk else []
     for number, (step, uses) in enumerate(zip(job.steps, earlier_answers(job.steps), strict=True)):
         with about(step):
             known = list(
-                dict.fromkeys([*available, *uses, *(one.output_column for one in job.steps[:number])])
+                dict.fromkeys([*available, *added, *uses, *(one.output_column for one in job.steps[:number])])
             )
             require_columns(Placeholders(step, known).columns, known, partition)
             for name, _, _ in (condition for group in step.conditions for condition in group):
@@ -170,15 +174,30 @@ def check_columns(job: Job, columns: list[str], partition: InputPartition) -> No
         column_of(name, available)
     if not job.step.writes_whole_replies:
         kept = job.source.keep_columns
-        written = available if kept is None else match_columns(kept, available).values()
+        written = available if kept is None else match_columns(kept, [*available, *added]).values()
         for step in job.steps:
             with about(step):
-                refuse_clashes(written, answer_schema(step))
+                refuse_clashes([*written, *added], answer_schema(step))
+        for name in (name for name in available if fold(name) in added):
+            if name in written or name in partition.values:
+                raise ConfigError(
+                    f"The input already has {name!r}, which chunk would add. Rename it, or leave it out with "
+                    "keep_columns."
+                )
     elif not {"custom_id", "id"} & set(available):
         raise ConfigError("output_format='openai' names each result by custom_id or id. Add such a column.")
 
 
 def check_fields(job: Job, plan: Plan) -> None:
+    inputs = with_partition_columns(decode_schema(plan.input_schema), plan.partition_values, "")
+    if job.source.chunk:
+        require_text(job.step.input_column, inputs)
+    kept = [*(job.source.keep_columns or inputs.names), *plan.partition_values]
+    if plan.explosion and find_column(index := plan.explosion.index, kept):
+        raise ConfigError(
+            f"The input already has {index!r}, which explode would add. Set output_column to another name "
+            f"than {plan.explosion.answer!r}."
+        )
     for step, known in columns_known_to_each_step(job, plan):
         with about(step):
             Placeholders(step, known.names).check_fields(known)

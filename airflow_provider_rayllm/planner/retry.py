@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.checkpoint.output_state import OutputState, read_output_state
 from airflow_provider_rayllm.checkpoint.plan import Plan
@@ -26,6 +27,7 @@ from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.baselines import BaselineReader
 from airflow_provider_rayllm.planner.bundling import Spread
+from airflow_provider_rayllm.planner.cutter import Cutter
 from airflow_provider_rayllm.planner.inputs import find_input
 from airflow_provider_rayllm.planner.model import ResolvedModel
 from airflow_provider_rayllm.planner.planner import Draft, Planner
@@ -93,9 +95,10 @@ def plan_retry(
             open_table=lambda _, table: once(table.model_dump_json(), partial(TableCommits, storage, table)),
             baselines=once("baselines", partial(BaselineReader, storage)),
         )
-        planner = Planner(
-            storage, _aimed_at(one, job), Wanted(plan.settings, plan.adapters), plan.origin, argument, spread
-        )
+        cut_by = digest(plan.fingerprint, job.source.selection, job.contexts)
+        cutter = once(cut_by, partial(Cutter, job, partial(resolve, job)))
+        wanted = Wanted(plan.settings, plan.adapters)
+        planner = Planner(storage, _aimed_at(one, job), wanted, plan.origin, argument, spread, cutter)
         (found,) = planner.draft([now or InputPartition("", plan.partition_values, [])])
         return replace(found, name=one.name)
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import date
-from itertools import pairwise
+from itertools import compress, pairwise, repeat
 from typing import Any
 
 from airflow_provider_rayllm.checkpoint.plan import Plan
@@ -71,7 +71,8 @@ async def warn_of_repeated_ids(storage: Store, job: Job, partitions: list[Partit
         for shard in shards_of(work.plan, work.claim.layout, work.plan.files):
             with suppress(RayLLMError):  # the shard's worker will meet the same error, and report it
                 found = await asyncio.to_thread(shard.read, storage, job.step, [column])
-                ids += (cells[column] for cells in found.cells)
+                firsts = [not piece.number for piece in found.pieces] or repeat(True)
+                ids += (cells[column] for cells in compress(found.cells, firsts))
         if text := describe_repeats(column, work.name, ids):
             log.warning("%s", text)
 

@@ -11,6 +11,7 @@ from airflow_provider_rayllm.errors import Cause, RayLLMError, StaleOutputError,
 from airflow_provider_rayllm.io.storage.paths import join, normalize, relative_to
 from airflow_provider_rayllm.io.storage.proof import prove_conditional_writes
 from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.planner.cutter import Cutter
 from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_models
 from airflow_provider_rayllm.planner.planner import Planner
 from airflow_provider_rayllm.planner.preflight import check_run
@@ -177,8 +178,8 @@ class Attempt:
         job = job.with_steps(model.step for model in checked.models)
         fleet = self._fleet(job, checked.models, Router(job))
         wanted, origin = Wanted.of(job, checked.models), self._request.origin
-        spread = spread_over(self._connect, self._access)
-        planner = await asyncio.to_thread(Planner, self._storage, job, wanted, origin, spread=spread)
+        spread, cutter = spread_over(self._connect, self._access), Cutter(job, lambda: checked.models)
+        planner = await asyncio.to_thread(Planner, self._storage, job, wanted, origin, None, spread, cutter)
         new_rows: list[int] = []
         planning = self._spawn(asyncio.to_thread(planner.plan, checked.partitions, new_rows.append))
         # The columns of documents are known, so reading them can show nothing wrong with the job.

@@ -16,6 +16,7 @@ from airflow_provider_rayllm.engines.protocol import EngineLimits
 from airflow_provider_rayllm.io.sinks.contract import MadeBy, side_by_side
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.io.storage.values import repeated_rows
 from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows
 from airflow_provider_rayllm.planner.passes import EngineGroup
 from airflow_provider_rayllm.planner.shard_keys import keys_of, keys_to_store
@@ -25,6 +26,7 @@ from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.answers import Outcome, answer_table
 from airflow_provider_rayllm.tasks.contract import Asked
+from airflow_provider_rayllm.tasks.explode import typed_sample
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class FileWork(Work):
         def build(rows: ShardRows, keys: list[bytes], row: int) -> Asked:
             if refusal := rows.refusal(row):
                 raise refusal
-            name = f"{file}/{rows.places[row][0] - 1}"
+            name = f"{file}/{rows.number_in_the_file(row) - 1}"
             return rows.builder.build(
                 rows.cells[row], name, rows.is_from_arrow, keys[row], shard.planned.max_tokens
             )
@@ -137,13 +139,29 @@ class FileWork(Work):
             raise RowsMissingError(f"The checkpoint of {missing} row(s) is missing or damaged.")
         saved = list(map(stored.answers, steps))
         inputs = loaded or shard.read(storage, self._all_steps[0])
-        data = shard.plan.sink.encode(inputs.table, self._answer_columns(shard, saved, limits), self._made_by)
+        table, answers, empty_lists = inputs.table, self._answer_columns(shard, saved, limits), []
         totals = totals_side_by_side(saved) if shard.plan.columns else totals_of(saved[0])
+        if explosion := shard.plan.explosion:
+            schema = self._all_steps[shard.plan.step_of(explosion.answer)].answer_json_schema
+            empty_lists = explosion.empty_lists(answers)
+            answers, parents = explosion.apply(answers, partial(typed_sample, schema))
+            table = repeated_rows(table, parents)
+            explosion.count(answers, parents, totals)
+        data = shard.plan.sink.encode(table, answers, self._made_by)
         failed = list(compress(inputs.places, have_failed(saved).to_pylist()))
         not_redone = Totals.sum(
             totals_of(stored.saved(step)) - totals_of(saved[step]) for step in steps if planned.max_tokens
         )
-        return publish(fence, planned, shard.plan.part_name(planned), data, totals, failed, not_redone.errors)
+        return publish(
+            fence,
+            planned,
+            shard.plan.part_name(planned),
+            data,
+            totals,
+            failed,
+            not_redone.errors,
+            empty_lists,
+        )
 
     def _answer_columns(
         self, shard: FileShard, saved: list[pa.Table], limits: EngineLimits | None

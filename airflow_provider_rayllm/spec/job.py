@@ -7,9 +7,10 @@ from typing import Any, Self
 from pydantic import PositiveFloat, model_validator
 
 from airflow_provider_rayllm.spec.base import Settings, Steers
-from airflow_provider_rayllm.spec.columns import Column
+from airflow_provider_rayllm.spec.columns import Column, named_by
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.pool import PoolSettings
+from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.sink import SinkSettings
 from airflow_provider_rayllm.spec.source import SourceSettings
 from airflow_provider_rayllm.spec.step import Step
@@ -42,6 +43,36 @@ class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):
         return self
 
     @model_validator(mode="after")
+    def _check_one_row_to_many(self) -> Self:
+        if self.output_format == "openai" and (self.chunk or self.explode):
+            name = "chunk" if self.chunk else "explode"
+            raise ValueError(
+                f"OpenAI's result format has one line for each id, unlike {name}. Write Parquet."
+            )
+        if not self.chunk:
+            return self
+        first = self.steps[0]
+        if not first.input_column or first.input_is_json:
+            raise ValueError("chunk cuts the plain text in input_column. Name that, without input_is_json.")
+        if self.input_options.format == "files":
+            raise ValueError("chunk cuts text, and the format 'files' gives only paths. Use 'documents'.")
+        if self.input_column not in ("", first.input_column):
+            raise ValueError(
+                f"chunk cuts {self.input_column!r}, so put first in output_columns a column that reads it."
+            )
+        for step in () if self.chunk.tokens else _with_pieces(self.steps).values():
+            unknown = {
+                "an endpoint does not tell its context": step.endpoint,
+                "a row function writes its own prompts": step.row_function,
+                "images take a part of the context": isinstance(step.prompt_config, MultimodalConfig),
+            }
+            for why in (why for why, holds in unknown.items() if holds):
+                raise ValueError(
+                    f"chunk needs tokens, since {why}. Give them, as in chunk={{'tokens': 500}}."
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_the_price(self) -> Self:
         for endpoint in (step.endpoint for step in self.steps if self.max_cost):
             if not (endpoint.token_prices if endpoint else self.gpu_hour_price):
@@ -56,9 +87,12 @@ class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):
     def as_job(self) -> "Job":
         step = Step.part_of(self)
         step._writes_whole_replies = self.writes_whole_replies
+        steps = self.steps if self.output_columns else (step,)
+        for one in _with_pieces(steps).values() if self.chunk and not self.chunk.tokens else ():
+            one._fills_the_context = True
         return Job(
             SourceSettings.part_of(self),
-            self.steps if self.output_columns else (step,),
+            steps,
             SinkSettings.part_of(self),
             PoolSettings.part_of(self),
             BudgetSettings.part_of(self),
@@ -83,6 +117,17 @@ class Job:
         """Whether it was written with ``output_columns``."""
         return isinstance(self.step, Column)
 
+    @property
+    def steps_with_pieces(self) -> dict[int, Step]:
+        """Those that read what ``chunk`` cuts, by their numbers."""
+        return _with_pieces(self.steps) if self.source.chunk else {}
+
+    @property
+    def contexts(self) -> list[str]:
+        """What bears on the size of pieces, and is in no fingerprint."""
+        steps = self.steps_with_pieces.values()
+        return sorted(str(step.vllm_kwargs.get("max_model_len", "the model's own")) for step in steps)
+
     def with_steps(self, steps: Iterable[Step]) -> Self:
         return replace(self, steps=tuple(steps))
 
@@ -97,3 +142,8 @@ class Job:
         first = {name: steps[0][name] for name in ("input_column", "output_column")}
         columns = {step["output_column"]: step for step in steps}
         return StoredJob.model_validate(flat | first | {"output_columns": columns})
+
+
+def _with_pieces(steps: tuple[Step, ...]) -> dict[int, Step]:
+    column = [steps[0].input_column]
+    return {number: step for number, step in enumerate(steps) if step.row_function or named_by(step, column)}

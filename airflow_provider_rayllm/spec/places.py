@@ -26,6 +26,7 @@ _PLACES = {
     "endpoint": [*EndpointConfig.model_fields],
     "lora_config": [*LoRAConfig.model_fields],
     "proxy": ["agreement"],
+    "chunk": ["tokens", "overlap"],
     "a column in output_columns": ["when"],
 }
 

@@ -1,4 +1,4 @@
-"""Which of the input's rows and columns a job takes."""
+"""Which of the input's rows and columns a job takes, and how many rows it makes of each."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Positive
 from pydantic_core import to_jsonable_python
 
 from airflow_provider_rayllm.spec.base import Settings, Steers
+from airflow_provider_rayllm.spec.chunk import ChunkConfig
 
 Condition = tuple[str, Literal["=", "==", "!=", "<", "<=", ">", ">=", "in", "not in"], JsonValue]
 
@@ -39,7 +40,7 @@ Conditions = Annotated[
 
 
 class Selection(Settings):
-    """None of these changes an answer, so answers outlive them. A plan compares them apart from the rest."""
+    """None of these changes the answer to a request, so a plan compares them apart from the rest."""
 
     filters: Steers[Conditions | None] = None
     """Conditions that a row must meet. See docs/cost.md#answer-only-what-you-need."""
@@ -49,6 +50,12 @@ class Selection(Settings):
     """Make the job a trial of the first rows, up to this many. See docs/cost.md#try-first."""
     sample: Steers[Annotated[float, Field(gt=0, le=1)] | None] = None
     """Make the job a trial of this share of each partition, such as 0.01."""
+    chunk: Steers[ChunkConfig | None] = None
+    """A row for each piece of ``input_column``. A change needs ``overwrite``, and reuses the answers to equal
+    pieces. See docs/workloads/chunks.md."""
+    explode: Steers[bool] = False
+    """Write a row for each sample, or each item of a list answer. Changing it keeps the answers. See
+    docs/workloads/chunks.md#explode."""
 
     @field_validator("filters", mode="before")
     @classmethod
@@ -57,7 +64,7 @@ class Selection(Settings):
 
     @property
     def selection(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include=set(Selection.model_fields), exclude_none=True)
+        return self.model_dump(mode="json", include=set(Selection.model_fields), exclude_defaults=True)
 
     @property
     def is_a_trial(self) -> bool:

@@ -66,6 +66,7 @@ class Step(ReplySettings, EngineSettings, Environment):
     """The pool that tokenizes prompts beside each engine."""
 
     _writes_whole_replies: bool = False
+    _fills_the_context: bool = False
 
     @classmethod
     def _normalize(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -150,6 +151,11 @@ class Step(ReplySettings, EngineSettings, Environment):
         return []
 
     @property
+    def answer_json_schema(self) -> dict[str, Any]:
+        structured = self.sampling_params.structured_outputs
+        return self.output_schema or (structured and structured.json_schema) or {}
+
+    @property
     def prompt_template(self) -> str:
         if self.prompt_config is not None:
             return self.prompt_config.template
@@ -189,6 +195,11 @@ class Step(ReplySettings, EngineSettings, Environment):
     def context_shapes_answers(self) -> bool:
         """If not, the context's length only decides which rows fit."""
         return self.truncate_prompts is not None or self.sampling_params.max_tokens is None
+
+    @property
+    def fills_the_context(self) -> bool:
+        """Whether ``chunk`` cuts its texts to the model's whole context."""
+        return self._fills_the_context
 
     @property
     def writes_whole_replies(self) -> bool:

@@ -52,7 +52,7 @@ class StoredJob(BaseModel, extra="allow"):
     @property
     def selection(self) -> Selection:
         stored = self.model_extra or {}
-        return Selection.parse({name: stored.get(name) for name in Selection.model_fields})
+        return Selection.parse({name: stored[name] for name in Selection.model_fields if name in stored})
 
     def of_step(self, column: str) -> dict[str, Any]:
         """The settings of the model, the prompt and the answer, among others."""

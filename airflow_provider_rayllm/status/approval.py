@@ -48,13 +48,13 @@ def approval_text(
 
 def _samples(storage: Store, partitions: Sequence[PartitionFiles]) -> Iterator[ShownRow]:
     """At even steps through all rows."""
-    total, first = sum(files.plan.rows for files in partitions), 0
+    total, first = sum(one.rows_written for files in partitions for one in files.done.values()), 0
     chosen = {step * total // _SAMPLES for step in range(_SAMPLES)}
     for files in partitions:
         for number, marker in sorted(files.done.items()):
-            if rows := [row - first for row in chosen if 0 <= row - first < marker.totals.rows]:
+            if rows := [row - first for row in chosen if 0 <= row - first < marker.rows_written]:
                 yield from shown_rows(storage, files, number, rows, list(zip(files.plan.answer_names)))
-            first += marker.totals.rows
+            first += marker.rows_written
 
 
 def _row(row: ShownRow) -> str:

@@ -67,6 +67,7 @@ def fill_in_counts(summary: Summary, partitions: list[Progress], failures: dict[
         summary.columns[name] = ColumnSummary.model_validate(counts)
     _fill_in_proxies(summary, partitions)
     summary.rows_skipped = sum(one.rows_skipped for one in partitions)
+    summary.rows_exploded = sum(one.totals.exploded for one in partitions)
     summary.partitions_total = len(partitions)
     summary.failed_shards = {name: failures[name][:300] for name in sorted(failures)[:MAX_LISTED]}
     return summary

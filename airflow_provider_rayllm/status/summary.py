@@ -59,6 +59,8 @@ class RowCounts(BaseModel, defer_build=True):
     rows_empty: int = 0
     rows_input_cut: int = 0
     rows_by_proxy: int = 0
+    rows_exploded: int = 0
+    """The rows that ``explode`` has written. All other counts are of the rows that were asked."""
     prompt_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0

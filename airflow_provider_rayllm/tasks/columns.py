@@ -1,6 +1,7 @@
 """The columns that a job adds to its input."""
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -68,6 +69,13 @@ def with_earlier_columns(inputs: pa.Schema, answers: Iterable[pa.Field], used: C
     hidden = {name.lower() for name in used}
     own = [field for field in inputs if field.name.lower() not in hidden]
     return pa.schema([*own, *(field for field in answers if field.name in used)])
+
+
+def stand_in(name: str, kind: pa.DataType) -> Any:
+    """For an earlier answer, with the same parts."""
+    if pa.types.is_struct(kind):
+        return {field.name: stand_in(f"{name}.{field.name}", field.type) for field in kind}
+    return [stand_in(f"{name}[0]", kind.value_type)] if is_list(kind) else f"<{name}>"
 
 
 def refuse_clashes(input_columns: Iterable[str], answers: pa.Schema) -> None:

@@ -64,8 +64,7 @@ class Generate(Task):
         if settings.tools and isinstance(settings.prompt_config, RawPromptConfig):
             raise ConfigError("tools reach the model through its chat template. Remove RawPromptConfig.")
         self._sampling, self._options = settings.sampling_params, job_options(settings)
-        structured, name = self._sampling.structured_outputs, self.name
-        self._schema = settings.output_schema or (structured and structured.json_schema) or {}
+        name, self._schema = self.name, settings.answer_json_schema
         self._text_column = f"{name}_text" if settings.output_schema else name
         self._typed_column = name if settings.output_schema else settings.typed_output and f"{name}_parsed"
         self._merged = functools.lru_cache(maxsize=4096)(self._merge)

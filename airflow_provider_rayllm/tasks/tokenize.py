@@ -17,6 +17,7 @@ from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.answer_start import NO_THINKING, AnswerStart
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 from airflow_provider_rayllm.tasks.renderer import NoChatTemplateError, Renderer, template_arguments
+from airflow_provider_rayllm.tasks.rulers import CountingRuler, Ruler, TokenRuler
 from airflow_provider_rayllm.tasks.truncation import RowTexts, may_cut_the_end, span_beside
 from airflow_provider_rayllm.tasks.word_cache import WordCache
 
@@ -208,6 +209,12 @@ class PromptTokenizer:
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._renderer.tokenizer.decode(ids, skip_special_tokens=False))
+
+    def ruler(self) -> Ruler:
+        if self._backend:
+            return TokenRuler(self._backend.to_str(), self._renderer.lowers_case)
+        lowers = self._renderer.lowers_case
+        return CountingRuler(lambda text: len(self._plain_ids(text.lower() if lowers else text)))
 
     def _plain_ids(self, text: str) -> list[int]:
         return list(self._renderer.tokenizer.encode(text, add_special_tokens=False))

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_MOST_WORDS, _LONGEST_WORD = 200_000, 32
+from airflow_provider_rayllm.tasks.rulers import LONGEST_WORD, MOST_WORDS, reads_words_alone
 
 
 class WordCache:
@@ -23,11 +23,7 @@ class WordCache:
 
     @classmethod
     def of(cls, backend: Any) -> WordCache | None:
-        """Only for a tokenizer in which nothing reaches across a space."""
-        kinds = [type(part).__name__ for part in (backend.normalizer, backend.pre_tokenizer, backend.model)]
-        added = "".join(token.content for token in backend.get_added_tokens_decoder().values())
-        is_bert = kinds == ["BertNormalizer", "BertPreTokenizer", "WordPiece"]
-        return cls(backend) if is_bert and not any(map(str.isspace, added)) else None
+        return cls(backend) if reads_words_alone(backend) else None
 
     def encode(self, texts: Sequence[Any]) -> list[list[int]] | None:
         """With the special tokens. ``None`` for pairs, and for a script that has few spaces."""
@@ -35,7 +31,7 @@ class WordCache:
             return None
         # In Arrow, Python sees only a batch's distinct words, and other threads can run meanwhile.
         words = pc.split_pattern(pa.array(texts, pa.large_string()), " ")
-        if sum(map(len, texts)) > _LONGEST_WORD // 2 * len(words.values):
+        if sum(map(len, texts)) > LONGEST_WORD // 2 * len(words.values):
             return None
         coded = words.values.dictionary_encode()
         ids = self._ids_of(coded.dictionary.to_numpy(zero_copy_only=False).tolist()).take(coded.indices)
@@ -48,6 +44,6 @@ class WordCache:
         encoded = self._backend.encode_batch_fast([words[at] for at in new], add_special_tokens=False)
         for at, one in zip(new, encoded, strict=True):
             found[at] = ids = tuple(one.ids)
-            if len(words[at]) <= _LONGEST_WORD and len(self.known) < _MOST_WORDS:
+            if len(words[at]) <= LONGEST_WORD and len(self.known) < MOST_WORDS:
                 self.known[words[at]] = ids
         return pa.array(found, pa.list_(pa.int32()))

@@ -17,7 +17,7 @@ def bert(lowercase=True):
 
 @pytest.mark.parametrize("lowercase", [True, False])
 def test_words_give_the_ids_of_the_whole_text_and_the_cache_stays_small(lowercase, mocker):
-    mocker.patch.object(word_cache, "_MOST_WORDS", 100)
+    mocker.patch.object(word_cache, "MOST_WORDS", 100)
     draw, tokenizer = random.Random(0), bert(lowercase)
     texts = ["".join(draw.choices(PIECES, k=draw.randrange(9))) for _ in range(3000)]
     cache = WordCache.of(tokenizer)

@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import yaml
 
 from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.engines.encoder.engine import EncoderEngine
@@ -17,8 +18,16 @@ from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.tasks import answers
-from tests.support.engines import EMBEDDING_MODEL, ROUNDING, example_settings, needs_vllm, shared_engine
+from tests.support.engines import (
+    EMBEDDING_MODEL,
+    ROUNDING,
+    code_blocks,
+    example_settings,
+    needs_vllm,
+    shared_engine,
+)
 from tests.support.jobs import read_output, run_job
+from tests.support.pieces import prose
 from tests.support.replies import batch_line, results_in
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -164,6 +173,20 @@ def test_a_batch_line_may_have_several_inputs_and_a_bad_one_fails_alone(job):
     assert both["response"]["body"]["data"][1]["embedding"] == pytest.approx(expected, abs=1e-5)
     assert "Matryoshka" in short["error"]["message"]
     assert "too long" in too_long["error"]["message"]
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_the_manuals_pieces_get_the_vectors_of_their_texts(job):
+    job.write([{"text": prose(0, 12) + " 你好。" * 100}])
+    (example,) = map(yaml.safe_load, code_blocks("chunks", "yaml"))
+    job.succeed(**example | {"input_path": str(job.input), "output_path": str(job.output)})
+    rows = job.rows()
+    states, mask = from_transformers(EMBEDDING_MODEL, "AutoModel", [row["text"] for row in rows])
+    sums = (states * mask[..., None]).sum(1)
+    expected = (sums / sums.norm(dim=1, keepdim=True)).numpy()
+    assert np.array([row["response"] for row in rows]) == pytest.approx(expected, abs=1e-4)
+    assert (len(rows) > 3, mask.sum(1).max() <= 242) == (True, True)
 
 
 @pytest.mark.slow

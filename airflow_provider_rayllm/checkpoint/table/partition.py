@@ -44,7 +44,7 @@ class TablePartition:
         inputs, written = decode_schema(plan.input_schema), plan.written_columns(self.layout)
         copies = align(list(self.values), written.names).values()
         fields = [field for field in written if field.name not in copies]
-        fields += decode_schema(plan.answer_schema)
+        fields += plan.written_answers
         if table is None:
             typed = (
                 set(inputs.names) & set(plan.partition_values) if plan.snapshot else ()
@@ -59,7 +59,7 @@ class TablePartition:
         schema = self.schema(target.schema)
         values, written = typed_values(self.values, schema), self.plan.written_columns(self.layout)
         columns = pa.field("", pa.struct(field for field in schema if field.name not in values))
-        answers = decode_schema(self.plan.answer_schema)
+        answers = self.plan.written_answers
         for risk in risks(pa.nulls(0, pa.struct(answers)), columns):
             if risk.is_narrower and self.plan.rows:
                 raise risk.refusal("not every answer would fit")

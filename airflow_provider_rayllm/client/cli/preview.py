@@ -44,6 +44,8 @@ def _preview(args: argparse.Namespace) -> int:
     from airflow_provider_rayllm.client.cli.preview_output import print_for_people, print_json
     from airflow_provider_rayllm.client.cli.preview_rows import Preview
     from airflow_provider_rayllm.client.cli.preview_tokens import load_counter
+    from airflow_provider_rayllm.planner.cutter import Cutter
+    from airflow_provider_rayllm.planner.model import resolve_model
     from airflow_provider_rayllm.spec.columns import about
     from airflow_provider_rayllm.spec.job import JobSpec
 
@@ -53,6 +55,10 @@ def _preview(args: argparse.Namespace) -> int:
     access = access_from_environment()
     limit = _ROWS_FOR_PEOPLE if args.limit is None and not args.json else args.limit
     previews: list[Preview] = []
+    cutter = Cutter(
+        spec.as_job(),
+        lambda: [None if one.model == _NO_MODEL else resolve_model(one, access) for one in spec.steps],
+    )
     for number, step in enumerate(spec.steps):
         # An endpoint's model name is the server's own, and may name no tokenizer.
         is_asked_for = bool(args.model) and step.model == spec.model
@@ -68,6 +74,7 @@ def _preview(args: argparse.Namespace) -> int:
                 has_output="output_path" in settings,
                 rows_needed=rows_needed,
                 rows_shown=limit,
+                cutter=cutter,
             )
             if counts_tokens:
                 preview.counter = load_counter(preview.spec, access, required=is_asked_for)

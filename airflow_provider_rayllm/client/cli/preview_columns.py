@@ -4,9 +4,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import pyarrow as pa
-
-from airflow_provider_rayllm.io.storage.values import is_list
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.columns import earlier_answers
@@ -17,13 +14,6 @@ _QUESTION_FIRST = (
     "For {others} to share that work with it, give them one system_prompt, and put the question after the "
     "text, as in '{{input}}\\n\\nWhich topic?'."
 )
-
-
-def stand_in(name: str, kind: pa.DataType) -> Any:
-    """For an earlier answer, with the same parts."""
-    if pa.types.is_struct(kind):
-        return {field.name: stand_in(f"{name}.{field.name}", field.type) for field in kind}
-    return [stand_in(f"{name}[0]", kind.value_type)] if is_list(kind) else f"<{name}>"
 
 
 def question_comes_first(steps: Sequence[Step], number: int) -> str | None:

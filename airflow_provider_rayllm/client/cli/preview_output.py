@@ -52,6 +52,8 @@ def print_for_people(preview: Preview, limit: int | None) -> None:
         shown = names if len(names) <= 3 else [names[0], "...", names[-1]]
         lines.append(f"{counted(len(names), 'partition')}: {', '.join(shown)}")
     lines.append("Columns: " + ", ".join(f"{field.name} ({field.type})" for field in preview.schema))
+    if preview.explosion:
+        lines.append(f"The output gets a row for each item of {'.'.join(preview.explosion.path)}.")
     if preview.spec.is_a_trial:
         lines.append("The rows below are those of the trial that limit and sample ask for.")
     lines = [*(lines if preview.is_first else ()), *_heading(preview)]
@@ -59,6 +61,8 @@ def print_for_people(preview: Preview, limit: int | None) -> None:
         lines += ["", _place(row) + ("" if row.tokens is None else f", {counted(row.tokens, 'token')}")]
         if row.request:
             lines += _lines_of(preview, row.request)
+        if row.is_blank:
+            lines.append("  only white space, which is not asked")
         if row.error or row.is_skipped:
             lines.append(f"  error: {row.error}" if row.error else "  left out by when")
     print(*map(printable, [*lines, ""]), sep="\n", flush=True)
@@ -107,7 +111,7 @@ def _lines_of(preview: Preview, request: Request) -> Iterator[str]:
 class _Totals:
     def __init__(self, rows: Iterable[PreviewRow] = ()) -> None:
         self.rows = self._skipped = self._failed = self._too_long = 0
-        self._tokens = self._longest = self._most_generated = 0
+        self._tokens = self._longest = self._most_generated = self._further_pieces = 0
         self._examples: dict[bool, list[str]] = {True: [], False: []}
         for row in rows:
             self.add(row)
@@ -115,6 +119,7 @@ class _Totals:
     def add(self, row: PreviewRow) -> None:
         self.rows += 1
         self._skipped += row.is_skipped
+        self._further_pieces += bool(row.piece and row.piece.number)
         self._longest = max(self._longest, row.tokens or 0)
         if row.error is None:
             self._tokens += row.tokens or 0
@@ -134,7 +139,9 @@ class _Totals:
 
         yield "The whole input:" if is_exact else f"The whole input, estimated from {rows_read:,} rows:"
         if preview.spec.filters:
-            yield f"Rows that the filters leave out: {for_all(rows_read - self.rows)}"
+            yield f"Rows that the filters leave out: {for_all(rows_read - self.rows + self._further_pieces)}"
+        if preview.spec.chunk:
+            yield f"Rows that chunk makes: {for_all(self.rows)}"
         if preview.has_conditions:
             yield f"Rows that when leaves out: {for_all(self._skipped)}"
         if preview.counter:
@@ -153,6 +160,8 @@ class _Totals:
 
 
 def _place(row: PreviewRow) -> str:
+    place = f"{row.path}, row {row.number}"
     if is_a_bundle(row.path):
-        return str(row.values["path"]) + (f", page {page}" if (page := row.values.get("page")) else "")
-    return f"{row.path}, row {row.number}"
+        place = str(row.values["path"]) + (f", page {page}" if (page := row.values.get("page")) else "")
+    piece = row.piece and f", chunk {row.piece.number} (characters {row.piece.start:,} to {row.piece.end:,})"
+    return place + (piece or "")

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+import pyarrow as pa
+
 from airflow_provider_rayllm.checkpoint.earlier import Earlier
-from airflow_provider_rayllm.client.cli.preview_columns import question_comes_first, stand_in
+from airflow_provider_rayllm.checkpoint.pieces import Piece, with_piece_columns
+from airflow_provider_rayllm.client.cli.preview_columns import question_comes_first
 from airflow_provider_rayllm.client.cli.preview_documents import FirstDocuments
 from airflow_provider_rayllm.client.cli.preview_tokens import TokenCounter
 from airflow_provider_rayllm.engines.protocol import Request
@@ -16,7 +19,9 @@ from airflow_provider_rayllm.io.columns import with_partition_columns
 from airflow_provider_rayllm.io.sources.contract import InputPartition, Scan, source_at
 from airflow_provider_rayllm.io.sources.filters import Filters
 from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.planner.cutter import Cutter, require_text
 from airflow_provider_rayllm.planner.inputs import find_input, list_input
+from airflow_provider_rayllm.planner.piece_rows import in_pieces
 from airflow_provider_rayllm.planner.preflight import require_columns
 from airflow_provider_rayllm.planner.warnings import describe_repeats, id_column
 from airflow_provider_rayllm.spec.access import Access
@@ -26,9 +31,12 @@ from airflow_provider_rayllm.tasks.columns import (
     answer_schema,
     earlier_answers,
     needed_of_the_input,
+    row_sampling_fields,
+    stand_in,
     with_earlier_columns,
 )
 from airflow_provider_rayllm.tasks.contract import Row
+from airflow_provider_rayllm.tasks.explode import explosion_of
 from airflow_provider_rayllm.tasks.gate import Gate
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder, check_prompt, preview_text
@@ -56,6 +64,8 @@ class PreviewRow:
     is_sampled: bool = True
     is_skipped: bool = False
     """By its column's ``when``."""
+    piece: Piece | None = None
+    is_blank: bool = False
 
 
 class Preview:
@@ -69,6 +79,7 @@ class Preview:
         has_output: bool,
         rows_needed: int | None,
         rows_shown: int | None = None,
+        cutter: Cutter | None = None,
     ) -> None:
         """Of the job's step ``number``. Files after the first ``rows_needed`` rows are not opened."""
         steps, storage = job.steps, Storage(access)
@@ -100,7 +111,17 @@ class Preview:
             self.rows_total += sum(split["rows"] for split in scan.splits)
         self._file_schema = self.source.schema(self.scans)
         keys = dict.fromkeys(key for partition in self.partitions for key in partition.values)
-        self.schema = with_partition_columns(self._file_schema, keys, "")
+        self.schema = inputs = with_partition_columns(self._file_schema, keys, "")
+        self._cutter, self._cut_column = cutter if job.chunk and inputs.names else None, steps[0].input_column
+        if self._cutter:
+            require_text(self._cut_column, inputs)
+            self.schema = with_piece_columns(inputs, self._cut_column)
+        self.explosion = None
+        if job.explode:
+            fields = (
+                field for one in steps for field in answer_schema(one, row_sampling_fields(one, inputs))
+            )
+            self.explosion = explosion_of(steps, pa.schema(fields))
         self._warnings = list(filter(None, [question_comes_first(steps, number)]))
         if self.is_first and self.documents and self.documents.warning:
             self._warnings.append(self.documents.warning)
@@ -118,7 +139,7 @@ class Preview:
         self._sampler: PromptBuilder = first._sampler if first else self._builder
         self.has_conditions = bool(step.conditions and self._gate and not uses.keys() & self._gate.columns)
         """That can be told without an answer."""
-        self._filters = Filters((self.schema.names and spec.filters) or [], self.schema)
+        self._filters = Filters((inputs.names and spec.filters) or [], inputs)
         self._id_column = id_column(spec.output_format, self.schema.names) or ""
         self._ids: dict[str, dict[tuple[str, int], Any]] = {}
         """By partition, and then by the row's place."""
@@ -164,12 +185,22 @@ class Preview:
         names = self.schema.names
         own = self._gate.of_the_input(self._builder.columns) if self._gate else self._builder.columns
         dialect, columns = self.scans[path].dialect, [*names, *own, *self._sampler.columns]
+        columns += self._cutter.columns(self.schema) if self._cutter else []
         records = self.source.read(path, dialect, part, self._file_schema, columns, partition.values)
-        rows = []
-        for index, values in enumerate(records.rows):
-            if index not in records.errors and not self._filters.passes(values):
-                continue
-            row = PreviewRow(path, part["first_row"] + index + 1, {name: values[name] for name in names})
+        numbers = enumerate(records.rows)
+        taken = {at: at for at, values in numbers if at in records.errors or self._filters.passes(values)}
+        pieces, blank, rows = list[Piece](), set[int](), []
+        if self._cutter:
+            with self._cutter.at_work():
+                pieces = self._cutter.cut(
+                    self.schema, {at: records.rows[at] for at in taken}, records.errors
+                )()
+            records, blank = in_pieces(records, pieces, self._cut_column, self.schema)
+            taken = {index: piece.row for index, piece in enumerate(pieces)}
+        for index, at in taken.items():
+            values = records.rows[index]
+            row = PreviewRow(path, part["first_row"] + at + 1, {name: values[name] for name in names})
+            row.piece, row.is_blank = pieces[index] if pieces else None, index in blank
             rows.append(row)
             if self.spec.sample and self.schema.names:
                 unreadable_at = row.number - 1 if index in records.errors else None
@@ -179,6 +210,8 @@ class Preview:
             try:
                 if index in records.errors:
                     raise RowError(records.errors[index])
+                if row.is_blank:
+                    continue
                 if self._gate:
                     values = self._gate.cells(values, self._earlier)
                     if self.has_conditions and self._gate.refusal(values, self._earlier):

@@ -18,6 +18,7 @@ from airflow_provider_rayllm.spec.engine import EngineSettings
 WITH_HEAD: dict[str, Any] = {"convert": "classify"}
 """The engine argument for a model whose classification head is to answer."""
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_NO_LENGTH = 10**9  # transformers writes 1e30 for none
 _FOR_SPEECH = re.compile("Whisper|Canary|Asr|ASR|Transcribe|Wav2Vec2|ForCTC|ForAudio|ForSpeech")
 
 
@@ -55,6 +56,16 @@ class ModelConfig:
             return int(given)
         text = self.values.get("text_config") or self.values
         return min((text[key] for key in _LENGTH_KEYS if isinstance(text.get(key), int)), default=None)
+
+    @property
+    def surest_context(self) -> int | None:
+        """No more than an engine will take, which also heeds the tokenizer's files."""
+        if str(self.arguments.get("max_model_len")).isdecimal():
+            return self.max_model_len
+        of_sentences = self.file("sentence_bert_config.json").get("max_seq_length")
+        of_the_tokenizer = self.file("tokenizer_config.json").get("model_max_length")
+        lengths = filter(None, (self.max_model_len, of_sentences, of_the_tokenizer))
+        return min((int(one) for one in lengths if one < _NO_LENGTH), default=None)
 
     @property
     def context_bytes(self) -> int | None:

@@ -8,9 +8,12 @@ from array import array
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
+
+_ROWS_IN_AN_ARRAY = 1024
 
 
 class Float32(float):
@@ -48,6 +51,13 @@ def is_list(data_type: pa.DataType) -> bool:
     return bool(
         types.is_list(data_type) or types.is_large_list(data_type) or types.is_fixed_size_list(data_type)
     )
+
+
+def repeated_rows(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """``take`` for rising numbers, whose result may be more than the 2 GB that one array of text holds."""
+    parts = (rows[at : at + _ROWS_IN_AN_ARRAY] for at in range(0, len(rows), _ROWS_IN_AN_ARRAY))
+    taken = [table.slice(part[0], part[-1] + 1 - part[0]).take(part - part[0]) for part in parts]
+    return pa.concat_tables(taken or [table.slice(0, 0)])
 
 
 def python_values(column: pa.Array | pa.ChunkedArray, *, times_as_text: bool = False) -> list[Any]:

@@ -41,7 +41,7 @@ class ProxyRows:
             range(len(rows.cells)), [*rows.errors, *rows.skipped, *rows.waiting, *found.images]
         )
         file = f"{json.dumps(shard.plan.partition_values, sort_keys=True)}/{shard.file.name}"
-        places = np.array([place for place, _ in rows.places], np.int64)[asked]
+        places = np.fromiter(map(rows.number_in_the_file, asked), np.int64)
         is_open = ~np.isin(asked, stored.saved(self.number)[ROW].to_numpy())
         return candidates(index, file, asked, places, short_keys(found.keys)[asked], is_open)
 

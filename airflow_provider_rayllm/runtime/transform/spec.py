@@ -20,6 +20,11 @@ class TransformSpec(InferenceSpec):
                 f"a transform hands each block on at once, so it cannot hold answers back. Remove {name}, or "
                 "run the job over files, with the operator or `rayllm run`."
             )
+        for name in (name for name in ("chunk", "explode") if data.get(name) not in (None, False)):
+            raise ValueError(
+                f"a transform gives one row for each that it gets. In the place of {name}, use Ray Data's "
+                "flat_map, or run the job over files, with the operator or `rayllm run`."
+            )
         return super()._normalize(data)
 
     @model_validator(mode="after")

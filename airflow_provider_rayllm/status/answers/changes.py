@@ -106,7 +106,10 @@ class Digester:
             return np.asarray(table[KEY].to_numpy())
         keys, lacks_a_part = np.ones(len(table), np.int64), np.zeros(len(table), bool)
         for name in self.key_columns:
-            hashes = hashes_of(table[name])
+            # An answer without items has no index, and still matches.
+            hashes = hashes_of(
+                table[name].fill_null(0) if name == f"{self.answers.answer}_index" else table[name]
+            )
             keys, lacks_a_part = keys * _MIXER + hashes, lacks_a_part | (hashes == NULL)
         return keys if self.null_matches else np.where(lacks_a_part, NULL, keys)
 

@@ -1,14 +1,16 @@
 """The files that hold answers, in any format and any state, as tables of the columns that are asked for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.answer_store import KEY, KEY_BYTES, AnswerStore
 from airflow_provider_rayllm.checkpoint.documents import Marker
+from airflow_provider_rayllm.checkpoint.explosion import are_first
 from airflow_provider_rayllm.checkpoint.layout import Layout, staged_name
 from airflow_provider_rayllm.checkpoint.output_rows import OutputRows
 from airflow_provider_rayllm.checkpoint.output_state import markers_of
@@ -51,14 +53,18 @@ class PlannedOutput:
         return PlannedOutput(self.storage, self.layout, self.plan, other.answer) if is_there else None
 
     def files(self) -> list["ShardFile"]:
-        """Those that may be written, in the order of the input. No marker is read."""
+        """Those that may be written, in the order of the input. Only ``explode`` has their markers read."""
         listed = {one.path: one.version for one in self.storage.list_folder(self.layout.markers).files}
-        files, first = [], 0
+        files, first = list[ShardFile](), 0
         for source, shard in self.plan.shards():
             paths = (self.layout.marker(shard.number, is_staged) for is_staged in (False, True))
             if versions := {path: listed[path] for path in paths if path in listed}:
-                files.append(ShardFile(self, source, shard, first, versions))
+                files.append(ShardFile(self, source, shard, first, shard.rows, versions))
             first += shard.rows
+        if self.plan.explosion:
+            sizes = [marker.rows_written if marker else 0 for marker in map_calls(ShardFile.marker, files)]
+            places = zip(files, accumulate([0, *sizes]), sizes, strict=False)
+            return [replace(file, first=first, rows=rows) for file, first, rows in places]
         return files
 
     def written(self) -> Iterator[tuple["ShardFile", Marker]]:
@@ -76,6 +82,7 @@ class ShardFile(AnswerFile):
     shard: Shard
     first: int
     """Of its rows, among the partition's."""
+    rows: int
     marker_versions: dict[str, str]
 
     @property
@@ -96,14 +103,15 @@ class ShardFile(AnswerFile):
     def tables_by(self, marker: Marker, names: Sequence[str]) -> Iterator[pa.Table]:
         """For a caller that has read the marker already."""
         output, shard, start = self.output, self.shard, 0
-        tables = output.rows.tables(output.storage, marker, names)
         if KEY not in names:
-            yield from tables
+            yield from output.rows.tables(output.storage, marker, names)
             return
+        index = output.plan.explosion and output.plan.explosion.index
         keys = _halves(output.store.of(shard).joined_keys(output.step) or bytes(KEY_BYTES * shard.rows))
-        for table in tables:
-            own = keys[start : (start := start + len(table))]
-            yield table.set_column(table.column_names.index(KEY), KEY, pa.array(own))
+        for table in output.rows.tables(output.storage, marker, [*names, *filter(None, [index])]):
+            asked = start + np.cumsum(are_first(table[index]) if index else np.ones(len(table), int))
+            start = asked.max(initial=start)
+            yield table.set_column(table.column_names.index(KEY), KEY, pa.array(keys[asked - 1]))
 
 
 @dataclass(frozen=True)
@@ -112,6 +120,7 @@ class SetAsideFile(AnswerFile):
 
     output: PlannedOutput
     path: str
+    explode: Callable[[pa.Table], pa.Table] = lambda answers: answers
 
     @property
     def identity(self) -> str:
@@ -122,6 +131,7 @@ class SetAsideFile(AnswerFile):
             raise StorageError(f"{self.path} is damaged or has expired, so its answers cannot be compared.")
         # They are known by the present names, also after a change of output_column.
         old, new = table.column_names[0], self.output.answer
+        table = self.explode(table)
         cells = {new + name.removeprefix(old): table[name] for name in table.column_names}
         if KEY in names:
             cells[KEY] = pa.array(_halves(b"".join(table[KEY].to_pylist())))

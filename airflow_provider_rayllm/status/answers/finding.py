@@ -106,7 +106,7 @@ def find_rows(
 def _candidates(storage: Store, partitions: Sequence[PartitionStatus], query: Query) -> Iterator[_Candidate]:
     end = 0
     for partition in partitions:
-        first, end = end, end + partition.progress.rows_total
+        first, end = end, end + partition.progress.rows_in_the_end
         if end <= query.start or not may_be_among(query, partition.progress.totals):
             continue
         if query.only == "check" and not partition.check_results:
@@ -115,12 +115,12 @@ def _candidates(storage: Store, partitions: Sequence[PartitionStatus], query: Qu
             answers = answers_in(output).of_column(query.column)
             tests = list(tests_of(query, partition, output, answers))
             for file in output.files():
-                if first + file.first + file.shard.rows > query.start:
+                if first + file.first + file.rows > query.start:
                     yield _Candidate(partition, answers, tests, file, first + file.first)
 
 
 def _positions(one: _Candidate, query: Query, since: ChangesSince | None, most: int) -> np.ndarray:
-    is_wanted = np.arange(one.file.shard.rows) >= query.start - one.first
+    is_wanted = np.arange(one.file.rows) >= query.start - one.first
     if since:
         is_wanted &= np.isin(np.arange(len(is_wanted)), since.changed_in(one.file))
     marker = one.file.marker() if is_wanted.any() else None

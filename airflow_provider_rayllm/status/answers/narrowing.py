@@ -53,7 +53,9 @@ def tests_of(
     elif query.only == "cut-off":
         yield of_any_answer(are_cut_off, "finish_reason", "choices")
     elif query.only == "empty":
-        yield of_any_answer(are_empty, "error", "tool_calls")
+        yield of_any_answer(
+            are_empty, "error", "tool_calls", *(["index", "prompt_tokens"] if output.plan.explosion else [])
+        )
     elif query.only == "check":
         yield _fail_a_check(query.check, partition, output)
     if query.of:

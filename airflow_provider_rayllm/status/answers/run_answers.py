@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +18,7 @@ from airflow_provider_rayllm.status.answers.files import AnswerFile, PlannedOutp
 from airflow_provider_rayllm.status.partitions import PartitionStatus
 from airflow_provider_rayllm.status.plans import load_plan, telling_column
 from airflow_provider_rayllm.tasks import answers_with
+from airflow_provider_rayllm.tasks.explode import lists_in, typed_sample
 from airflow_provider_rayllm.tasks.placeholders import Placeholders
 
 _AN_ID = re.compile(r"(.*[_ ])?id", re.IGNORECASE)
@@ -150,6 +152,12 @@ def replaced_by(output: PlannedOutput, partition: PartitionStatus) -> Answers | 
     if not files:
         return None
     answer, schema = output.answer, decode_schema(latest[0].answer_schema)
+    if (explosion := output.plan.explosion) and explosion.path in lists_in(schema.names[0], schema):
+        own = latest[0].settings
+        structured = own.get("sampling_params.structured_outputs") or {}
+        parse = partial(typed_sample, own.get("output_schema") or structured.get("json_schema") or {})
+        files = [replace(file, explode=lambda table: explosion.apply(table, parse)[0]) for file in files]
+        schema = explosion.written(schema)
     shared = {name: one for name, one in output.plan.settings.items() if name != COLUMNS}
     settings = shared | latest[0].settings if output.plan.columns else latest[0].settings
     columns = pa.schema([one.with_name(answer + one.name.removeprefix(schema.names[0])) for one in schema])

@@ -108,6 +108,16 @@ def compare(
 def _key_columns(a: Answers, b: Answers, keys: Sequence[str]) -> KeyColumns:
     if keys and not a.asked:
         raise ConfigError("Replaced answers are kept without their input, so they have no key. Remove --key.")
+    # The rows that chunk and explode make of one share its key.
+    indexes = {"chunk": "chunk_index", "explode": f"{b.answer}_index"} if keys else {}
+    keys = [
+        *keys,
+        *(
+            name
+            for made_by, name in indexes.items()
+            if name not in keys and all(made_by in one.settings and one.held(name) for one in (a, b))
+        ),
+    ]
     return (tuple(map(a.column, keys)), tuple(map(b.column, keys))) if keys else input_columns(a, b)
 
 

@@ -94,11 +94,11 @@ class AnswersView:
 
     @property
     def rows_total(self) -> int:
-        return sum(one.progress.rows_total for one in self.shown)
+        return sum(one.progress.rows_in_the_end for one in self.shown)
 
     @property
     def rows_unwritten(self) -> int:
-        return self.rows_total - sum(one.progress.rows_published for one in self.shown)
+        return sum(one.progress.rows_total - one.progress.rows_published for one in self.shown)
 
     @property
     def checked(self) -> list[PartitionStatus]:

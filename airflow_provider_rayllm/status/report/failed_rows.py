@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from airflow_provider_rayllm.checkpoint.documents import Marker, cause_of
+from airflow_provider_rayllm.checkpoint.explosion import are_first
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.status.answers.cells import as_mask, shown
@@ -60,7 +61,9 @@ def _failed_rows_of(file: ShardFile, marker: Marker) -> Iterator[FailedRow]:
     plan, shard, start = file.output.plan, file.shard, 1
     errors, text = [f"{name}_error" for name in plan.answer_names], telling_column(plan)
     places, is_whole = iter(marker.failed_rows), shard.rows == shard.slice.rows
-    for table in file.tables_by(marker, [text, *errors]):
+    index = [plan.explosion.index] if plan.explosion else []
+    for table in file.tables_by(marker, [text, *errors, *index]):
+        table = table.filter(are_first(table[index[0]])) if index else table
         rows = np.flatnonzero(reduce(np.logical_or, (as_mask(table[one].is_valid()) for one in errors)))
         failed = table.take(rows)
         for at, found, asked in zip(

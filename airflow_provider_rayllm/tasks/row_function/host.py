@@ -24,12 +24,6 @@ from airflow_provider_rayllm.tasks.row_function.channel import Channel
 from airflow_provider_rayllm.tasks.row_function.function import Function
 from airflow_provider_rayllm.tasks.row_function.guard import ROW, GuardedLoop
 from airflow_provider_rayllm.tasks.row_function.llm import LLM, Answer, Prompt
-from airflow_provider_rayllm.tasks.row_function.splitting import (
-    TokenStarts,
-    estimated_starts,
-    split,
-    starts_by,
-)
 
 CODE_FOLDER = "code"
 
@@ -83,7 +77,7 @@ class Host:
 
     def _begin(self, capacity: int, limit: float, tokenizer: str | None) -> None:
         self._capacity, self._backlog, self._limit = capacity, max(2 * capacity, _LEAST_BACKLOG), limit
-        self._token_starts: TokenStarts = partial(starts_by, tokenizer) if tokenizer else estimated_starts
+        self._tokenizer_file = tokenizer
         self._loop.watch(limit, self._warn_of_blocking, self._time_out)
         self._tick(time.monotonic())
 
@@ -115,7 +109,7 @@ class Host:
 
     async def _run(self, number: int, cells: dict[str, Any]) -> None:
         try:
-            running = self._function.call(cells, LLM(partial(self._ask, number), self._token_starts))
+            running = self._function.call(cells, LLM(partial(self._ask, number), self._tokenizer_file))
             frame = getattr(running, "cr_frame", None)
             value = await running
         except BaseException as error:
@@ -166,7 +160,7 @@ class Host:
 
     def _warn_of_blocking(self, frames: list[FrameType], seconds: float) -> None:
         place, is_stuck = self._function.place(frames), seconds > _STUCK_SECONDS
-        if (place, is_stuck) in self._warned or any(frame.f_code is split.__code__ for frame in frames):
+        if (place, is_stuck) in self._warned or any(frame.f_code is LLM.split.__code__ for frame in frames):
             return
         self._warned.add((place, is_stuck))
         text = (

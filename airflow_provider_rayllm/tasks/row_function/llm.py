@@ -13,7 +13,6 @@ from airflow_provider_rayllm.engines.protocol import Message, ToolCall
 from airflow_provider_rayllm.errors import RowError, did_you_mean
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.tasks.options import ROW_OPTIONS
-from airflow_provider_rayllm.tasks.row_function.splitting import TokenStarts, estimated_starts, split
 
 Prompt = str | list[Message]
 
@@ -58,9 +57,9 @@ class LLM:
     def __init__(
         self,
         ask: Callable[[Prompt, dict[str, Any]], Awaitable[Answer]],
-        token_starts: TokenStarts = estimated_starts,
+        tokenizer_file: str | None = None,
     ) -> None:
-        self._ask, self._token_starts = ask, token_starts
+        self._ask, self._tokenizer_file = ask, tokenizer_file
 
     async def generate(self, prompt: Prompt, *, output_schema: Any = None, **overrides: Any) -> Answer:
         """Answer a text or a list of messages. ``overrides`` are sampling fields, or ``tools`` and its kin.
@@ -108,7 +107,9 @@ class LLM:
             raise TypeError(f"llm.split takes a text, not {type(text).__name__}.")
         if max_tokens < 1:
             raise ValueError("max_tokens must be at least 1.")
-        return split(text, max_tokens, self._token_starts)
+        from airflow_provider_rayllm.tasks.splitting import split  # loads numpy, which few functions need
+
+        return split(text, max_tokens, self._tokenizer_file)
 
     @classmethod
     def scripted(cls, replies: Iterable[Any] | Callable[[Prompt], Any]) -> "LLM":

@@ -2,17 +2,13 @@
 
 import asyncio
 import runpy
-from functools import partial
 from pathlib import Path
-from random import Random
 
 import pytest
 from pydantic import BaseModel
 
 from airflow_provider_rayllm import LLM
-from airflow_provider_rayllm.client.bench.models import BenchTokenizer
 from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.tasks.row_function.splitting import estimated_starts, split, starts_by
 from tests.support.engines import write_recipes
 
 REPOSITORY = Path(__file__).parents[3]
@@ -54,18 +50,6 @@ def test_a_text_is_cut_at_the_largest_border_that_there_is():
     assert llm.split("One two. Three.\n\nFour. Five six", 8) == ["One two. Three.\n\n", "Four. Five six"]
     assert llm.split("One two three. Four five six", 7) == ["One two three. ", "Four five six"]
     assert (llm.split("", 5), llm.split("Short", 5)) == ([], ["Short"])
-
-
-def test_the_parts_fit_and_lose_nothing():
-    tokenizer = BenchTokenizer("HuggingFaceTB/SmolLM2-135M-Instruct").folder / "tokenizer.json"
-    random, pieces = Random(0), ["word", " ", " ", "unbelievably", ". ", "\n\n", "日本語", "🙂", "x" * 90]
-    for starts in (estimated_starts, partial(starts_by, str(tokenizer))):
-        for most in (4, 17, 200):
-            text = "".join(random.choices(pieces, k=600))
-            parts = split(text, most, starts)
-            assert "".join(parts) == text
-            assert max(len(starts(part)) for part in parts) <= most
-            assert len(parts) <= 2.5 * len(starts(text)) / most
 
 
 def test_the_manuals_unit_test_passes(tmp_path, monkeypatch):

@@ -1,0 +1,112 @@
+"""Turns each new split into shards of the pieces that ``chunk`` cuts. It takes the place of `select_rows`."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from airflow_provider_rayllm.checkpoint.envelope import digest
+from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.pieces import Piece, pack, unpack
+from airflow_provider_rayllm.checkpoint.plan import Plan, Shard
+from airflow_provider_rayllm.io.storage.router import map_calls
+from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.cutter import Cutter
+from airflow_provider_rayllm.planner.decide import Decision
+from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows, a_few_at_a_time, shards_of
+from airflow_provider_rayllm.spec.job import Job
+
+
+class _Cut(NamedTuple):
+    passing: int
+    """The split's rows that pass the filters."""
+    pieces: int
+    sampled: str
+
+
+class Pieces:
+    def __init__(self, storage: Store, job: Job, cutter: Cutter) -> None:
+        self._storage, self._job, self.cutter = storage, job, cutter
+        self._cuts: dict[tuple[Layout, str, int], _Cut] = {}
+        """A partition may be drafted several times."""
+
+    def cut(self, plans: list[tuple[Decision, Plan]], rows_elsewhere: int = 0) -> None:
+        """``rows_elsewhere`` count against the limit. Past that, the number of pieces is only estimated."""
+        source, made = self._job.source, defaultdict[tuple[Layout, str], list[Shard]](list)
+        room = math.inf if source.limit is None else source.limit - rows_elsewhere
+        files = {(one.layout, file.name): file for one, plan in plans for file in one.new_files_of(plan)}
+        splits = [new for one, plan in plans for new in shards_of(plan, one.layout, one.new_files_of(plan))]
+        with self.cutter.at_work():
+            for batch in a_few_at_a_time(splits):
+                for split, cut in zip(
+                    batch, self._cut(batch) if room > 0 else self._guess(batch), strict=True
+                ):
+                    taken, file = unpack(cut.sampled), files[split.layout, split.file.name]
+                    taken = taken[: int(max(0, min(room, len(taken))))]
+                    room -= len(taken)
+                    file.rows_skipped += split.planned.slice.rows - cut.passing
+                    file.rows_untried += cut.pieces - len(taken)
+                    size = math.ceil(len(taken) / (math.ceil(len(taken) / source.rows_per_shard) or 1)) or 1
+                    made[split.layout, file.name] += (
+                        _with(split.planned, taken[at : at + size]) for at in range(0, len(taken), size)
+                    )
+        for one, plan in plans:
+            kept = {shard.number for file in one.kept for shard in file.shards}
+            free = itertools.filterfalse(kept.__contains__, itertools.count())
+            for file in one.new_files_of(plan):
+                file.shards = made[one.layout, file.name]
+                for shard in file.shards:
+                    shard.number = next(free)
+
+    def _cut(self, splits: list[FileShard]) -> list[_Cut]:
+        def name(split: FileShard) -> tuple[Layout, str, int]:
+            what = digest(split.file.name, split.file.fingerprint, split.plan.input_schema)
+            return split.layout, what, split.planned.slice.first_row
+
+        def read(split: FileShard, columns: list[str]) -> ShardRows:
+            return split.read(self._storage, self._job.step, columns)
+
+        def begin(split: FileShard, rows: ShardRows) -> Callable[[], list[Piece]]:
+            numbers = [place - 1 - split.planned.slice.first_row for place, _ in rows.places]
+            cells = dict(zip(numbers, rows.cells, strict=True))
+            return self.cutter.cut(split.plan.known_columns, cells, {numbers[at] for at in rows.errors})
+
+        new = [
+            (one, self.cutter.columns(one.plan.known_columns))
+            for one in splits
+            if name(one) not in self._cuts
+        ]
+        found = zip(new, map_calls(lambda pair: read(*pair), new), strict=True)
+        for split, passing, result in [(one, rows.passing, begin(one, rows)) for (one, _), rows in found]:
+            pieces = result()
+            self._cuts[name(split)] = _Cut(passing, len(pieces), pack(self._sampled(split, pieces)))
+        return [self._cuts[name(one)] for one in splits]
+
+    def _sampled(self, split: FileShard, pieces: list[Piece]) -> list[Piece]:
+        if not (pieces and (share := self._job.source.sample)):
+            return pieces
+        rows = replace(split, planned=_with(split.planned, pieces)).read(self._storage, self._job.step)
+        unreadable = {at: rows.places[at][0] - 1 for at in rows.errors}
+        is_sampled = rows.builder.keys.is_sampled
+        return [one for at, one in enumerate(pieces) if is_sampled(rows.cells[at], unreadable.get(at), share)]
+
+    def _guess(self, splits: list[FileShard]) -> list[_Cut]:
+        def passing(split: FileShard) -> int:
+            return (
+                split.read(self._storage, self._job.step).passing
+                if self._job.source.filters
+                else split.planned.rows
+            )
+
+        rows = sum(cut.passing for cut in self._cuts.values()) or 1
+        pieces = sum(cut.pieces for cut in self._cuts.values()) or 1
+        return [_Cut(count, count * pieces // rows, pack([])) for count in map_calls(passing, splits)]
+
+
+def _with(split: Shard, pieces: list[Piece]) -> Shard:
+    packed = pack(pieces)
+    return split.model_copy(
+        update={"key": digest(split.key, packed), "selected": len(pieces), "pieces": packed}
+    )
