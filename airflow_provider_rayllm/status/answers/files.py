@@ -106,7 +106,7 @@ class ShardFile(AnswerFile):
         if KEY not in names:
             yield from output.rows.tables(output.storage, marker, names)
             return
-        index = output.plan.explosion and output.plan.explosion.index
+        index = output.plan.explosion.index if output.plan.explosion else None
         keys = _halves(output.store.of(shard).joined_keys(output.step) or bytes(KEY_BYTES * shard.rows))
         for table in output.rows.tables(output.storage, marker, [*names, *filter(None, [index])]):
             asked = start + np.cumsum(are_first(table[index]) if index else np.ones(len(table), int))
