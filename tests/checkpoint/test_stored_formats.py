@@ -106,6 +106,7 @@ def held(job, monkeypatch):
     return job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["nothing", "a run", "a retry"])
 def test_what_was_held_stays_so_until_it_is_published(held, first):
     if first != "nothing":

@@ -75,6 +75,7 @@ def test_the_command_publishes_what_is_held_and_fails_for_a_partition_without_a_
     assert publish(job, "--partition", "dt=1") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["a late file", "an edit", "a prompt"])
 @pytest.mark.parametrize("gate", [{"checks": low_ids(1)}, {"publish": False}])
 def test_what_was_published_stays_until_the_new_result_is(job, change, gate):
@@ -245,6 +246,7 @@ def test_a_partition_that_has_moved_is_emptied_only_with_its_heir(job, gate):
     assert [row["dt"] for row in job.rows()] == [2] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_the_job", [False, True])
 def test_replaced_answers_are_kept_from_the_day_that_readers_lose_them(job, monkeypatch, by_the_job):
     job.write(4)

@@ -133,6 +133,7 @@ def test_drift_of_labels_is_the_jensen_shannon_distance(job):
     assert "question='good 0', response='good'" in summary.error
 
 
+@pytest.mark.slow
 def test_drift_tells_generated_labels_from_text_and_numbers(job):
     def drift(before, after, column=None):
         paths = [job.folder / str(random.random()) for _ in range(2)]

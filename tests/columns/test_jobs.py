@@ -31,6 +31,7 @@ def assert_is_right(rows):
     assert [row["id"] for row in rows] == list(range(6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("room", "most_at_once"), [(1, 1), (2, 2)])
 def test_models_run_side_by_side_or_in_turn_and_each_starts_once(
     job, columns, encoder, tickets, room, most_at_once, mocker
@@ -51,6 +52,7 @@ def test_models_run_side_by_side_or_in_turn_and_each_starts_once(
     assert paid(job.succeed(**settings)) == dict.fromkeys(columns, 0)
 
 
+@pytest.mark.slow
 def test_a_model_that_waits_for_another_gives_it_the_only_gpu(job, encoder, tickets):
     job.write(tickets)
     columns = {"a": {}, "b": {"model": encoder.path, "input_column": "a"}, "c": {"input_column": "b"}}
@@ -58,6 +60,7 @@ def test_a_model_that_waits_for_another_gives_it_the_only_gpu(job, encoder, tick
     assert (job.rows()[0]["c"], job.model.starts()) == ("echo: echo: echo: bill 0", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["parquet", "jsonl"])
 def test_each_column_is_paid_for_on_its_own(job, columns, encoder, tickets, output_format):
     def run(columns, **more):
@@ -91,6 +94,7 @@ def test_a_later_day_reuses_each_column_and_a_table_gets_them_all(job, columns, 
     assert_is_right(pq.read_table(DeltaTable(output_table["path"]).file_uris()).sort_by("id").to_pylist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", [{"max_prompt_words": 5}, {"die_on": "Second long"}], ids=["refused", "poison"]
 )
@@ -154,6 +158,7 @@ def test_replaced_columns_are_kept_from_the_day_when_a_held_result_is_published(
     assert paid(job.succeed(output_columns=old, overwrite=True)) == {"a": 0, "b": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_late", [False, True], ids=["together", "in a later run"])
 def test_a_stored_sample_that_is_made_from_another_column_goes_to_one_row(job, columns, is_late):
     columns = {"topic": columns["topic"], "reply": {"template": "{input} {topic}"}}
@@ -202,6 +207,7 @@ def test_a_rows_questions_go_together_to_one_engine(job):
     assert all(len(set(texts[at : at + 5])) == 1 for at in range(0, 300, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "words"),
     [(404, "output_columns.second: "), (401, "output_columns.second: "), (503, "No request gets through")],

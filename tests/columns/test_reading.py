@@ -16,6 +16,7 @@ from tests.status.test_page import section
 from tests.support.jobs import job_status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["parquet", "jsonl"])
 def test_a_check_names_its_column_and_leaves_out_the_rows_that_when_does(
     job, columns, tickets, output_format
@@ -52,6 +53,7 @@ def test_a_check_names_its_column_and_leaves_out_the_rows_that_when_does(
     assert len(list(job.output.glob("part-*"))) == 1
 
 
+@pytest.mark.slow
 def test_the_report_shows_each_column_and_the_errors_of_any(job, columns, tickets):
     tickets[3]["question"] += " again"
     job.write(tickets)
@@ -76,6 +78,7 @@ def test_the_report_shows_each_column_and_the_errors_of_any(job, columns, ticket
     assert [line.partition(":")[0] for line in row["error"].splitlines()] == ["summary", "vector"]
 
 
+@pytest.mark.slow
 def test_columns_are_compared_one_at_a_time(job, columns, tickets, capsys):
     def compare(*arguments):
         capsys.readouterr()

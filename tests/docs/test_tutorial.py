@@ -67,6 +67,7 @@ def test_airflow_takes_the_tutorials_commands():
     assert "rayllm" in [getattr(arguments, "conn_type", None) for arguments in parsed]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 def test_ray_takes_the_tutorials_commands():
     from ray.scripts.scripts import cli

@@ -106,6 +106,7 @@ def random_model(seed, sharpness):
     return next_letters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("sharpness", [0.1, 1, 3, 10])
 def test_the_label_is_that_of_the_whole_tree_and_each_probability_is_near(sharpness, packs):

@@ -50,6 +50,7 @@ def chat(content):
     return [{"role": "user", "content": content}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "cells"),
     [

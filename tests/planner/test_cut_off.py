@@ -6,6 +6,7 @@ from airflow_provider_rayllm.engines.protocol import Choice, Completion
 from tests.support.fake_engine import FakeEngine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["parquet", "jsonl", "openai"])
 def test_a_later_choice_that_is_cut_off_is_counted_and_redone(job, mocker, output_format):
     cut = {"question 1": [0], "question 4": [2], "question 7": [1, 2]}

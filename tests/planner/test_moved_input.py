@@ -11,6 +11,7 @@ from tests.support.jobs import questions, read_output
 SHORT = {"sampling_params": {"max_tokens": 2}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing_input", ["stale", "keep"])
 @pytest.mark.parametrize("sizes", [[4, 4], [8], [2, 2, 2, 2]], ids=["renamed", "compacted", "split"])
 def test_rows_that_move_between_files_are_followed(job, sizes, missing_input):
@@ -24,6 +25,7 @@ def test_rows_that_move_between_files_are_followed(job, sizes, missing_input):
     job.assert_each_row_once(8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "rows"),
     [({"missing_input": "keep"}, 11), ({"missing_input": "drop"}, 6), ({"overwrite": True}, 6)],
@@ -73,6 +75,7 @@ def test_an_edited_file_may_bring_a_column(job):
     assert [row["extra"] for row in job.rows()] == [None, None, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing_input", ["stale", "keep"])
 @pytest.mark.parametrize(
     "names", [{"dt=2026-12-01": "dt=2026-11-30"}, {"dt=2026-12-01": "day=1", "dt=2026-12-02": "day=2"}]

@@ -22,6 +22,7 @@ def set_aside(job):
     return list(job.output.rglob("*.answers"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", [{"start_error": "no such model"}, {"max_prompt_words": 2}, {"die_after": 9, "die_always": True}]
 )
@@ -125,6 +126,7 @@ def test_an_unfinished_shard_gets_the_answers_that_another_file_lets_go(
     assert not set_aside(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("was_set_aside", [False, True])
 @pytest.mark.parametrize("then", ["an edit", "another prompt"])
 def test_answers_on_their_way_to_another_partition_outlive_a_kill_between_the_claims(
@@ -173,6 +175,7 @@ def test_answers_that_the_user_had_made_afresh_do_not_come_back(job):
     assert {row["response"] for row in job.rows()} == {"good"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -236,6 +239,7 @@ def test_cut_off_answers_stay_if_the_server_refuses_the_longer_limit(job):
     assert [row["response"] for row in job.rows()] == ["50"] * 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["a trial", "one file"])
 def test_each_sample_of_another_output_is_used_once(job, first):
     same = [{"question": "Name a colour."}] * 5

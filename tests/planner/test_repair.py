@@ -41,6 +41,7 @@ def test_one_retry_redoes_the_failed_rows_of_mended_and_of_untouched_files(job):
     assert sorted(job.model.answered()[2:]) == ["a long question", "question 1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("written_by", ["a backfill", "daily runs", "a list of files"])
 @pytest.mark.parametrize("aimed_at", ["", "dt=2"])
 def test_any_job_is_repaired_from_its_root_or_from_the_partition(job, written_by, aimed_at):

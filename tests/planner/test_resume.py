@@ -71,6 +71,7 @@ def test_rows_are_saved_by_count_and_by_time(job, config):
     assert len(list(job.output.rglob("*.chunk"))) >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [

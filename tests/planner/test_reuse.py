@@ -32,6 +32,7 @@ def answers(job):
     return {row["question"]: row["response"] for row in job.rows()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["parquet", "jsonl", "openai"])
 def test_a_changed_file_costs_only_its_new_requests(job, output_format, caplog):
     settings = {"output_format": output_format, "rows_per_shard": 30, "overwrite": True}
@@ -175,6 +176,7 @@ def test_reuse_from_can_be_added_to_a_run_that_failed(job):
     assert counts(job.succeed(reuse_from=job.folder / "old")) == (0, 10, 0)
 
 
+@pytest.mark.slow
 def test_reuse_from_is_looked_at_again_once_yesterday_has_caught_up(job):
     job.write(10)
     for day in ({"output_path": job.folder / "old"}, {"reuse_from": job.folder / "old"}):

@@ -137,6 +137,7 @@ def test_columns_that_are_neither_kept_nor_used_are_not_read_and_reuse_needs_non
     )
 
 
+@pytest.mark.slow
 def test_a_trial_is_no_success_for_anyone_and_the_full_run_keeps_its_answers(job, capsys):
     for day in (1, 2, 3):
         job.write(10, f"day={day}/a.jsonl", first=10 * day - 10)
@@ -239,6 +240,7 @@ def test_max_gpu_hours_counts_over_the_tries_of_a_task_run_and_resumes_when_rais
     assert len(job.model.answered()) <= 200 + 2 * 10  # the rows in flight at the two stops
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["intact", "damaged"])
 def test_a_failed_jobs_output_is_no_input_until_it_is_finished(job, state):
     job.write(10, "dt=1/a.jsonl")

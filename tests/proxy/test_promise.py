@@ -71,6 +71,7 @@ def test_the_agreement_holds_in_95_of_100_draws_from_sorted_input(make, trains_e
     assert np.mean(shares) > 0.3 or (earlier and texts is not None)  # which has not seen that text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shares", [[0.5, 0.5], [0.9, 0.1], [0.98, 0.02], [0.125] * 8])
 def test_a_model_that_cannot_be_imitated_answers_every_row(shares):
     vectors, labels = world(shares, 0.3)

@@ -28,11 +28,11 @@ def test_the_output_has_every_input_column_and_the_answer_columns(job):
 
 
 def test_the_last_short_shard_is_written_too(job):
-    job.write(1005)
-    summary = job.succeed(rows_per_shard=500)
-    assert [pq.read_metadata(file).num_rows for file in sorted(job.output.glob("*.parquet"))] == [500, 500, 5]
+    job.write(105)
+    summary = job.succeed(rows_per_shard=50)
+    assert [pq.read_metadata(file).num_rows for file in sorted(job.output.glob("*.parquet"))] == [50, 50, 5]
     assert (summary.shards_total, summary.shards_done) == (3, 3)
-    job.assert_each_row_once(1005)
+    job.assert_each_row_once(105)
 
 
 def test_no_checkpoint_file_matches_a_data_glob(job):

@@ -62,6 +62,7 @@ def mixed(prompt):
     return {3: None, 7: " ", 9: "a very long answer"}.get(n % 50, f"a{n}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["parquet", "jsonl"])
 def test_paging_searching_and_narrowing_find_each_row_once(runs, output_format):
     rows, limit = [f"q{n}" for n in range(120)], {"sampling_params": {"max_tokens": 2}}
@@ -111,6 +112,7 @@ def test_each_count_of_the_chart_leads_to_its_rows_in_its_own_day(runs):
     assert "Answers of dt=2026-12-01" in errors_before.text("lead")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["", "response.total", "response.city"])
 def test_lengths_numbers_and_fields_are_charted_in_ranges_that_lead_to_their_rows(runs, column):
     def answer(prompt):

@@ -138,6 +138,7 @@ def test_a_refused_key_gets_no_form(job):
     assert "What to do: Mend what the error names" in lead
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("days")
 @pytest.mark.parametrize("code", [None, "settings_changed", "storage_failed", "stopped"])
 def test_no_form_is_offered_that_would_succeed_with_nothing_to_do(job, code):

@@ -44,6 +44,7 @@ def test_they_count_when_they_come_from_another_output(cut):
     assert (summary.rows_reused, summary.rows_failed) == (3, 2)
 
 
+@pytest.mark.slow
 def test_a_row_function_that_asks_again_has_a_whole_answer(cut):
     calls = "await llm.generate(q := row['question']); return (await llm.generate(q, max_tokens=2000)).text"
     (cut.folder / "again.py").write_text(f"async def f(row, llm) -> str: {calls}")
@@ -83,6 +84,7 @@ def test_a_rows_own_limit_is_a_chosen_one(job):
     assert errors(job) == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "failed"), [("", [False, True, True]), (", max_tokens=5", [False] * 3)])
 def test_so_it_is_for_a_row_functions_calls(cut, limit, failed):
     source = (

@@ -123,6 +123,7 @@ def test_keys_match_across_types_and_a_null_matches_nothing(runs, compare, tmp_p
     assert "with --key" in compare(a, b, "--json")["warnings"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "matched_by"),
     [

@@ -13,6 +13,7 @@ from tests.support.hosted_service import PRICES, error, says
 from tests.support.jobs import attempt_for
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("empty", "credit"),
     [

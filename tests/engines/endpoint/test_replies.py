@@ -100,6 +100,7 @@ def test_a_server_that_ignores_a_forced_call_gives_an_error_row(server, run):
     assert (row["response"], "holds none" in row["response_error"]) == ("No.", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["parquet", "jsonl", "openai"])
 @pytest.mark.parametrize("n", [1, 2])
 def test_a_retry_of_failed_rows_keeps_the_others_calls_and_thinking(server, run, tmp_path, output_format, n):

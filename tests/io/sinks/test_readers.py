@@ -27,6 +27,7 @@ def test_the_manuals_lines_read_an_output_with_an_empty_day(job, monkeypatch):
         assert {"id", "dt"} < set(table.column_names), line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["parquet", "jsonl"])
 @pytest.mark.parametrize(
     ("name", "content"), [("a.csv", "id,question\n"), ("a.json", "[]"), ("part-00000-1f-c000.json", "")]

@@ -59,6 +59,7 @@ def test_any_text_survives_csv(tmp_path, texts, delimiter, quoting, encoding, co
     assert saved_and_read(tmp_path / "a.csv", saved.getvalue(), encoding, codec).table.to_pylist() == rows
 
 
+@pytest.mark.slow
 @seeded
 @given(TEXTS, st.sampled_from(["\n", "\r\n", "\r", None]), st.booleans(), ENCODINGS, CODECS)
 def test_any_text_survives_json(tmp_path, texts, line_end, escaped, encoding, codec):
@@ -89,6 +90,7 @@ def holds_the_same(stored, value):
     return stored == value and isinstance(stored, bool) == isinstance(value, bool)
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(st.lists(VALUES, min_size=1, max_size=3), min_size=1, max_size=3))
 def test_any_mix_of_json_values_reaches_parquet_unchanged(tmp_path_factory, files):

@@ -298,6 +298,7 @@ def test_deltas_widened_types(job, tmp_path):
     assert pq.read_table(job.output)["id"] == pa.chunked_array([[7]], pa.int64())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["file:", "file://", "", "dbfs:"])
 def test_a_delta_log_may_name_a_file_by_its_whole_path(job, tmp_path, start):
     source, clone = Delta(tmp_path, "the source"), Delta(tmp_path, "clone")

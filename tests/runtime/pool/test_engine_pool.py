@@ -63,6 +63,7 @@ class Script:
             assert self.reservation.release.call_count == self.backend.reserve.call_count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "service",
     [
@@ -129,6 +130,7 @@ def test_all_workers_come_for_rows_that_arrive_later(rows_at_first):
     assert (script.run(), len(slots)) == (None, 3 if rows_at_first == 1 else 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_served_elsewhere", "code"), [(True, None), (False, "no_room")])
 def test_the_wait_for_room_has_no_limit_while_another_model_works(is_served_elsewhere, code):
     script = Script(timeouts={"resources": 0.1})
