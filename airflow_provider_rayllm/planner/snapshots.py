@@ -18,6 +18,7 @@ from airflow_provider_rayllm.spec.job import Job, JobSpec
 from airflow_provider_rayllm.spec.selection import Selection
 from airflow_provider_rayllm.spec.tables import Snapshot
 from airflow_provider_rayllm.status.partitions import PartitionStatus, read_partitions
+from airflow_provider_rayllm.status.plans import load_plan
 
 log = logging.getLogger(__name__)
 
@@ -67,12 +68,8 @@ def _identity(job: Job) -> str:
     return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB} | extra)
 
 
-def _plan_of(storage: Store, partition: PartitionStatus) -> Plan | None:
-    return Plan.load(storage, partition.layout.plan(partition.state.plan)) if partition.state else None
-
-
 def _snapshots_of(storage: Store, partitions: list[PartitionStatus]) -> list[Snapshot]:
-    plans = map_calls(lambda one: _plan_of(storage, one), partitions)
+    plans = map_calls(lambda one: load_plan(storage, one), partitions)
     return [plan.snapshot for plan in plans if plan and plan.snapshot]
 
 
@@ -83,7 +80,7 @@ def _pinned(
     storage = source.storage
     unfinished = sorted((one for one in stored if one.status != "complete"), key=lambda one: -one.updated_at)
     for partition in unfinished:
-        plan = _plan_of(storage, partition)
+        plan = load_plan(storage, partition)
         if not (plan and plan.snapshot and _was_cut_short(partition, plan)):
             continue
         if plan.snapshot.job != job or task_run not in (None, plan.snapshot.task_run):
@@ -120,7 +117,7 @@ def _dropped(
 ) -> list[InputPartition]:
     """As partitions without files, so that their answers go as those to any deleted row do."""
     others = [one for one in stored if one.name not in present]
-    plans = map_calls(lambda one: _plan_of(storage, one), others)
+    plans = map_calls(lambda one: load_plan(storage, one), others)
     tables = [snapshot]
     if any(plan and plan.snapshot and not snapshot.is_of_the_table_of(plan.snapshot) for plan in plans):
         # Another table may feed partitions of its own. One whose partitions this table takes over does not.

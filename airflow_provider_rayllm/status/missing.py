@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile
+from airflow_provider_rayllm.checkpoint.plan import PlannedFile
 from airflow_provider_rayllm.errors import ConfigError, InputError
 from airflow_provider_rayllm.io.sources.contract import InputPartition, Source, source_at
 from airflow_provider_rayllm.io.sources.documents.bundle import Member, members_of
@@ -15,6 +15,7 @@ from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.spec.inputs import DateRange, InputOptions
 from airflow_provider_rayllm.status.metrics import partition_name, read_metrics
 from airflow_provider_rayllm.status.partitions import read_partition
+from airflow_provider_rayllm.status.plans import load_plan
 
 _DATE_FOLDER = re.compile(r"([^=]+)=\d{4}-\d\d-\d\d")
 
@@ -45,9 +46,9 @@ def missing_by_input(
 def _is_answered(source: Source[Any], root: str, wanted: InputPartition) -> bool:
     """A complete partition falls behind when a file arrives late or changes."""
     found = read_partition(source.storage, root, wanted.name)
-    if found.state is None or found.status != "complete":
+    if found.status != "complete":
         return False
-    plan = Plan.load(source.storage, found.layout.plan(found.state.plan))
+    plan = load_plan(source.storage, found)
     planned: dict[str, PlannedFile | Member] = {}
     for file in plan.files if plan else ():
         with suppress(InputError):  # the documents of a lost bundle count as new

@@ -59,8 +59,6 @@ class RowCounts(BaseModel, defer_build=True):
     rows_empty: int = 0
     rows_input_cut: int = 0
     rows_by_proxy: int = 0
-    rows_exploded: int = 0
-    """The rows that ``explode`` has written. All other counts are of the rows that were asked."""
     prompt_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0
@@ -85,6 +83,8 @@ class Summary(RowCounts, _Subject):  # pydantic puts the last one's fields first
     the seconds and the cost describe this attempt.
     """
 
+    rows_exploded: int = 0
+    """The rows that ``explode`` has written. All other counts are of the rows that were asked."""
     rows_per_second: float = 0.0
     """From the first request to the last result."""
     tokens_per_second: float = 0.0
