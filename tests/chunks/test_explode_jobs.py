@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from airflow_provider_rayllm.checkpoint.envelope import GATED_FORMAT
 from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.io.storage.router import Storage
+from airflow_provider_rayllm.status.answers.deadline import Background, Deadline
 from airflow_provider_rayllm.status.answers.finding import find_rows
-from airflow_provider_rayllm.status.answers.patience import Background, Patience
 from airflow_provider_rayllm.status.answers.query import Query
 from airflow_provider_rayllm.status.compare.comparison import compare
 from airflow_provider_rayllm.status.overview import read_overview
@@ -166,7 +166,7 @@ def test_the_report_finds_every_written_row_and_each_failure_once(job):
     overview = read_overview(storage := Storage(), str(job.output))
 
     def found(**query):
-        return find_rows(storage, overview.partitions, Query(**query), 50, Patience(Background(), 9)).rows
+        return find_rows(storage, overview.partitions, Query(**query), 50, Deadline(Background(), 9)).rows
 
     assert [(one.position, one.row.answer) for one in found()] == list(
         enumerate(["a", "b", "c", None, None] * 2)

@@ -1,4 +1,4 @@
-"""Finds a page of the rows that a query asks for, and stops where its patience ends."""
+"""Finds a page of the rows that a query asks for, and stops at its deadline."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,9 @@ import numpy as np
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.router import CALLS_AT_ONCE, map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.status.answers.deadline import Deadline
 from airflow_provider_rayllm.status.answers.files import ShardFile
 from airflow_provider_rayllm.status.answers.narrowing import RowTest, may_be_among, tests_of
-from airflow_provider_rayllm.status.answers.patience import Patience
 from airflow_provider_rayllm.status.answers.query import Query
 from airflow_provider_rayllm.status.answers.rows import Row, rows_in
 from airflow_provider_rayllm.status.answers.run_answers import Answers, answers_in, open_partition
@@ -64,7 +64,7 @@ def find_rows(
     partitions: Sequence[PartitionStatus],
     query: Query,
     size: int,
-    patience: Patience,
+    deadline: Deadline,
     since: ChangesSince | None = None,
 ) -> Found:
     """``since`` narrows the rows of a single partition to those that changed."""
@@ -85,7 +85,7 @@ def find_rows(
 
     began = None
     while some := list(islice(candidates, at_once)):
-        if began and not patience.seconds_left:  # each page gets further, however late it is
+        if began and not deadline.seconds_left:  # each page gets further, however late it is
             found.next_start, found.ran_out_of_time = some[0].first, True
             break
         began = time.monotonic()
@@ -97,7 +97,7 @@ def find_rows(
         is_quick = time.monotonic() - began < _QUICK_SECONDS
         at_once = min(2 * at_once, CALLS_AT_ONCE) if is_quick else at_once
     if since and (
-        earlier := since.earlier_rows([(one.file, one.in_the_file) for one in found.rows], patience)
+        earlier := since.earlier_rows([(one.file, one.in_the_file) for one in found.rows], deadline)
     ):
         found.rows = [replace(one, earlier=row) for one, row in zip(found.rows, earlier, strict=True)]
     return found

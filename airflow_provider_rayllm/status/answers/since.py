@@ -16,8 +16,8 @@ from airflow_provider_rayllm.status.answers.changes import (
     input_columns,
     tolerance_for,
 )
+from airflow_provider_rayllm.status.answers.deadline import Deadline
 from airflow_provider_rayllm.status.answers.files import AnswerFile
-from airflow_provider_rayllm.status.answers.patience import Patience
 from airflow_provider_rayllm.status.answers.rows import Row, rows_at
 from airflow_provider_rayllm.status.answers.run_answers import Answers
 
@@ -41,13 +41,13 @@ class ChangesSince:
     def changed_in(self, file: AnswerFile) -> np.ndarray:
         return np.flatnonzero(self.changes.is_changed[self.spans[file.identity]])
 
-    def earlier_rows(self, rows: list[tuple[AnswerFile, int]], patience: Patience) -> list[Row] | None:
+    def earlier_rows(self, rows: list[tuple[AnswerFile, int]], deadline: Deadline) -> list[Row] | None:
         positions = [int(self.changes.partners[self.spans[file.identity].start + at]) for file, at in rows]
         key = _identity(self.earlier), *positions
-        return patience.results([(key, partial(rows_at, self.earlier, self.earlier_sizes, positions))])[0]
+        return deadline.results([(key, partial(rows_at, self.earlier, self.earlier_sizes, positions))])[0]
 
 
-def changes_since(earlier: Answers, answers: Answers, patience: Patience) -> ChangesSince | float:
+def changes_since(earlier: Answers, answers: Answers, deadline: Deadline) -> ChangesSince | float:
     """Until that is known, the share of the files that are read."""
     # Requests that are made from the same columns have their keys stored, so no input need be read.
     by = BY_REQUEST if earlier.asked == answers.asked else input_columns(earlier, answers)
@@ -56,7 +56,7 @@ def changes_since(earlier: Answers, answers: Answers, patience: Patience) -> Cha
         for one in Digester.pair(earlier, answers, by)
         for file in one.answers.files
     ]
-    digests = list(filter(None, patience.results(jobs)))
+    digests = list(filter(None, deadline.results(jobs)))
     if len(digests) < len(jobs):
         return len(digests) / len(jobs)
     old, new = digests[: len(earlier.files)], digests[len(earlier.files) :]
@@ -64,7 +64,7 @@ def changes_since(earlier: Answers, answers: Answers, patience: Patience) -> Cha
     def join() -> Changes:
         return changes_between(Digest.joined(old), Digest.joined(new), tolerance_for(answers))
 
-    if (changes := patience.results([(tuple(key for key, _ in jobs), join)])[0]) is None:
+    if (changes := deadline.results([(tuple(key for key, _ in jobs), join)])[0]) is None:
         return 0.99
     ends = np.cumsum([0, *(len(one.keys) for one in new)]).tolist()
     spans = {file.identity: slice(*ends[at : at + 2]) for at, file in enumerate(answers.files)}

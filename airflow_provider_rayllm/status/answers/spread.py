@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from airflow_provider_rayllm.checks.distribution import Distribution
 from airflow_provider_rayllm.status.answers.cells import is_a_number, is_a_vector, plain, texts_of
+from airflow_provider_rayllm.status.answers.deadline import Deadline
 from airflow_provider_rayllm.status.answers.files import AnswerFile
-from airflow_provider_rayllm.status.answers.patience import Patience
 from airflow_provider_rayllm.status.answers.run_answers import Answers
 
 Kind = Literal["labels", "numbers", "characters", "tokens"]
@@ -97,10 +97,10 @@ class Spread:
         return max(count / (self.rows[at] or 1) for line in lines for at, count in enumerate(line)) or 1
 
 
-def spread_of(runs: Sequence[Answers], patience: Patience) -> Spread | None:
+def spread_of(runs: Sequence[Answers], deadline: Deadline) -> Spread | None:
     """The first run decides what is counted. ``None`` also while that is not known."""
     sampled = (file.identity for file in runs[0].files[:_FILES_SAMPLED])
-    (kind,) = patience.results([((kind_of, runs[0].value, *sampled), partial(kind_of, runs[0]))])
+    (kind,) = deadline.results([((kind_of, runs[0].value, *sampled), partial(kind_of, runs[0]))])
     if kind is None:
         return None
     places = [(at, file) for at, run in enumerate(runs) for file in run.files]
@@ -108,7 +108,7 @@ def spread_of(runs: Sequence[Answers], patience: Patience) -> Spread | None:
         ((kind, runs[at].value, file.identity), partial(_tally, runs[at], kind, file)) for at, file in places
     ]
     sums = [_Tally() for _ in runs]
-    for (at, _), found in zip(places, patience.results(jobs), strict=True):
+    for (at, _), found in zip(places, deadline.results(jobs), strict=True):
         if found:
             own = sums[at]
             own.rows, own.errors = own.rows + found.rows, own.errors + found.errors

@@ -13,9 +13,9 @@ from airflow_provider_rayllm.errors import ConfigError, StorageError, did_you_me
 from airflow_provider_rayllm.io.partitions import natural_order
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.status.answers.deadline import Background, Deadline
 from airflow_provider_rayllm.status.answers.earlier import partitions_before
 from airflow_provider_rayllm.status.answers.finding import Found, find_rows
-from airflow_provider_rayllm.status.answers.patience import Background, Patience
 from airflow_provider_rayllm.status.answers.query import EARLIER_SHOWN, Only, Query, QueryError
 from airflow_provider_rayllm.status.answers.run_answers import (
     Answers,
@@ -135,30 +135,30 @@ class AnswersView:
 def answers_card(storage: Store, partitions: list[PartitionStatus], address: str | None) -> AnswersView:
     view = _open(storage, partitions, address, Query())
     if address is not None:
-        patience, query = Patience(_SERVERS_WORK, _SECONDS_FOR_A_CARD), Query(partition=view.focus.name)
-        view.listings = [_listing(storage, view, query, _ROWS_IN_THE_REPORT, patience)]
-        return _with_its_chart(view, patience)
+        deadline, query = Deadline(_SERVERS_WORK, _SECONDS_FOR_A_CARD), Query(partition=view.focus.name)
+        view.listings = [_listing(storage, view, query, _ROWS_IN_THE_REPORT, deadline)]
+        return _with_its_chart(view, deadline)
     with closing(Background()) as background:
-        patience = Patience(background, _SECONDS_IN_A_FILE)
+        deadline = Deadline(background, _SECONDS_IN_A_FILE)
         for only in _LISTED_IN_A_FILE:
             query = Query(only=only, partition=view.focus.name if only in _OF_ONE_PARTITION | {"all"} else "")
-            view.listings.append(_listing(storage, view, query, _ROWS_IN_A_FILE, patience))
+            view.listings.append(_listing(storage, view, query, _ROWS_IN_A_FILE, deadline))
     with closing(Background()) as background:  # the chart must not wait behind what was left undone
         # A live report links to the other columns.
         view.other_charts = [_open(storage, partitions, None, Query(column=one)) for one in view.columns[1:]]
         for one in (view, *view.other_charts):
-            _with_its_chart(one, Patience(background, _SECONDS_IN_A_FILE))
+            _with_its_chart(one, Deadline(background, _SECONDS_IN_A_FILE))
     return view
 
 
 def answers_page(
     storage: Store, partitions: list[PartitionStatus], address: str, query: Query
 ) -> AnswersView:
-    patience, view = Patience(_SERVERS_WORK, _SECONDS_FOR_A_PAGE), _open(storage, partitions, address, query)
+    deadline, view = Deadline(_SERVERS_WORK, _SECONDS_FOR_A_PAGE), _open(storage, partitions, address, query)
     if query.only in _OF_ONE_PARTITION:
         view.query = query = query.model_copy(update={"partition": view.focus.name, "before": 0})
-    view.listings = [_listing(storage, view, query, _ROWS_ON_A_PAGE, patience)]
-    return _with_its_chart(view, patience)
+    view.listings = [_listing(storage, view, query, _ROWS_ON_A_PAGE, deadline)]
+    return _with_its_chart(view, deadline)
 
 
 def _open(
@@ -203,27 +203,27 @@ def _has_a_miss(partition: PartitionStatus) -> bool:
     return any(one.passed is False for one in partition.check_results)
 
 
-def _listing(storage: Store, view: AnswersView, query: Query, size: int, patience: Patience) -> Listing:
+def _listing(storage: Store, view: AnswersView, query: Query, size: int, deadline: Deadline) -> Listing:
     shown = replace(view, query=query).shown
     if query.only not in _OF_ONE_PARTITION:
-        return Listing(query, find_rows(storage, shown, query, size, patience))
+        return Listing(query, find_rows(storage, shown, query, size, deadline))
     other = view.replaced if query.only == "replaced" else next((one for _, one in view.earlier), None)
     if not (other and view.answers):
         return Listing(query, Found())
     try:
-        since = changes_since(other, view.answers, patience)
+        since = changes_since(other, view.answers, deadline)
         if isinstance(since, float):
             return Listing(query, Found(), share_compared=since)
-        return Listing(query, find_rows(storage, [view.focus], query, size, patience, since), since)
+        return Listing(query, find_rows(storage, [view.focus], query, size, deadline, since), since)
     except StorageError as error:
         return Listing(query, Found(problems=[str(error)]))
 
 
-def _with_its_chart(view: AnswersView, patience: Patience) -> AnswersView:
+def _with_its_chart(view: AnswersView, deadline: Deadline) -> AnswersView:
     try:
         runs = [view.answers, *(answers for _, answers in view.earlier)] if view.answers else []
-        view.spread = spread_of(runs, patience) if runs and runs[0].files else None
+        view.spread = spread_of(runs, deadline) if runs and runs[0].files else None
     except StorageError as error:  # the page is useful without it
         view.problem = str(error)
-    view.is_unfinished = patience.left_work
+    view.is_unfinished = deadline.left_work
     return view

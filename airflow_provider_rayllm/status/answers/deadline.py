@@ -38,17 +38,17 @@ class Background:
         self._pool.shutdown(cancel_futures=True)
 
 
-class Patience:
+class Deadline:
     """That of one page."""
 
     def __init__(self, background: Background, seconds: float) -> None:
-        self._background, self._deadline = background, time.monotonic() + seconds
+        self._background, self._at = background, time.monotonic() + seconds
         self.left_work = False
         """Something was not ready in time."""
 
     @property
     def seconds_left(self) -> float:
-        return max(self._deadline - time.monotonic(), 0)
+        return max(self._at - time.monotonic(), 0)
 
     def results(self, jobs: Sequence[tuple[Hashable, Callable[[], Result]]]) -> list[Result | None]:
         """``None`` for each that is not ready. One that failed is tried again by the next page."""
