@@ -70,6 +70,7 @@ FORM = {
         "string", "The connection that reads the output, if that is on Google Cloud Storage."
     ),
     "azure_conn_id": optional("string", "The connection that reads the output, if that is on Azure."),
+    "postgres_conn_id": optional("string", "Another connection to the database of the output's table."),
 }
 
 with DAG(

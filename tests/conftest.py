@@ -9,6 +9,7 @@ from tests.support.injection import inject
 ROOT = Path(__file__).parents[1]
 
 pytest_plugins = [
+    "tests.support.postgres",  # before the plugin that imports it
     "tests.support.airflow_services",
     "tests.support.airflow_tasks",
     "tests.support.gcs",

@@ -11,7 +11,7 @@ from airflow_provider_rayllm.checkpoint.files import PartitionFiles, newest_file
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import OutputState, read_output_state
 from airflow_provider_rayllm.checkpoint.review import Review, refusal_of
-from airflow_provider_rayllm.checkpoint.table.commits import TableCommits
+from airflow_provider_rayllm.checkpoint.table.commits import open_commits
 from airflow_provider_rayllm.errors import Cause, ConfigError, RayLLMError, did_you_mean
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
@@ -136,7 +136,7 @@ def _rehearse(storage: Store, held: list[_Held]) -> None:
     folders = {one.files.layout.folder for one in held}
     for plan, layout in ((one.files.plan, one.files.layout) for one in held):
         if plan.spec.output_table and not plan.selection.is_a_trial:
-            TableCommits(storage, OutputTable.parse(plan.spec.output_table)).prepare([(layout, plan, ())])
+            open_commits(storage, OutputTable.parse(plan.spec.output_table)).prepare([(layout, plan, ())], {})
         for heir in (folder for folder in plan.moved_to if folder not in folders):
             if not read_output_state(storage, Layout(heir)).claims_to_be_complete:
                 raise ConfigError(f"The rows of {layout.folder} move to {heir}. Publish that first.")

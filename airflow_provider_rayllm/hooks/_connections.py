@@ -10,6 +10,7 @@ from airflow_provider_rayllm.client.cluster.prepare import add_local_aws_keys
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.hooks._access import get_connection
 from airflow_provider_rayllm.hooks._clouds import add_aws, add_azure, add_google
+from airflow_provider_rayllm.hooks._postgres import libpq_parameters
 from airflow_provider_rayllm.io.storage.paths import normalize, scheme_of
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.access import Access
@@ -60,7 +61,18 @@ class StoreConnections(Settings):
         return Storage(self.store_access())
 
 
-class Connections(StoreConnections):
+class OutputConnections(StoreConnections):
+    """All that publishing takes."""
+
+    postgres_conn_id: str | None = None
+
+    def with_postgres(self, access: Access) -> Access:
+        if self.postgres_conn_id:
+            access.secrets.postgres = libpq_parameters(get_connection(self.postgres_conn_id))
+        return access
+
+
+class Connections(OutputConnections):
     ray_conn_id: str | None = None
     forward_credentials: bool = False
     forward_aws_credentials: bool = False
@@ -83,4 +95,4 @@ class Connections(StoreConnections):
             access.secrets.hf_token = get_connection(self.hf_conn_id).password or None
         if self.endpoint_conn_id:
             access.secrets.endpoint_api_key = get_connection(self.endpoint_conn_id).password or None
-        return access
+        return self.with_postgres(access)

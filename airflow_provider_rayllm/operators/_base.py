@@ -26,7 +26,7 @@ from airflow_provider_rayllm.client.cluster.submit import Owner, Submission, sub
 from airflow_provider_rayllm.client.cluster.watch import JobWatch
 from airflow_provider_rayllm.errors import RayLLMError, describe, did_you_mean
 from airflow_provider_rayllm.hooks._assets import METRICS_IN_EVENTS, emit_partition_events
-from airflow_provider_rayllm.hooks._connections import Connections, StoreConnections
+from airflow_provider_rayllm.hooks._connections import Connections, OutputConnections
 from airflow_provider_rayllm.hooks._metrics import emit_progress, emit_totals
 from airflow_provider_rayllm.hooks.ray_job import cluster_of
 from airflow_provider_rayllm.operators._approvals import announce_review
@@ -86,7 +86,7 @@ class JobOperator(KeepsText, BaseOperator):
         # Airflow does not enforce the timeout of a deferred task, nor on a job whose worker has died.
         deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
         with self._explaining_errors(context):
-            stores = StoreConnections.part_of(self._connections())
+            stores = OutputConnections.part_of(self._connections())
             announce_run(context["ti"], str(stores.take_from(self.output_path)), stores, ray_job_url=None)
             submission, connections = self._prepare(context, deadline)
             if self.deferrable and connections.ray_conn_id:
@@ -185,7 +185,7 @@ class JobOperator(KeepsText, BaseOperator):
         self._running = cluster, watch
         # Nobody has the token of an embedded Ray's dashboard.
         job_url = cluster.job_url(watch.submission_id) if connections.ray_conn_id else None
-        stores = StoreConnections.part_of(connections)
+        stores = OutputConnections.part_of(connections)
         announce_run(context["ti"], watch.status.summary.output_path, stores, job_url)
         announce_job(context["ti"], watch)
 

@@ -65,6 +65,7 @@ class VLLMBatchInferenceOperator(JobOperator):
     :param azure_conn_id: The same for Azure.
     :param forward_credentials: Send their keys to a remote cluster, which otherwise uses its own.
     :param forward_aws_credentials: Send the AWS keys alone.
+    :param postgres_conn_id: The database of an ``output_table`` in Postgres. It is always sent.
     :param hf_conn_id: A connection whose password is a Hugging Face token.
     :param endpoint_conn_id: A connection whose password is the key of ``endpoint``, and whose host is
         its address if ``endpoint`` has none.
@@ -102,6 +103,7 @@ class VLLMBatchInferenceOperator(JobOperator):
         "aws_conn_id",
         "gcp_conn_id",
         "azure_conn_id",
+        "postgres_conn_id",
         "hf_conn_id",
         "endpoint_conn_id",
     )
@@ -121,6 +123,7 @@ class VLLMBatchInferenceOperator(JobOperator):
         aws_conn_id: str | None = None,
         gcp_conn_id: str | None = None,
         azure_conn_id: str | None = None,
+        postgres_conn_id: str | None = None,
         forward_credentials: bool = False,
         forward_aws_credentials: bool = False,
         hf_conn_id: str | None = None,
@@ -147,6 +150,7 @@ class VLLMBatchInferenceOperator(JobOperator):
         self.aws_conn_id = aws_conn_id
         self.gcp_conn_id = gcp_conn_id
         self.azure_conn_id = azure_conn_id
+        self.postgres_conn_id = postgres_conn_id
         self.forward_credentials = forward_credentials
         self.forward_aws_credentials = forward_aws_credentials
         self.hf_conn_id = hf_conn_id

@@ -8,8 +8,9 @@ from airflow.providers.common.compat.sdk import AirflowException, AirflowFailExc
 
 from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.hooks._assets import METRICS_IN_EVENTS, emit_partition_events
-from airflow_provider_rayllm.hooks._connections import StoreConnections
+from airflow_provider_rayllm.hooks._connections import OutputConnections
 from airflow_provider_rayllm.io.storage.paths import is_within, normalize, relative_to
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.operators._approvals import REVIEW_IDS_XCOM_KEY, relatives_of_kind
 from airflow_provider_rayllm.operators._arguments import optional, templatable, without_empty_values
 from airflow_provider_rayllm.operators._base import JobOperator
@@ -34,9 +35,17 @@ class PublishOutputOperator(KeepsText, BaseOperator):
     :param aws_conn_id: For an output on S3. By default, that of the task that answered.
     :param gcp_conn_id: The same for Google Cloud Storage.
     :param azure_conn_id: The same for Azure.
+    :param postgres_conn_id: The same for an ``output_table`` in Postgres.
     """
 
-    template_fields: Sequence[str] = ("output_path", "reason", "aws_conn_id", "gcp_conn_id", "azure_conn_id")
+    template_fields: Sequence[str] = (
+        "output_path",
+        "reason",
+        "aws_conn_id",
+        "gcp_conn_id",
+        "azure_conn_id",
+        "postgres_conn_id",
+    )
     ui_color = JobOperator.ui_color
 
     def __init__(
@@ -47,6 +56,7 @@ class PublishOutputOperator(KeepsText, BaseOperator):
         aws_conn_id: str | None = None,
         gcp_conn_id: str | None = None,
         azure_conn_id: str | None = None,
+        postgres_conn_id: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -55,6 +65,7 @@ class PublishOutputOperator(KeepsText, BaseOperator):
         self.aws_conn_id = aws_conn_id
         self.gcp_conn_id = gcp_conn_id
         self.azure_conn_id = azure_conn_id
+        self.postgres_conn_id = postgres_conn_id
 
     def get_openlineage_facets_on_start(self) -> Any:
         return lineage([], self.output_path)
@@ -70,8 +81,8 @@ class PublishOutputOperator(KeepsText, BaseOperator):
         from airflow_provider_rayllm.client.publishing import Approval, publish_output  # loads pyarrow
 
         instance: Any = context["ti"]
-        given = {name: getattr(self, name) for name in StoreConnections.model_fields}
-        stores = StoreConnections.parse(without_empty_values(given))
+        given = {name: getattr(self, name) for name in OutputConnections.model_fields}
+        stores = OutputConnections.parse(without_empty_values(given))
         if not optional(self.output_path):
             raise ConfigError("output_path is empty. Did the task that answers fail before it had a result?")
         root = normalize(stores.take_from(self.output_path))
@@ -82,7 +93,8 @@ class PublishOutputOperator(KeepsText, BaseOperator):
             partitions=[name for name, _ in seen] or None,
             ids={review_id for _, review_id in seen} or None,
         )
-        partitions = publish_output(stores.storage(), root, approval, lambda line: self.log.info("%s", line))
+        storage = Storage(stores.with_postgres(stores.store_access()))
+        partitions = publish_output(storage, root, approval, lambda line: self.log.info("%s", line))
         summary = Summary(state="succeeded", output_path=root)
         fill_in_counts(summary, [one.progress for one in partitions], {})
         fill_in_checks(summary, {one.name: one.review for one in partitions})
@@ -96,7 +108,7 @@ class PublishOutputOperator(KeepsText, BaseOperator):
         return summary.model_dump(mode="json")
 
     def _left_by_earlier_tasks(
-        self, instance: Any, root: str, stores: StoreConnections
+        self, instance: Any, root: str, stores: OutputConnections
     ) -> list[tuple[str, str]]:
         """Each partition's name with its id. Their connections fill the gaps in ``stores``."""
         jobs, seen = set[str](), list[tuple[str, str]]()
@@ -107,7 +119,7 @@ class PublishOutputOperator(KeepsText, BaseOperator):
                 path = normalize(run["output_path"])
                 if is_within(path, root) or is_within(root, path):
                     jobs.add(task.task_id)
-                    for name in StoreConnections.model_fields:
+                    for name in OutputConnections.model_fields:
                         setattr(stores, name, getattr(stores, name) or run.get(name))
             for ids in _pull(instance, task.task_id, REVIEW_IDS_XCOM_KEY):
                 seen += [(relative_to(path, root), one) for path, one in ids.items() if is_within(path, root)]

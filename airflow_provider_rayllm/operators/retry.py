@@ -46,6 +46,7 @@ class RetryFailedShardsOperator(JobOperator):
         "aws_conn_id",
         "gcp_conn_id",
         "azure_conn_id",
+        "postgres_conn_id",
         "hf_conn_id",
         "endpoint_conn_id",
     )
@@ -66,6 +67,7 @@ class RetryFailedShardsOperator(JobOperator):
         aws_conn_id: str | None = None,
         gcp_conn_id: str | None = None,
         azure_conn_id: str | None = None,
+        postgres_conn_id: str | None = None,
         forward_credentials: bool | None = None,
         forward_aws_credentials: bool | None = None,
         hf_conn_id: str | None = None,
@@ -90,6 +92,7 @@ class RetryFailedShardsOperator(JobOperator):
         self.aws_conn_id = aws_conn_id
         self.gcp_conn_id = gcp_conn_id
         self.azure_conn_id = azure_conn_id
+        self.postgres_conn_id = postgres_conn_id
         self.forward_credentials = forward_credentials
         self.forward_aws_credentials = forward_aws_credentials
         self.hf_conn_id = hf_conn_id

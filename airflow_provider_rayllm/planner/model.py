@@ -11,8 +11,9 @@ from airflow_provider_rayllm.engines.encoder.rule import encoder_for
 from airflow_provider_rayllm.engines.models.adapters import inspect_adapters
 from airflow_provider_rayllm.engines.models.config import ModelConfig
 from airflow_provider_rayllm.engines.models.identity import ModelIdentity, identify
+from airflow_provider_rayllm.engines.models.pooling import vector_size
 from airflow_provider_rayllm.engines.models.sources import check_local_folders
-from airflow_provider_rayllm.engines.protocol import EncoderModel, EngineNeeds, EngineSetup
+from airflow_provider_rayllm.engines.protocol import VECTOR, EncoderModel, EngineNeeds, EngineSetup
 from airflow_provider_rayllm.engines.vllm.install import check_arguments
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.planner.chat_format import chat_format, label_marks
@@ -55,6 +56,12 @@ class ResolvedModel:
     encoder: EncoderModel | None
     grammar_context_bytes: int | None
     encoder_of_the_proxy: "ResolvedModel | None" = None
+
+    def vector_size(self) -> int | None:
+        """Of an embedding, as far as it shows without an engine."""
+        if self.step.endpoint or task_of(self.step).pooling != VECTOR:
+            return None
+        return vector_size(ModelConfig(self.step, self.identity, self.access))
 
     def engine_setup(
         self, pool: PoolSettings, gpus: float, executor: str | None, row_fields: Collection[str] = ()

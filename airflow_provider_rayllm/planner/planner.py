@@ -13,7 +13,7 @@ from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore
 from airflow_provider_rayllm.checkpoint.files import PartitionFiles
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema, encode_schema
-from airflow_provider_rayllm.checkpoint.table.commits import TableCommits
+from airflow_provider_rayllm.checkpoint.table.commits import TableCommits, open_commits
 from airflow_provider_rayllm.io.sources.contract import InputPartition, source_at
 from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
@@ -107,7 +107,8 @@ class Planner:
         if self._pieces and self._follows_the_input:
             self._pieces.cut(plans, sum(one.rows_kept for one in decisions))
         if table and self._follows_the_input:  # in a retry, one partition holds back no other
-            table.prepare([(one.layout, plan, self._input_rows(one, plan)) for one, plan in plans])
+            planned = [(one.layout, plan, self._input_rows(one, plan)) for one, plan in plans]
+            table.prepare(planned, self._wanted.vector_sizes)
         if self._follows_the_input:
             reuse = self._fill(decisions, plans, earlier, on_new_rows)
             drafts = map_calls(
@@ -138,7 +139,7 @@ class Planner:
     def _open_the_table(self) -> TableCommits | None:
         if self._job.source.is_a_trial or not (settings := self._job.sink.output_table):
             return None
-        return (self._retry.open_table if self._retry else TableCommits)(self._storage, settings)
+        return (self._retry.open_table if self._retry else open_commits)(self._storage, settings)
 
     def _input_rows(self, decision: Decision, plan: Plan) -> Iterator[pa.Table]:
         for shard in shards_of(plan, decision.layout, (file for file in plan.files if not file.is_gone)):

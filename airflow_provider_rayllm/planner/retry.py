@@ -14,7 +14,7 @@ from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import shard_name
 from airflow_provider_rayllm.checkpoint.output_state import OutputState, read_output_state
 from airflow_provider_rayllm.checkpoint.plan import Plan
-from airflow_provider_rayllm.checkpoint.table.commits import TableCommits
+from airflow_provider_rayllm.checkpoint.table.commits import open_commits
 from airflow_provider_rayllm.errors import (
     ConfigError,
     MissingInputError,
@@ -92,7 +92,7 @@ def plan_retry(
             only,
             follows_the_input=now is not None,
             refuse_other_answers=lambda: once(plan.fingerprint, check),
-            open_table=lambda _, table: once(table.model_dump_json(), partial(TableCommits, storage, table)),
+            open_table=lambda _, table: once(table.model_dump_json(), partial(open_commits, storage, table)),
             baselines=once("baselines", partial(BaselineReader, storage)),
         )
         cut_by = digest(plan.fingerprint, job.source.selection, job.contexts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
@@ -39,17 +39,21 @@ class Wanted:
     """A job with ``output_columns`` has a list under that name, with the settings of each."""
     adapters: dict[str, str]
     """The fingerprints of what ``lora_config.root`` holds, each after its column's name if it has one."""
+    vector_sizes: dict[str, int] = field(default_factory=dict)
+    """For an output table: of each embedding whose model tells it."""
 
     @classmethod
     def of(cls, job: Job, models: Sequence[ResolvedModel]) -> Self:
+        asked = models if job.sink.output_table else ()
+        sizes = {one.step.output_column: size for one in asked if (size := one.vector_size())}
         if not job.has_columns:
-            return cls(models[0].settings | layout_settings(job), models[0].adapters_under_root)
+            return cls(models[0].settings | layout_settings(job), models[0].adapters_under_root, sizes)
         adapters = {
             f"{model.step.output_column}/{name}": content
             for model in models
             for name, content in model.adapters_under_root.items()
         }
-        return cls({COLUMNS: [model.settings for model in models]} | layout_settings(job), adapters)
+        return cls({COLUMNS: [model.settings for model in models]} | layout_settings(job), adapters, sizes)
 
     @property
     def fingerprint(self) -> str:

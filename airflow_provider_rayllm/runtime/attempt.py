@@ -177,7 +177,7 @@ class Attempt:
         warn_of_days_without_input(job, checked.partitions)
         job = job.with_steps(model.step for model in checked.models)
         fleet = self._fleet(job, checked.models, Router(job))
-        wanted, origin = Wanted.of(job, checked.models), self._request.origin
+        wanted, origin = await asyncio.to_thread(Wanted.of, job, checked.models), self._request.origin
         spread, cutter = spread_over(self._connect, self._access), Cutter(job, lambda: checked.models)
         planner = await asyncio.to_thread(Planner, self._storage, job, wanted, origin, None, spread, cutter)
         new_rows: list[int] = []

@@ -12,7 +12,7 @@ from airflow_provider_rayllm.checkpoint.claim import Claim
 from airflow_provider_rayllm.checkpoint.documents import Success
 from airflow_provider_rayllm.checkpoint.files import PartitionFiles
 from airflow_provider_rayllm.checkpoint.review import CheckResult, Review
-from airflow_provider_rayllm.checkpoint.table.commits import TableCommits
+from airflow_provider_rayllm.checkpoint.table.commits import open_commits
 from airflow_provider_rayllm.checks import columns, measures_of
 from airflow_provider_rayllm.checks.drift import Drift
 from airflow_provider_rayllm.checks.measure import Measure
@@ -88,7 +88,7 @@ def needs_an_approval(claim: Claim, files: PartitionFiles) -> bool:
     success = Success.load(storage, files.layout.success)
     if not success or success.rows != plan.rows or any(marker.is_staged for marker in files.done.values()):
         return True
-    table = plan.spec.output_table and TableCommits(storage, OutputTable.parse(plan.spec.output_table))
+    table = plan.spec.output_table and open_commits(storage, OutputTable.parse(plan.spec.output_table))
     return bool(table and not table.holds(files.layout, plan, files.done))
 
 

@@ -1,4 +1,4 @@
-"""How a job reaches its stores, the model hub and an endpoint. Kept apart from the spec, which is stored."""
+"""How a job reaches its stores, the model hub, an endpoint and Postgres. Unlike the spec, never stored."""
 
 import json
 from typing import Any, Literal, Self
@@ -80,9 +80,13 @@ class Secrets(Settings):
     azure_client_secret: str | None = Field(None, repr=False)
     hf_token: str | None = Field(None, repr=False)
     endpoint_api_key: str | None = Field(None, repr=False)
+    postgres: dict[str, str] = Field(default_factory=dict, repr=False)
+    """libpq's parameters, of which several can be secret."""
 
     def redact(self, text: str) -> str:
-        for secret in [*dict(self).values(), *(self.aws_role.source_keys.values() if self.aws_role else ())]:
+        role = self.aws_role.source_keys.values() if self.aws_role else ()
+        login = (one for name, one in self.postgres.items() if name.endswith(("password", "secret", "_key")))
+        for secret in [*dict(self).values(), *role, *login]:
             if secret and isinstance(secret, str):
                 text = text.replace(secret, "***")
         return text

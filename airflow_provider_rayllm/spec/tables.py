@@ -1,4 +1,4 @@
-"""Delta and Iceberg tables, as input and as output."""
+"""Delta and Iceberg tables as input, and those and Postgres as output."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -17,6 +17,10 @@ _PLAIN_NAME = re.compile(
 )
 _LOGIN = re.compile(r"(?<=://)[^/@\s]*:\S*(?=@)|(?:(?<=http://)|(?<=https://))[^/@\s]+(?=@)")
 _PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+)=[^&;\s]*")
+_PART = r'("(?:[^"]|"")+"|[^."][^.]*)'
+_POSTGRES_NAME = re.compile(rf"(?:{_PART}\.)?{_PART}")
+NAME_BYTES = 63
+_NEEDED = {"delta": ["path"], "iceberg": ["table", "catalog"], "postgres": ["table"]}
 
 
 def without_passwords(text: str) -> str:
@@ -45,23 +49,37 @@ Catalog = Annotated[str | dict[str, str], AfterValidator(_without_secrets)]
 """The name of a catalog that pyiceberg is configured with, or the arguments of its ``load_catalog``."""
 
 
-class OutputTable(Settings):
-    """A Delta or Iceberg table for the answers. See docs/tables.md#write-to-a-table."""
+def postgres_name(table: str) -> list[str]:
+    """The table's own name, after that of its schema if it has one."""
+    if "://" in table or "password=" in table:
+        raise ValueError("table is a name such as kb.chunks. Put the address in postgres_conn_id.")
+    if not (match := _POSTGRES_NAME.fullmatch(table)) or "\0" in table:
+        raise ValueError('table is a name such as chunks or kb.chunks. Quote a part with a dot: kb."v1.2".')
+    names = [one[1:-1].replace('""', '"') if one[0] == '"' else one for one in match.groups() if one]
+    for name in (name for name in names if len(name.encode()) > NAME_BYTES):
+        raise ValueError(f"Postgres would cut {name!r} to {NAME_BYTES} bytes. Choose a shorter name.")
+    return names
 
-    format: Literal["delta", "iceberg"]
+
+class OutputTable(Settings):
+    """A Delta, Iceberg or Postgres table for the answers. See docs/tables.md#write-to-a-table."""
+
+    format: Literal["delta", "iceberg", "postgres"]
     """The kind of table."""
     path: PathText | None = None
     """The folder of a Delta table."""
     table: str | None = None
-    """The name of an Iceberg table, such as ``support.replies``."""
+    """The name of an Iceberg or Postgres table, such as ``support.replies``."""
     catalog: Catalog | None = None
-    """That table's catalog: its name, or the arguments of pyiceberg's ``load_catalog``."""
+    """An Iceberg table's catalog: its name, or the arguments of pyiceberg's ``load_catalog``."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        needed = ["path"] if self.format == "delta" else ["table", "catalog"]
+        needed = _NEEDED[self.format]
         if [name for name in ("path", "table", "catalog") if getattr(self, name)] != needed:
             raise ValueError(f"format {self.format!r} takes {' and '.join(needed)}, and nothing else")
+        if self.format == "postgres":
+            postgres_name(self.name)
         return self
 
     @property

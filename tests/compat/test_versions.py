@@ -18,13 +18,13 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from playwright.sync_api import expect
 
-from tests.support.airflow_database import postgresql
 from tests.support.airflow_services import REPOSITORY, AirflowServices, connection_to
 from tests.support.browser import log_in
 from tests.support.engines import SMALL_ENGINE
 from tests.support.fake_engine import FakeModel
 from tests.support.injection import INJECTED
 from tests.support.jobs import read_output
+from tests.support.postgres import postgresql
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

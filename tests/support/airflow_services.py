@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 from airflow_provider_rayllm.client.cluster import keeper
-from tests.support.airflow_database import postgresql
+from tests.support.postgres import postgresql
 
 REPOSITORY = Path(__file__).parents[2]
 ROLE_OF_USER = {"admin": "admin", "viewer": "viewer", "analyst": "viewer", "guest": ""}

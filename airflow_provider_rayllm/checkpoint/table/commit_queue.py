@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from airflow_provider_rayllm.checkpoint.claim import Claim
 from airflow_provider_rayllm.checkpoint.documents import Marker
-from airflow_provider_rayllm.checkpoint.table.commits import Finished, TableCommits
+from airflow_provider_rayllm.checkpoint.table.commits import Finished, open_commits
 from airflow_provider_rayllm.errors import RayLLMError
 from airflow_provider_rayllm.spec.tables import OutputTable
 
@@ -32,11 +32,11 @@ class CommitQueue:
             storage, table = claim.fence.storage, OutputTable.parse(claim.plan.spec.output_table)
             if others := self._take_along(claim, done):
                 try:
-                    TableCommits(storage, table).commit([(claim, done), *others])
+                    open_commits(storage, table).commit([(claim, done), *others])
                     return self._committed.update(other for other, _ in others)
                 except RayLLMError as error:  # it may be the fault of one alone
                     log.info("These partitions are committed one by one. %s", error)
-            TableCommits(storage, table).commit([(claim, done)])
+            open_commits(storage, table).commit([(claim, done)])
 
     def _take_along(self, claim: Claim, done: Mapping[int, Marker]) -> list[Finished]:
         others: list[Finished] = []

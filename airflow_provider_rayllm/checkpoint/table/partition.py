@@ -1,7 +1,7 @@
 """A partition of the output, as ``output_table`` sees it."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -18,7 +18,6 @@ from airflow_provider_rayllm.io.storage.paths import join
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.io.tables.types import storable
 from airflow_provider_rayllm.io.tables.writing.columns import conformed, merged, typed_values
-from airflow_provider_rayllm.io.tables.writing.contract import Target
 from airflow_provider_rayllm.io.tables.writing.exact import risks
 
 
@@ -54,17 +53,22 @@ class TablePartition:
             ]
         return merged(table or pa.schema([]), pa.schema(map(storable, fields)))
 
-    def rehearse(self, target: Target, inputs: Iterable[pa.Table]) -> None:
+    def rehearse(
+        self,
+        table: pa.Schema,
+        check: Callable[[pa.Schema, Iterable[pa.Table]], None],
+        inputs: Iterable[pa.Table],
+    ) -> None:
         """Refuses what its commit would. The input is read only if its types leave a doubt."""
-        schema = self.schema(target.schema)
+        schema = self.schema(table)
         values, written = typed_values(self.values, schema), self.plan.written_columns(self.layout)
         columns = pa.field("", pa.struct(field for field in schema if field.name not in values))
         answers = self.plan.written_answers
         for risk in risks(pa.nulls(0, pa.struct(answers)), columns):
             if risk.is_narrower and self.plan.rows:
                 raise risk.refusal("not every answer would fit")
-        rows = (conformed(table, schema, values) for table in inputs)  # with no answers, like error rows
-        target.check(schema, rows)
+        rows = (conformed(some, schema, values) for some in inputs)  # with no answers, like error rows
+        check(schema, rows)
         own_copies = align(list(values), decode_schema(self.plan.input_schema).names).values()
         if {*own_copies} & {*written.names} or any(
             risks(pa.nulls(0, pa.struct([*written, *answers])), columns)

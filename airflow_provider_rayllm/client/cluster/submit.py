@@ -44,6 +44,8 @@ class Submission:
 def work_hash(request: JobRequest) -> str:
     """Derived from the work alone, so a try that crashed before it saved anything can be found."""
     work = request.model_dump(mode="json", include={"run", "retry", "s3", "azure"})
+    if database := request.origin.get("postgres_conn_id"):
+        work["postgres"] = database
     return hashlib.sha256(json.dumps(work).encode()).hexdigest()[:16]  # order can change answers
 
 

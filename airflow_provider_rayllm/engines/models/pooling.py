@@ -15,6 +15,7 @@ _VLLMS_DEFAULT_FOR = {
     "CLS": ("bert", "roberta", "xlm-roberta", "camembert", "modernbert", "nomic_bert", "new"),
     "LAST": ("llama", "mistral", "qwen2", "qwen3", "qwen3_vl", "gemma2"),
 }
+_SIZE_KEYS = ("out_features", "word_embedding_dimension", "embedding_dimension")
 _WAY_OUT = "To choose the pooling yourself, set pooling_type in vllm_kwargs.pooler_config."
 
 
@@ -37,6 +38,16 @@ def check_dense_layers(model: ModelConfig) -> None:
                 f"vLLM would skip the dense layer of {model.name}. In its modules.json, replace {name} "
                 f"with {_VLLM_READS}Dense."
             )
+
+
+def vector_size(model: ModelConfig) -> int | None:
+    """``None`` unless its settings or its last module say. Its width alone does not: it may project."""
+    size: int | None = (model.arguments.get("pooler_config") or {}).get("dimensions")
+    last = [one for one in model.file("modules.json") if one["type"].endswith((".Pooling", ".Dense"))][-1:]
+    if size or not last:
+        return size
+    config = model.file(f"{last[0]['path']}/config.json")
+    return next(filter(None, map(config.get, _SIZE_KEYS)), None)
 
 
 def leaves_out_the_prompt(model: ModelConfig) -> bool:

@@ -40,7 +40,7 @@ class Storage:
 
     def __init__(self, access: Access | None = None, retry_timeout: float | None = None) -> None:
         """Unless refused, a call is tried again for ``retry_timeout`` seconds: by default, the access's."""
-        self._access, self._retry_timeout = access or Access(), retry_timeout
+        self.access, self._retry_timeout = access or Access(), retry_timeout
         self._stores: dict[str, Store] = {}
         self._lock, self._stopping = threading.Lock(), threading.Event()
 
@@ -53,7 +53,7 @@ class Storage:
         with self._lock:
             if scheme not in self._stores:
                 try:
-                    self._stores[scheme] = pkgutil.resolve_name(STORES[scheme])(self._access)
+                    self._stores[scheme] = pkgutil.resolve_name(STORES[scheme])(self.access)
                 except ModuleNotFoundError as error:  # the job brings our code to a cluster, but no library
                     library = str(error.name).partition(".")[0]
                     raise ConfigError(
@@ -62,15 +62,19 @@ class Storage:
             return self._stores[scheme]
 
     def _with_retries(self, path: str, call: Callable[[Store], Result]) -> Result:
-        retry_timeout = self._access.retry_timeout if self._retry_timeout is None else self._retry_timeout
+        return self.with_retries(lambda: call(self._store(path)), is_remote(path))
+
+    def with_retries(self, call: Callable[[], Result], is_over_a_network: bool = True) -> Result:
+        """Also for a database, which raises the same errors."""
+        retry_timeout = self.access.retry_timeout if self._retry_timeout is None else self._retry_timeout
         give_up, tries = time.monotonic() + retry_timeout, itertools.count(1)
         while True:
             try:
-                return call(self._store(path))
+                return call()
             except StorageError as error:
                 tried, left = next(tries), give_up - time.monotonic()
                 pause = _PAUSES[min(tried, len(_PAUSES)) - 1]
-                if not (is_remote(path) and tried < _LEAST_REMOTE_TRIES):
+                if not (is_over_a_network and tried < _LEAST_REMOTE_TRIES):
                     pause = min(pause, left)
                 if isinstance(error, RefusedError) or pause <= 0 or self._stopping.wait(pause):
                     raise

@@ -1,4 +1,4 @@
-"""Opens Delta and Iceberg tables, for reading and for writing. Their libraries are extras."""
+"""Reads Delta and Iceberg tables, and writes those and Postgres. Their libraries are extras."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

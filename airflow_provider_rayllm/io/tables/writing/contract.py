@@ -1,4 +1,4 @@
-"""What a commit asks of a table, whatever its format."""
+"""What a commit asks of a Delta or Iceberg table."""
 
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -29,8 +29,12 @@ class RowSet:
             for batch in table.drop_columns(list(without)).to_batches(_ROWS_AT_ONCE):
                 for row in _spelled(batch.to_struct_array()).to_pylist():
                     data += hashlib.blake2b(row, digest_size=8).digest()
-        hashes = cls.from_bytes(bytes(data)).hashes
-        # Equal rows are numbered, so that each counts.
+        return cls.numbered(bytes(data))
+
+    @classmethod
+    def numbered(cls, data: bytes) -> Self:
+        """From 8 bytes for each row, in their order. Equal rows are numbered, so that each counts."""
+        hashes = cls.from_bytes(data).hashes
         repeat = pc.subtract(pc.rank(hashes, tiebreaker="first"), pc.rank(hashes, tiebreaker="min"))
         return cls(pc.add(hashes, repeat))
 
@@ -44,8 +48,11 @@ class RowSet:
     def __len__(self) -> int:
         return len(self.hashes)
 
+    def are_missing_from(self, other: "RowSet") -> pa.Array:
+        return pc.invert(pc.is_in(self.hashes, other.hashes))
+
     def __sub__(self, other: "RowSet") -> "RowSet":
-        return RowSet(self.hashes.filter(pc.invert(pc.is_in(self.hashes, other.hashes))))
+        return RowSet(self.hashes.filter(self.are_missing_from(other)))
 
     def __and__(self, other: "RowSet") -> "RowSet":
         return RowSet(self.hashes.filter(pc.is_in(self.hashes, other.hashes)))
@@ -61,8 +68,8 @@ def _spelled(values: pa.Array) -> pa.Array:
         return _spelled(values.storage)
     if types.is_struct(kind):
         fields = dict(zip((one.name for one in kind), values.flatten(), strict=True))
-        named = (_joined(name.encode() + b"\x1f", _spelled(fields[name]), b"\x1e") for name in sorted(fields))
-        return _joined(b"{", *(one.fill_null(b"") for one in named), _unless_null(values, b"}"))
+        named = (joined(name.encode() + b"\x1f", _spelled(fields[name]), b"\x1e") for name in sorted(fields))
+        return joined(b"{", *(one.fill_null(b"") for one in named), _unless_null(values, b"}"))
     if types.is_map(kind):
         entries = pa.list_(pa.struct([kind.key_field, kind.item_field]))
         return _spelled(values.cast(entries))
@@ -70,7 +77,7 @@ def _spelled(values: pa.Array) -> pa.Array:
         lengths = pc.list_value_length(values).fill_null(0).cast(pa.int64())
         offsets = pa.concat_arrays([pa.array([0]), pc.cumulative_sum(lengths)])
         items = pa.LargeListArray.from_arrays(offsets, _spelled(values.flatten()).fill_null(b"\x00"))
-        return _joined(pc.binary_join(items, pa.scalar(b"\x1d", _BYTES)), _unless_null(values, b"]"))
+        return joined(pc.binary_join(items, pa.scalar(b"\x1d", _BYTES)), _unless_null(values, b"]"))
     if types.is_timestamp(kind):  # as text it would name its zone
         values = values.cast(pa.int64())
     if types.is_primitive(kind) or types.is_decimal(kind):
@@ -82,7 +89,7 @@ def _unless_null(values: pa.Array, text: bytes) -> pa.Array:
     return pc.if_else(values.is_valid(), pa.scalar(text, _BYTES), pa.scalar(None, _BYTES))
 
 
-def _joined(*parts: pa.Array | bytes) -> pa.Array:
+def joined(*parts: pa.Array | bytes) -> pa.Array:
     """Null where a part is."""
     typed = (pa.scalar(part, _BYTES) if isinstance(part, bytes) else part for part in (*parts, b""))
     return pc.binary_join_element_wise(*typed)

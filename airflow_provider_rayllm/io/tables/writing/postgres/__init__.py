@@ -1,0 +1,1 @@
+"""A Postgres table, with pgvector for embeddings."""
