@@ -69,7 +69,7 @@ def _spelled(values: pa.Array) -> pa.Array:
     if types.is_struct(kind):
         fields = dict(zip((one.name for one in kind), values.flatten(), strict=True))
         named = (joined(name.encode() + b"\x1f", _spelled(fields[name]), b"\x1e") for name in sorted(fields))
-        return joined(b"{", *(one.fill_null(b"") for one in named), _unless_null(values, b"}"))
+        return joined(b"{", *(one.fill_null(b"") for one in named), unless_null(values, b"}"))
     if types.is_map(kind):
         entries = pa.list_(pa.struct([kind.key_field, kind.item_field]))
         return _spelled(values.cast(entries))
@@ -77,7 +77,7 @@ def _spelled(values: pa.Array) -> pa.Array:
         lengths = pc.list_value_length(values).fill_null(0).cast(pa.int64())
         offsets = pa.concat_arrays([pa.array([0]), pc.cumulative_sum(lengths)])
         items = pa.LargeListArray.from_arrays(offsets, _spelled(values.flatten()).fill_null(b"\x00"))
-        return joined(pc.binary_join(items, pa.scalar(b"\x1d", _BYTES)), _unless_null(values, b"]"))
+        return joined(pc.binary_join(items, pa.scalar(b"\x1d", _BYTES)), unless_null(values, b"]"))
     if types.is_timestamp(kind):  # as text it would name its zone
         values = values.cast(pa.int64())
     if types.is_primitive(kind) or types.is_decimal(kind):
@@ -85,7 +85,7 @@ def _spelled(values: pa.Array) -> pa.Array:
     return values.cast(_BYTES)
 
 
-def _unless_null(values: pa.Array, text: bytes) -> pa.Array:
+def unless_null(values: pa.Array, text: bytes) -> pa.Array:
     return pc.if_else(values.is_valid(), pa.scalar(text, _BYTES), pa.scalar(None, _BYTES))
 
 

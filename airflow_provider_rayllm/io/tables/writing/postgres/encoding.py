@@ -15,14 +15,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pgvector import Vector
 from psycopg import sql
 from psycopg.types.numeric import DecimalBinaryDumper
 from pyarrow import types
 
 from airflow_provider_rayllm.io.storage.values import plain_numbers, python_values, strict_json
 from airflow_provider_rayllm.io.tables.writing.postgres.types import Column
-from airflow_provider_rayllm.io.tables.writing.row_set import joined
+from airflow_provider_rayllm.io.tables.writing.row_set import joined, unless_null
 
 _BYTES = pa.large_binary()
 _COPY_START, _COPY_END, _NULL = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff" * 2, b"\xff" * 4
@@ -61,13 +60,14 @@ class Encoder:
 
     def hashes(self, cells: list[pa.Array]) -> bytes:
         pairs = sorted(zip(map(_label, self.columns.values()), cells, strict=True), key=lambda pair: pair[0])
-        data, offsets = _buffers(joined(*(joined(*pair).fill_null(b"") for pair in pairs)))
+        parts = (part for label, one in pairs for part in (unless_null(one, label), one))
+        data, offsets = _buffers(joined(*(part.fill_null(b"") for part in parts)))
         return b"".join(hashlib.sha256(data[start:end]).digest()[:8] for start, end in pairwise(offsets))
 
-    def copy_data(self, cells: list[pa.Array]) -> bytes:
+    def copy_data(self, cells: list[pa.Array]) -> list[bytes | memoryview]:
         parts = (part for one in cells for part in _with_lengths(one))
         data, offsets = _buffers(joined(struct.pack(">h", len(cells)), *parts))
-        return b"".join([_COPY_START, data[offsets[0] : offsets[-1]], _COPY_END])
+        return [_COPY_START, data[offsets[0] : offsets[-1]], _COPY_END]
 
     def _column(self, values: pa.Array, column: Column) -> pa.Array:
         if column.item_oid:
@@ -113,21 +113,21 @@ class Encoder:
         self.losses.add(f"Postgres takes no NUL in text, so {column.name!r} has U+FFFD in its place.")
 
     def _vectors(self, values: pa.Array, column: Column) -> pa.Array:
-        numbers = values.flatten().to_numpy(zero_copy_only=False)
-        are_finite, size, cells = np.isfinite(numbers).all(), column.vector_size, list[bytes | None]()
-        for is_valid, (start, end) in zip(
-            values.is_valid().to_numpy(zero_copy_only=False), pairwise(_offsets(values).tolist()), strict=True
+        """A size, two unused bytes and the numbers. pgvector's own package would take a call for each row."""
+        sizes, offsets = pc.list_value_length(values), _offsets(values)
+        if column.vector_size and (
+            others := set(sizes.drop_null().unique().to_pylist()) - {column.vector_size}
         ):
-            vector = numbers[start:end]
-            if is_valid and size and len(vector) != size:
-                raise column.refusal(f"the output has vectors of {len(vector)} numbers")
-            if is_valid and not (are_finite or np.isfinite(vector).all()):
-                self.losses.add(
-                    f"pgvector takes no NaN or infinity, so {column.name!r} is null in such rows."
-                )
-                is_valid = False
-            cells.append(Vector(vector).to_binary() if is_valid else None)
-        return pa.array(cells, _BYTES)
+            raise column.refusal(f"the output has vectors of {min(others)} numbers")
+        numbers = values.flatten().to_numpy(zero_copy_only=False)
+        if not (is_finite := np.isfinite(numbers)).all():
+            self.losses.add(f"pgvector takes no NaN or infinity, so {column.name!r} is null in such rows.")
+            is_whole = [bool(is_finite[start:end].all()) for start, end in pairwise(offsets)]
+            sizes = pc.if_else(is_whole, sizes, None)
+        buffers = [None, pa.py_buffer(offsets * 4), pa.py_buffer(numbers.astype(">f4"))]
+        return joined(
+            _big_endian(sizes.cast(pa.int16())), bytes(2), pa.Array.from_buffers(_BYTES, len(values), buffers)
+        )
 
     def _json(self, value: Any, column: Column) -> str:
         """Exactly as Postgres prints a jsonb, which is what it hashes."""
@@ -175,4 +175,4 @@ def _offsets(lists: pa.Array) -> Any:
 
 def _buffers(rows: pa.Array) -> tuple[memoryview, list[int]]:
     _, offsets, data = rows.buffers()
-    return memoryview(data), np.frombuffer(offsets, np.int64, len(rows) + 1).tolist()
+    return memoryview(data).cast("B"), np.frombuffer(offsets, np.int64, len(rows) + 1).tolist()

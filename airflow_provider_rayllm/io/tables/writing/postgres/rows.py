@@ -15,7 +15,8 @@ from airflow_provider_rayllm.io.tables.writing.postgres.encoding import Encoder,
 from airflow_provider_rayllm.io.tables.writing.postgres.table import Table
 from airflow_provider_rayllm.io.tables.writing.row_set import RowSet
 
-_BATCH_BYTES = 4 * 2**20
+_BATCH_BYTES = 2 * 2**20
+_BATCHES_AHEAD = 16  # they keep the server busy while the next file is read
 _ROWS_DELETED_AT_ONCE = 50_000
 _PLACED_HASH = np.dtype([("hash", "V8"), ("table", ">u4"), ("block", ">u4"), ("line", ">u2")])
 
@@ -113,10 +114,11 @@ class PartitionRows:
         """Returns the rows' hashes. The server takes one batch while the next is encoded."""
         statement = self._table.copy_statement([column.name for column in encoder.columns.values()])
 
-        def send(data: bytes, rows: int) -> None:
+        def send(data: list[bytes | memoryview], rows: int) -> None:
             cursor = self._table.connection.cursor()
             with cursor.copy(statement) as copy:
-                copy.write(data)
+                for part in data:
+                    copy.write(part)
             self._require(cursor.rowcount == rows, "inserted")
 
         hashes, sending = bytearray(), list[Future[None]]()
@@ -125,7 +127,7 @@ class PartitionRows:
                 cells = encoder.cells(batch)
                 hashes += encoder.hashes(cells)
                 sending.append(thread.submit(send, encoder.copy_data(cells), len(batch)))
-                if len(sending) > 2:
+                if len(sending) > _BATCHES_AHEAD:
                     sending.pop(0).result()
             for one in sending:
                 one.result()

@@ -64,7 +64,8 @@ class Table:
         query += "ON n.oid = relnamespace WHERE pg_class.oid = to_regclass($1)"
         found = (self.value(query, sql.Identifier(*one).as_string(self.connection)) for one in spellings)
         default = schema[0] if schema else self.value("SELECT current_schema()") or "public"
-        self._schema, table = next(filter(None, found), (default, table))
+        place: list[str] = next(filter(None, found), [default, table])
+        self._schema, table = place
         self.sql = sql.Identifier(self._schema, table)
         self.ledger = sql.Identifier(self._schema, _ledger_name(table))
         rows = self.connection.execute(_COLUMNS, [self._text(self.sql)])
