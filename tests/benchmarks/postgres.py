@@ -99,8 +99,7 @@ def measure(count=100_000, characters=800):
     ]
     with tempfile.TemporaryDirectory() as folder, with_pgvector(settings=()) as server:
         job, database = SmallJob(Path(folder)), Database(server)
-        for name, value in database.login.items():
-            os.environ["PGDATABASE" if name == "dbname" else f"PG{name.upper()}"] = value
+        os.environ.update(database.variables)
         answer(job, rows)
         output, times = pq.read_table(job.output), {"commit": [], "bare COPY": []}
         for _ in range(ROUNDS):

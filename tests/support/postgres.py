@@ -79,15 +79,24 @@ def with_pgvector(**options):
 
 
 class Database:
-    def __init__(self, server):
-        self.server, self.login = server, server.login | {"dbname": f"test_{secrets.token_hex(4)}"}
-        with self.connect(dbname="postgres") as connection:
-            connection.execute(f"CREATE DATABASE {self.login['dbname']}")
+    """Emptied, since a new one is hundreds of files."""
 
-    def connect(self, **changes):
+    def __init__(self, server):
+        self.server, self.login = server, server.login | {"dbname": "postgres"}
+        schemas = self("SELECT oid::regnamespace::text FROM pg_namespace WHERE nspname !~ '^(pg_|inform)'")
+        self(f"DROP SCHEMA {', '.join(name for (name,) in schemas)} CASCADE; CREATE SCHEMA public")
+        self("GRANT USAGE ON SCHEMA public TO PUBLIC")
+
+    @property
+    def variables(self):
+        return {
+            "PGDATABASE" if name == "dbname" else f"PG{name.upper()}": one for name, one in self.login.items()
+        }
+
+    def connect(self):
         import psycopg
 
-        return psycopg.connect(**self.login | changes, autocommit=True)
+        return psycopg.connect(**self.login, autocommit=True)
 
     def __call__(self, statement, *values):
         with self.connect() as connection:

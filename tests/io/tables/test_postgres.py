@@ -31,8 +31,8 @@ EMBED = {"output_table": TABLE, "task": "embed"}
 @pytest.fixture
 def db(database, monkeypatch):
     """Jobs find it by libpq's variables."""
-    for name, value in database.login.items():
-        monkeypatch.setenv("PGDATABASE" if name == "dbname" else f"PG{name.upper()}", value)
+    for name, value in database.variables.items():
+        monkeypatch.setenv(name, value)
     return database
 
 
@@ -234,7 +234,7 @@ def test_a_size_that_only_the_answers_tell_costs_none_of_them(job, db):
 
 
 def test_missing_rights_are_refused_before_any_row_is_paid_for(job, db, monkeypatch):
-    role = db.login["dbname"]
+    role = "writer"
     db(f"CREATE ROLE {role} LOGIN PASSWORD '{db.server.password}'")
     job.write(1)
 
@@ -383,6 +383,7 @@ def test_a_kill_in_the_middle_of_a_commit_leaves_no_half(job, db):
     assert (stored(db), job.model.starts()) == (["kept", "new"], 2)
 
 
+@pytest.mark.extended
 def test_an_outage_is_waited_out_and_a_long_one_costs_no_answer(job, db, mocker):
     real, restarts = PartitionRows.record, []
 

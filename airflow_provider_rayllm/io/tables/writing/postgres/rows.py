@@ -94,7 +94,7 @@ class PartitionRows:
             sql.SQL(" AND ").join(tests),
         )
         found = np.frombuffer((table.exists and table.value(query, *values)) or b"", _PLACED_HASH)
-        # Of equal rows the oldest count first, so it is a later copy that is another writer's.
+        # So that equal rows have the same numbers in each reading.
         found = found[np.lexsort([found["line"], found["block"], found["table"]])]
         return Present(RowSet.numbered(found["hash"].tobytes()), found)
 

@@ -139,7 +139,7 @@ class Table:
             self.connection.execute("SELECT pg_advisory_xact_lock($1)", [_LOCK_FOR_DEFINITIONS])
             try:
                 self.connection.execute("CREATE EXTENSION IF NOT EXISTS vector")
-            except (errors.InsufficientPrivilege, errors.FeatureNotSupported, errors.UndefinedFile) as error:
+            except (errors.ProgrammingError, errors.FeatureNotSupported, errors.UndefinedFile) as error:
                 raise ConfigError(
                     f"output_table: {self.name} needs pgvector: {error.diag.message_primary}. Install it on "
                     "the server, and have a superuser run CREATE EXTENSION vector in this database."
