@@ -443,3 +443,10 @@ def test_days_that_start_together_create_one_table(job, db):
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(lambda day: job.succeed(**EMBED, output_path=job.output / f"dt={day}"), "abc"))
     assert db("SELECT count(*), count(DISTINCT dt) FROM kb.chunks") == [(6, 3)]
+
+
+def test_each_exploded_sample_is_a_row(job, db):
+    job.write(1)
+    for _ in range(2):
+        job.succeed(output_table=TABLE, sampling_params={"n": 2, "temperature": 1}, explode=True)
+    assert db("SELECT id, response_index FROM kb.chunks ORDER BY 2") == [(0, 0), (0, 1)]
