@@ -22,6 +22,7 @@ OTHER_MODELS = (
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "openai/whisper-tiny",
 )
 WEIGHTS = "model.safetensors"
 # By name, since a mirror of the hub may serve only what a model is loaded from, and no listing of its tree.
@@ -34,6 +35,7 @@ MODEL_FILES = {
     "generation_config.json",
     "merges.txt",
     "modules.json",
+    "normalizer.json",
     "preprocessor_config.json",
     "processor_config.json",
     "sentence_bert_config.json",

@@ -12,6 +12,10 @@ def create_engine(setup: EngineSetup) -> Engine:
         from airflow_provider_rayllm.engines.encoder.engine import EncoderEngine
 
         return EncoderEngine(setup, setup.encoder)
+    if setup.needs.speech:
+        from airflow_provider_rayllm.engines.vllm.speech import SpeechEngine
+
+        return SpeechEngine(setup)
     from airflow_provider_rayllm.engines.vllm.engine import VLLMEngine
 
     return VLLMEngine(setup)

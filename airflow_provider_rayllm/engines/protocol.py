@@ -22,6 +22,8 @@ Message = dict[str, Any]
 Tokens = tuple[int, ...]
 VECTOR = "embed"
 """The `EngineNeeds.pooling` that gives an embedding. Any other gives scores."""
+SAMPLE_RATE, PIECE_SECONDS = 16_000, 30
+"""Of the sound that Whisper hears at once."""
 ON = "on"
 _NAME_OTHER_MODELS = ("tokenizer", "hf_config_path", "speculative_config", "trust_remote_code")
 
@@ -114,6 +116,10 @@ class Request:
     pieces: Sequence[str] = ()
     """``text`` or the last message, as the template's words and the row's texts in turn. Only a job that
     truncates has them, and without them all of it is the row's."""
+    sound: np.ndarray | None = None
+    """A piece of a recording, which ``text`` then only names."""
+    language: str | None = None
+    """To write ``sound`` down in. Without one, the answer is `Completion.heard`."""
 
     adapter: Adapter | None = None
     images: list[Any] = field(default_factory=list)
@@ -159,6 +165,14 @@ class Choice:
     """Why this answer must not pass as good."""
 
 
+@dataclass(frozen=True, slots=True)
+class Heard:
+    language: str
+    certainty: float = 1.0
+    no_speech: float = 0.0
+    """How likely it is that nobody speaks."""
+
+
 @dataclass(slots=True)
 class Completion:
     prompt_tokens: int
@@ -170,9 +184,10 @@ class Completion:
     """For the other inputs of a row that has several."""
     warnings: Sequence[str] = ()
     scores: Sequence[float] = ()
-    """One for each of `Options.labels`, or for each output of the model's head."""
+    """One for each of `Options.labels`, or each output of the model's head. Of sound, the mean logprob."""
     label_share: float = 1.0
     """At most this likely is an answer that starts with any of `Options.labels`."""
+    heard: Heard | None = None
 
     @property
     def dimensions(self) -> int:
@@ -230,6 +245,7 @@ class EngineNeeds:
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     max_images: int = 0
+    speech: bool = False
     max_loras: int = 0
     max_lora_rank: int | None = None
 

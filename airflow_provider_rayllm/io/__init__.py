@@ -1,1 +1,1 @@
-"""Where rows come from and answers go: stores, sources, sinks, tables and images."""
+"""Where rows come from and answers go: stores, sources, sinks, tables, images and recordings."""

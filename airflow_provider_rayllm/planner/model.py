@@ -115,11 +115,11 @@ def _needs(spec: Step, row_fields: Collection[str] = ()) -> EngineNeeds:
 def fit_to_the_model(spec: Spec, identity: ModelIdentity, access: Access) -> tuple[Spec, EncoderModel | None]:
     """The spec with the settings that the model's files decide, and whether the encoder engine takes it."""
     config = ModelConfig(spec, identity, access)
-    if config.reads_only_audio:
+    if config.reads_only_audio and not task_of(spec).hears:
+        instead = "" if config.is_whisper else ", with a Whisper model"
         raise ConfigError(
-            f"{spec.model} is a model for speech, and a job sends only text and images: it would get a "
-            "file's name in place of its sound. Transcribe the audio first, and give the text to a language "
-            "model."
+            f"{spec.model} is a model for speech, and task={spec.task!r} would give it a file's name in "
+            f"place of its sound. Set task='transcribe'{instead}."
         )
     spec = spec.model_copy(update=task_of(spec).settings_from(config))
     config = ModelConfig(spec, identity, access)

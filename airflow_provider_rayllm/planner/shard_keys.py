@@ -1,4 +1,4 @@
-"""The keys of a shard's requests. That of a row which names images holds their versions too."""
+"""The keys of a shard's requests. That of a row which names images or sound holds their versions too."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -104,12 +104,13 @@ def _with_versions(
     rows: Iterable[int],
     folders: Sequence[str],
 ) -> dict[int, bytes]:
-    from airflow_provider_rayllm.io.images.versions import versions_of  # it needs aiohttp
+    from airflow_provider_rayllm.io.media.versions import versions_of  # it needs aiohttp
 
-    config = step.prompt_config if isinstance(step.prompt_config, MultimodalConfig) else MultimodalConfig()
+    config = step.media_config or MultimodalConfig()
+    most = config.max_images_per_row if isinstance(config, MultimodalConfig) else 1
     names = {index: found.images[index] for index in rows}
     # A row with more is an error row, and must not have them all fetched.
-    wanted = {name for one in names.values() if len(one) <= config.max_images_per_row for name in one}
+    wanted = {name for one in names.values() if len(one) <= most for name in one}
     known = versions_of(wanted, config, storage, list(folders))
 
     def key(index: int) -> bytes:

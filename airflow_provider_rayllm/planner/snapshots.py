@@ -53,7 +53,9 @@ def table_partitions(source: TableSource, job: Job, task_run: str | None) -> lis
 def _identity(job: Job) -> str:
     """Plans store it, so its values must stay as they are."""
     stored, sampling = job.stored().model_dump(mode="json"), job.step.sampling_params
-    stored = {name: one for name, one in stored.items() if name not in ("chunk", "explode") or one}
+    stored = {
+        name: one for name, one in stored.items() if name not in ("chunk", "explode", "language") or one
+    }
     if columns := stored.pop("output_columns", None):
         steps = [
             {name: one[name] for name in one.keys() & {*_OF_ONE_JOB, "when"}} for one in columns.values()

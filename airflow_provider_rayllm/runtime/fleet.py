@@ -39,7 +39,6 @@ from airflow_provider_rayllm.runtime.proxy.stage import ProxyStage
 from airflow_provider_rayllm.runtime.router import Router
 from airflow_provider_rayllm.spec.columns import about
 from airflow_provider_rayllm.spec.job import Job
-from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.columns import row_sampling_fields
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
@@ -213,7 +212,7 @@ class Fleet:
         shift.task = self._spawn(shift.pool.run())
 
     def _demand(self, group: EngineGroup, plans: list[Plan]) -> tuple[Demand, list[str]]:
-        """With the folders that rows may name images in."""
+        """With the folders that rows may name images and recordings in."""
         steps, schemas = group.steps.values(), map(decode_schema, {plan.input_schema for plan in plans})
         row_fields = {
             name for schema in schemas for step in steps for name in row_sampling_fields(step, schema)
@@ -221,10 +220,7 @@ class Fleet:
         with_images = (
             plan
             for plan in plans
-            if any(
-                isinstance(step.prompt_config, MultimodalConfig) or may_hold_messages(plan, step)
-                for step in steps
-            )
+            if any(step.media_config or may_hold_messages(plan, step) for step in steps)
         )
         inputs = dict.fromkeys(path for plan in with_images for path in plan.spec.input_paths)
         demand = Demand(max(self.router.rows_left_for(group), 1), row_fields)

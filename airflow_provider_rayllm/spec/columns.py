@@ -23,6 +23,7 @@ _OF_ONE_MODEL = re.compile(
 _OF_A_REPLY = ("sampling_params", "reasoning", "tools", "tool_choice", "tool_parser")
 _OF_AN_ANSWER = ("sampling_column", "output_schema", "typed_output")
 _OF_A_PROMPT = ("prompt_config", "template")
+_FOR_COLUMNS_OF_A_TASK = {"proxy": "classify", "language": "transcribe", "audio_config": "transcribe"}
 
 
 class Column(Step):
@@ -67,8 +68,9 @@ def columns_of(job: Mapping[str, Any], given: Any) -> dict[str, Column]:
         except ConfigError as error:
             raise ValueError(f"{name}: {error}") from None
     steps = list(columns.values())
-    if job["proxy"] and not any(step.task == "classify" for step in steps):
-        raise ValueError("proxy answers only for task='classify', and no column has that. Remove proxy.")
+    for name, task in _FOR_COLUMNS_OF_A_TASK.items():
+        if job[name] and not any(step.task == task for step in steps):
+            raise ValueError(f"{name} is only for task={task!r}, and no column has that. Remove {name}.")
     _share_out_the_variables(steps)
     for number, step in enumerate(steps):
         _refuse_later_columns(step, steps[number:])
@@ -114,9 +116,9 @@ def _defaults_for(job: Mapping[str, Any], own: dict[str, Any]) -> dict[str, Any]
     if task != job["task"]:
         unused = ["labels", "query_column", "row_function", *_OF_A_REPLY, *_OF_AN_ANSWER]
         unused += _OF_A_PROMPT if {task, job["task"]} & {"embed", "score"} else ()
+        unused += (*_OF_A_PROMPT, "truncate_prompts", "input_is_json") if task == "transcribe" else ()
         defaults |= dict.fromkeys(unused) | {"task": task}
-    if task != "classify":
-        defaults["proxy"] = None
+    defaults |= {name: None for name, its_task in _FOR_COLUMNS_OF_A_TASK.items() if task != its_task}
     if own.get("row_function"):
         defaults |= dict.fromkeys(["template", *_OF_AN_ANSWER])
     config = defaults["prompt_config"]

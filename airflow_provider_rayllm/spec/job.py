@@ -54,6 +54,8 @@ class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):
         first = self.steps[0]
         if not first.input_column or first.input_is_json:
             raise ValueError("chunk cuts the plain text in input_column. Name that, without input_is_json.")
+        if any(step.task == "transcribe" for step in _with_pieces(self.steps).values()):
+            raise ValueError("chunk cuts text, and not sound. Cut the transcripts in a second job.")
         if self.input_options.format == "files":
             raise ValueError("chunk cuts text, and the format 'files' gives only paths. Use 'documents'.")
         if self.input_column not in ("", first.input_column):

@@ -7,7 +7,7 @@ from airflow_provider_rayllm.spec.checkpoint import CheckpointConfig
 from airflow_provider_rayllm.spec.engine import EndpointConfig, LoRAConfig
 from airflow_provider_rayllm.spec.inputs import InputOptions
 from airflow_provider_rayllm.spec.job import JobSpec
-from airflow_provider_rayllm.spec.prompts import MultimodalConfig, SharedPrefixConfig
+from airflow_provider_rayllm.spec.prompts import AudioConfig, MultimodalConfig, SharedPrefixConfig
 from airflow_provider_rayllm.spec.sampling import SamplingParams, StructuredOutputs
 
 # An Airflow worker has no vLLM to ask, so these are the ones that people set most.
@@ -21,6 +21,7 @@ _PLACES = {
     "sampling_params.structured_outputs": [*StructuredOutputs.model_fields],
     "vllm_kwargs": _OF_VLLM.split(),
     "prompt_config": [*SharedPrefixConfig.model_fields, *MultimodalConfig.model_fields],
+    "audio_config": [*AudioConfig.model_fields],
     "input_options": [*InputOptions.model_fields],
     "checkpoint_config": [*CheckpointConfig.model_fields],
     "endpoint": [*EndpointConfig.model_fields],

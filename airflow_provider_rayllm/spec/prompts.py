@@ -82,6 +82,20 @@ class MultimodalConfig(_ChatSettings):
         return self
 
 
+class AudioConfig(Settings):
+    """Where the rows of ``transcribe`` may take their recordings from."""
+
+    allowed_folders: Steers[list[str] | None] = None
+    """The folders, on a disk or in a bucket. By default, those of the input, and none for ``transform``."""
+    allowed_private_hosts: Steers[list[str]] = Field(default_factory=list)
+    """Host names and networks that rows may reach although they are private."""
+    max_audio_bytes: Steers[PositiveInt] = 4 * 2**30
+    """The largest file. The default is 4 GiB."""
+
+
+MediaConfig = MultimodalConfig | AudioConfig
+
+
 def _prompt_type(value: Any) -> str | None:
     if not isinstance(value, dict):
         return getattr(value, "type", None)

@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from airflow_provider_rayllm.spec.base import Answers, Steers
 from airflow_provider_rayllm.spec.engine import EngineSettings, LoRAConfig, TokenizerConfig
 from airflow_provider_rayllm.spec.output_schema import as_the_model_gets_it, json_schema_of
-from airflow_provider_rayllm.spec.prompts import MultimodalConfig, PromptConfig
+from airflow_provider_rayllm.spec.prompts import AudioConfig, MediaConfig, MultimodalConfig, PromptConfig
 from airflow_provider_rayllm.spec.proxy import ProxyConfig
 from airflow_provider_rayllm.spec.reply import ReplySettings
 from airflow_provider_rayllm.spec.row_function import GivenFunction
@@ -24,7 +24,7 @@ class Step(ReplySettings, EngineSettings, Environment):
     """Only the `EngineSettings` bind an engine, so one can serve steps that differ in the rest."""
 
     input_column: Answers[str] = ""
-    """The column with each row's text, conversation or image. It is required unless there is a
+    """The column with each row's text, conversation, image or recording. It is required unless there is a
     ``row_function``."""
     row_function: Answers[GivenFunction | None] = None
     """An async function that answers one row, or its name as ``module:function``. See
@@ -32,13 +32,18 @@ class Step(ReplySettings, EngineSettings, Environment):
     output_column: Answers[str] = Field("response", min_length=1)
     """The name of the answer's column, and the prefix of the columns beside it."""
     task: Answers[str] = "generate"
-    """What to compute for each row: ``generate``, ``classify``, ``score`` or ``embed``."""
+    """What to compute for each row: ``generate``, ``classify``, ``score``, ``embed`` or ``transcribe``."""
     labels: Answers[list[str] | None] = Field(None, min_length=2)
     """The labels for ``classify``. A model with a classification head brings its own."""
     proxy: Answers[ProxyConfig | None] = None
     """A cheap classifier for the rows that it is sure of. See docs/workloads/classify.md#a-proxy."""
     query_column: Answers[str | None] = Field(None, min_length=1)
     """For ``score``, the column with the query that ``input_column`` is scored against."""
+    language: Answers[str | None] = Field(None, min_length=1)
+    """For ``transcribe``, the code of the spoken language, such as ``de``. By default, it is detected in each
+    recording. See docs/workloads/audio.md."""
+    audio_config: Steers[AudioConfig | None] = None
+    """For ``transcribe``, the folders and hosts that rows may name."""
     prompt_config: Answers[PromptConfig | None] = None
     """How a row becomes a prompt. See docs/workloads/prompts.md."""
     system_prompt: Answers[str | None] = Field(None, exclude=True)
@@ -160,6 +165,13 @@ class Step(ReplySettings, EngineSettings, Environment):
         if self.prompt_config is not None:
             return self.prompt_config.template
         return "{input}" if self.template is None else self.template
+
+    @property
+    def media_config(self) -> MediaConfig | None:
+        """If a column holds or names a file for each row."""
+        if self.task == "transcribe":
+            return self.audio_config or AudioConfig()
+        return self.prompt_config if isinstance(self.prompt_config, MultimodalConfig) else None
 
     @property
     def prompt_texts(self) -> dict[str, str]:

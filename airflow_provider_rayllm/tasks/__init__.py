@@ -16,6 +16,7 @@ TASKS = {
     "embed": f"{__name__}.embed:Embed",
     "classify": f"{__name__}.classify:Classify",
     "score": f"{__name__}.score:Score",
+    "transcribe": f"{__name__}.transcribe:Transcribe",
 }
 _ON_AN_ENDPOINT = {"classify": f"{__name__}.classify_by_schema:ClassifyBySchema"}
 

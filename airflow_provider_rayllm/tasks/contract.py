@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import pyarrow as pa
 
@@ -16,7 +16,16 @@ from airflow_provider_rayllm.spec.access import Secrets
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
 
-_TASK_OF_SETTING = {"labels": "classify", "proxy": "classify", "query_column": "score"}
+if TYPE_CHECKING:
+    from airflow_provider_rayllm.io.media.recordings import RecordingLoader
+
+_TASK_OF_SETTING = {
+    "labels": "classify",
+    "proxy": "classify",
+    "query_column": "score",
+    "language": "transcribe",
+    "audio_config": "transcribe",
+}
 
 
 Ask = Callable[[Request], asyncio.Future[Completion]]
@@ -61,6 +70,7 @@ class Host:
     warnings: set[str]
     changed: asyncio.Event
     """To be set when `Task.backlog` falls."""
+    recordings: "RecordingLoader | None" = None
 
 
 class Task(ABC):
@@ -72,6 +82,8 @@ class Task(ABC):
     """The fields of an OpenAI request that it takes its prompt from."""
     builds_its_prompts: ClassVar[bool] = False
     """Each row goes to `run` as it is."""
+    hears: ClassVar[bool] = False
+    """Its input is a recording, and its model has no prompt to tokenize."""
     answers_with: ClassVar[Literal["anything", "a label", "numbers"]] = "anything"
     """For those who compare and chart its answers."""
 

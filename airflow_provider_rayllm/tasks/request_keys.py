@@ -41,13 +41,14 @@ class RequestKeys:
         self._fields = [] if spec.row_function else by_text
         has_a_template = spec.prompt_template != "{input}"
         self._shown = {column for column, *fields in paths.values() if has_a_template and not fields}
-        images = spec.prompt_config if isinstance(spec.prompt_config, MultimodalConfig) else None
-        self._image_column = images and (images.image_column or spec.input_column)
+        media = spec.media_config  # a recording counts as an image does
+        own_column = media.image_column if isinstance(media, MultimodalConfig) else None
+        self._image_column = media and (own_column or spec.input_column)
         self._shows_the_path = has_a_template and any(
             paths[name][0] == "path" for name in paths.keys() - {"image"}
         )
         self._shown.discard(self._image_column or "")
-        self._image_folders = (images and images.allowed_folders) or input_folder
+        self._image_folders = (media and media.allowed_folders) or input_folder
         self._is_plain = not (self._image_column or spec.input_is_json)
         self._texts = {} if spec.row_function else self._only_shown(paths)
         names = (encode_basestring_ascii(name).replace("%", "%%") for name in self._whole)

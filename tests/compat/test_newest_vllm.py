@@ -65,6 +65,12 @@ def test_it_scores_classifies_calls_tools_and_shows_its_progress():
 
 @pytest.mark.engines
 @pytest.mark.extended
+def test_it_transcribes():
+    assert passes("example or transformers or noise", "workloads/test_speech_model")
+
+
+@pytest.mark.engines
+@pytest.mark.extended
 def test_a_still_newer_one_answers_without_our_hooks_and_the_job_says_so(tmp_path):
     details = shutil.copytree(
         FOLDER / f"vllm-{NEWEST}.dist-info", tmp_path / "newer" / "vllm-9.0.0.dist-info"

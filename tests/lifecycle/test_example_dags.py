@@ -14,7 +14,7 @@ import pytest
 from tests.support.airflow_jobs import listening_addresses
 from tests.support.airflow_services import ENDED, REPOSITORY, wait_for
 from tests.support.engines import TEXT_MODEL, needs_vllm
-from tests.support.fake_engine import FakeModel
+from tests.support.fake_engine import FakeModel, fake_whisper
 from tests.support.jobs import questions, read_output, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.engines]
@@ -83,6 +83,17 @@ def the_extract_dag_writes_a_struct(airflow, tmp_path, model=None):
     assert list(row["fields"]) == ["topic", "subject"]
 
 
+def the_calls_dag_transcribes_classifies_and_summarizes(airflow, tmp_path, model=None):
+    fakes = {} if model else {"speech_model": fake_whisper(tmp_path / "whisper", answer="My package.").path}
+    model = model or FakeModel(tmp_path / "model").path
+    run = airflow.trigger("rayllm_calls", model=model, notes=tmp_path / "out", **fakes)
+    run.wait_for_success()
+    rows = {row["path"]: row for row in read_output(tmp_path / "out")}
+    assert rows.keys() == {"parcel.opus", "password.opus", "refund.opus"}
+    assert all("package" in rows["parcel.opus"][name] for name in ("transcript", "summary"))
+    assert all(row["topic"] in ("Billing", "Shipping", "Login") for row in rows.values())
+
+
 def _wait_until_it_asks(run, attempt=1):
     run.task("approve").wait_for_state("awaiting_input", "deferred", attempt=attempt)
     # Airflow fails a task that is answered before its scheduler has heard that it paused.
@@ -127,6 +138,7 @@ CASES = [
     the_approval_dag_publishes_nothing_that_is_rejected,
     a_backfill_skips_what_the_daily_dag_did_and_the_retry_dag_mends_a_failed_row,
     the_snapshot_dag_pays_only_for_the_tickets_that_changed,
+    the_calls_dag_transcribes_classifies_and_summarizes,
     the_triage_dag_answers_the_urgent_tickets_on_the_engine_that_sorted_them,
 ]
 
@@ -161,7 +173,7 @@ def test_an_approval_does_not_cover_a_task_that_was_cleared(airflow, tmp_path, w
 
 @needs_vllm
 @pytest.mark.extended
-@pytest.mark.parametrize("case", [CASES[0], CASES[-1]])
+@pytest.mark.parametrize("case", [CASES[0], *CASES[-2:]])
 def test_on_real_vllm(case, airflow, tmp_path):
     case(airflow, tmp_path, TEXT_MODEL)
 

@@ -23,6 +23,7 @@ def spec(**settings):
         ),
         ({"sampling_params": {"n": 2, "temperature": 0}}, "Raise the temperature"),
         ({"template": "{{ question }}"}, "names no column"),
+        ({"task": "transcribe", "chunk": {"tokens": 99}}, "Cut the transcripts in a second job"),
         ({"num_workers": (3, 1)}, "3 > 1"),
         ({"max_failed_rows": 1.5}, "a count such as 10"),
         ({"vllm_kwargs": {"hf_token": "hf_secret"}}, "hf_conn_id"),

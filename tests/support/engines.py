@@ -14,6 +14,7 @@ from airflow_provider_rayllm.client.cli.options import read_yaml
 from airflow_provider_rayllm.engines.vllm.engine import VLLMEngine
 from airflow_provider_rayllm.engines.vllm.gpu_memory import gpu_bytes
 from airflow_provider_rayllm.engines.vllm.install import is_cpu_build
+from airflow_provider_rayllm.engines.vllm.speech import SpeechEngine
 from airflow_provider_rayllm.planner.model import resolve_model
 from airflow_provider_rayllm.runtime.inference import pipeline
 from airflow_provider_rayllm.spec.access import Access
@@ -25,6 +26,7 @@ from tests.support.jobs import attempt_for, read_output, write_jsonl
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SPEECH_MODEL = "openai/whisper-tiny"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 # As sentence-transformers 6.0.1 saves that model.
 POOLING_OF_VERSION_6 = {
@@ -137,7 +139,8 @@ def shared_engine(folders, enable_dry=False, **settings):
     spec = InferenceSpec.parse({"input_column": "q", **settings})
     setup = resolve_model(spec, Access()).engine_setup(spec, gpus=0.05 if ON_A_GPU else 0, executor=None)
     with asyncio.Runner() as runner, mock.patch.dict("os.environ"):
-        engine = VLLMEngine(replace(setup, needs=replace(setup.needs, dry=enable_dry)))
+        kind = SpeechEngine if setup.needs.speech else VLLMEngine
+        engine = kind(replace(setup, needs=replace(setup.needs, dry=enable_dry)))
         runner.run(engine.start(PromptBuilder(spec).warm_up()))
         try:
             yield SharedEngine(runner, engine, spec.model, folders)

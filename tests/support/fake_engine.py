@@ -14,12 +14,14 @@ from airflow_provider_rayllm.engines.protocol import (
     EngineDiedError,
     EngineLimits,
     EngineLoad,
+    Heard,
 )
 from airflow_provider_rayllm.errors import RowError, StorageError
 from airflow_provider_rayllm.tasks.prompt import preview_text
 
 BEHAVIOUR = "behaviour.fake"  # injected/sitecustomize.py knows a fake model by this file
 CUDA_ERROR = "RuntimeError: CUDA error: an illegal memory access was encountered"
+WHISPER_CONFIG = {"architectures": ["WhisperForConditionalGeneration"]}
 ERRORS = {"storage error": StorageError("Cannot read the adapter."), "bug": KeyError("choices")}
 
 
@@ -71,6 +73,14 @@ class FakeModel:
 
     def release(self):
         (self.folder / "release.fake").touch()
+
+
+def fake_whisper(folder, **behaviour):
+    """It writes down how long each piece is."""
+    model = FakeModel(folder, **behaviour)
+    (model.folder / "config.json").write_text(json.dumps(WHISPER_CONFIG))
+    (model.folder / "generation_config.json").write_text('{"lang_to_id": {"<|en|>": 1, "<|de|>": 2}}')
+    return model
 
 
 class FakeEngine:
@@ -161,6 +171,9 @@ class FakeEngine:
 
     def _completion(self, request, prompt):
         tokens, sampling = len(request.token_ids or prompt.split()), request.sampling
+        if request.sound is not None:
+            text = self.behaviour.get("answer", f"{len(request.sound) / 16000:.0f} s")
+            return Completion(4, [Choice(text, "stop", 2)], scores=[-0.1], heard=Heard("en"))
         if labels := request.options.labels:  # those that the prompt's last line names are likelier
             weights = [1 + 8 * prompt.splitlines()[-1].count(label) for label in labels]
             return Completion(tokens, scores=[weight / sum(weights) for weight in weights])

@@ -61,6 +61,8 @@ def print_for_people(preview: Preview, limit: int | None) -> None:
         lines += ["", _place(row) + ("" if row.tokens is None else f", {counted(row.tokens, 'token')}")]
         if row.request:
             lines += _lines_of(preview, row.request)
+        elif row.prompt:
+            lines.append(f"  | {row.prompt}")
         if row.is_blank:
             lines.append("  only white space, which is not asked")
         if row.error or row.is_skipped:
@@ -82,6 +84,8 @@ def _sampled_totals(preview: Preview) -> Iterator[str]:
         return iter(
             ["These are each row's first request. For what all of them cost, run a trial with --limit."]
         )
+    if preview.audio:
+        return iter(["Only these recordings' headers were read. With --json, those of all are."])
     return _Totals(preview.sample()).lines(preview, preview.rows_sampled)
 
 

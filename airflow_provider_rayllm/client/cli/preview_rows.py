@@ -18,6 +18,7 @@ from airflow_provider_rayllm.errors import ConfigError, RowError, describe
 from airflow_provider_rayllm.io.columns import with_partition_columns
 from airflow_provider_rayllm.io.sources.contract import InputPartition, Scan, source_at
 from airflow_provider_rayllm.io.sources.filters import Filters
+from airflow_provider_rayllm.io.sources.locations import input_folders
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.planner.cutter import Cutter, require_text
 from airflow_provider_rayllm.planner.inputs import find_input, list_input
@@ -26,6 +27,7 @@ from airflow_provider_rayllm.planner.preflight import require_columns
 from airflow_provider_rayllm.planner.warnings import describe_repeats, id_column
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.prompts import AudioConfig
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.columns import (
     answer_schema,
@@ -55,7 +57,7 @@ class PreviewRow:
     values: dict[str, Any]
     request: Request | None = None
     run: Row | None = None
-    """For a row function, until its first call is known."""
+    """For a row function, until its first call is known, and for a recording."""
     prompt: str | None = None
     error: str | None = None
     tokens: int | None = None
@@ -88,6 +90,8 @@ class Preview:
         self.column, self.is_first = step.output_column if job.output_columns else None, first is None
         check_prompt(spec)
         self.source = source_at(storage, spec.input_paths, spec.input_options)
+        self._storage = storage
+        self.audio = media if isinstance(media := spec.media_config, AudioConfig) else None
         self.counter: TokenCounter | None = None
         self.partitions = find_input(storage, spec.as_job()) if has_output else list_input(storage, spec)
         self.documents: FirstDocuments | None = first.documents if first else None
@@ -157,7 +161,26 @@ class Preview:
         """Those that the job would take."""
         passing = chain.from_iterable(self._read(*entry) for entry in self._slices)
         rows = islice(islice((row for row in passing if row.is_sampled), self.spec.limit), limit)
+        if self.audio:
+            return self._with_recordings(rows, self.audio)
         return self._with_first_calls(rows) if self.spec.row_function else rows
+
+    def _with_recordings(self, rows: Iterator[PreviewRow], config: AudioConfig) -> Iterator[PreviewRow]:
+        from airflow_provider_rayllm.io.media.recordings import RecordingLoader  # it needs aiohttp
+
+        folders = input_folders(self.spec.input_paths, self._storage)
+        loader = RecordingLoader(config, self._storage, folders, self.spec.timeouts)
+        with asyncio.Runner() as runner:
+            try:
+                for row in rows:
+                    if row.run and not self.waits_for:
+                        try:
+                            row.prompt = runner.run(loader.describe(row.run.cells[self.spec.input_column]))
+                        except RowError as error:
+                            row.error = str(error)
+                    yield row
+            finally:
+                runner.run(loader.close())
 
     def _with_first_calls(self, rows: Iterator[PreviewRow]) -> Iterator[PreviewRow]:
         while batch := list(islice(rows, _SLICE_ROWS)):

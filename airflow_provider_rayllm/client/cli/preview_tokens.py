@@ -62,6 +62,8 @@ def load_counter(spec: JobSpec, access: Access, *, required: bool) -> TokenCount
     check_arguments(spec.vllm_kwargs)
     identity = identify(spec.model, access, spec.vllm_kwargs.get("revision"))
     (spec, encoder), revision = fit_to_the_model(spec, identity, access), identity.revision
+    if task_of(spec).hears:
+        return None
     setup = EngineSetup(spec, access, task_of(spec).needs(()), revision=revision, encoder=encoder)
     has_own_template = bool(getattr(spec.prompt_config, "chat_template", None))
     with without_weights(spec.model, access) as source:

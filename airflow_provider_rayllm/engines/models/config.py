@@ -96,6 +96,10 @@ class ModelConfig:
         return is_named_so or bool(self.values.get("is_encoder_decoder") and self.values.get("num_mel_bins"))
 
     @property
+    def is_whisper(self) -> bool:
+        return "WhisperForConditionalGeneration" in (self.values.get("architectures") or ())
+
+    @property
     def reads_messages(self) -> bool:
         """sentence-transformers gives it every text through its chat template."""
         return "message" in (self.file("sentence_bert_config.json").get("modality_config") or ())

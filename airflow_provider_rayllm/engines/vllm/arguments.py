@@ -76,6 +76,8 @@ def engine_arguments(setup: EngineSetup, model: str, gpu_bytes: int | None) -> d
         arguments["max_logprobs"] = needs.max_logprobs
     if needs.max_images:
         arguments["limit_mm_per_prompt"] = {"image": needs.max_images}
+    if needs.speech:
+        arguments["limit_mm_per_prompt"] = {"audio": 1}
     if needs.max_loras:
         arguments |= {"enable_lora": True, "max_loras": needs.max_loras, "max_lora_rank": needs.max_lora_rank}
     arguments |= {**setup.settings.vllm_kwargs, "model": model}
@@ -97,6 +99,8 @@ def why_no_speed_ups(setup: EngineSetup) -> str | None:
         return "it needs a GPU"
     if setup.needs.pooling:
         return "it is for generative models"
+    if setup.needs.speech:
+        return "it is for language models"
     return None if is_newest() else f"it needs vLLM {NEWEST}, and the cluster has {version()}"
 
 
@@ -145,7 +149,7 @@ def _share_of_the_gpu(setup: EngineSetup, arguments: dict[str, Any], gpu_bytes: 
     if gpu_bytes and gpu_bytes >= 70 * GIB and "max_num_seqs" not in arguments:
         # vLLM gives such a GPU 1,024 sequences. In a fraction of its memory they would evict each other.
         sized["max_num_seqs"] = max(64, int(1024 * setup.gpus))
-    # An image encoder, adapters and wider weights need memory that only measuring can tell.
+    # An encoder of images or sound, adapters and wider weights need memory that only measuring can tell.
     is_plain = not {"limit_mm_per_prompt", "enable_lora", "dtype", "speculative_config"} & arguments.keys()
     is_plain &= not setup.needs.prompt_logprobs
     if is_plain and gpu_bytes and setup.weight_bytes and "kv_cache_memory_bytes" not in arguments:

@@ -67,7 +67,8 @@ class VLLMEngine:
         self._setup, self._errors, self._is_running = setup, ErrorLog(), False
         if not is_untested():
             core_process.start_importing()
-        self.limits, self.load = EngineLimits(max_sequences=1), EngineLoad()
+        self.limits = EngineLimits(max_sequences=1, tokenizes_itself=setup.needs.speech)
+        self.load = EngineLoad()
         # The prefix cache knows an adapter by its number, so none is used twice.
         self._request_ids, self._lora_ids = itertools.count(), itertools.count(1)
         self._in_flight: dict[int, tuple[str, dict[str, int]]] = {}
@@ -90,7 +91,8 @@ class VLLMEngine:
         except RowError as error:
             raise ConfigError(f"No row can be answered with these settings. {error}") from None
         config = self._llm.vllm_config
-        self.limits = EngineLimits(
+        self.limits = replace(
+            self.limits,
             max_sequences=config.scheduler_config.max_num_seqs,
             max_model_len=config.model_config.max_model_len,
             cache_tokens=config.cache_config.kv_cache_size_tokens,

@@ -5,7 +5,6 @@ import os
 from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.job import JobSpec
-from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.step import Step
 
 
@@ -37,8 +36,8 @@ def _make_the_models_paths_absolute(spec: Step) -> None:
         lora.path = lora.path and _name_or_path(lora.path)
         lora.root = lora.root and normalize(lora.root)
         lora.adapters = {name: _name_or_path(source) for name, source in lora.adapters.items()}
-    if isinstance(spec.prompt_config, MultimodalConfig) and spec.prompt_config.allowed_folders:
-        spec.prompt_config.allowed_folders = [normalize(path) for path in spec.prompt_config.allowed_folders]
+    if (media := spec.media_config) and media.allowed_folders:
+        media.allowed_folders = [normalize(path) for path in media.allowed_folders]
 
 
 def _name_or_path(source: str) -> str:

@@ -88,8 +88,10 @@ class Pipeline:
             with about(step.task.settings):
                 await step.open(tokenizes=not self.engine.limits.tokenizes_itself)
             save_tokenizer = step.tokenizers.original.save if step.tokenizers else None
-            secrets = self._setup.access.secrets
-            host = Host(capacity, self._timeouts.row, save_tokenizer, secrets, self.warnings, self.changed)
+            secrets, seconds = self._setup.access.secrets, self._timeouts.row
+            host = Host(
+                capacity, seconds, save_tokenizer, secrets, self.warnings, self.changed, step.recordings
+            )
             self._serving.append(self.spawn(step.task.serve(host)))
         for task in tasks.values():
             with about(task.settings):

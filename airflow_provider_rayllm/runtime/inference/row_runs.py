@@ -56,7 +56,8 @@ class RowRuns:
         if pipeline.failure or not self._has_room():
             room = pipeline.until(self._has_room)
             has_few_calls = self._open_calls < pipeline.engine.limits.max_sequences
-            await (pipeline.starved_by("the row function", room) if has_few_calls else room)
+            cause = "the recordings" if self._tasks[row.step].hears else "the row function"
+            await (pipeline.starved_by(cause, room) if has_few_calls else room)
         self._rows, self._unstarted = self._rows + 1, self._unstarted + 1
         pipeline.spawn(self._run(row, deliver))
 

@@ -1,4 +1,4 @@
-"""The stages before the engine that each step has of its own: its tokenizer, adapters and images."""
+"""The stages before the engine that each step has of its own: its tokenizer, adapters and media."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.runtime.inference.tokenizer_pool import TokenizerPool, open_pool
 from airflow_provider_rayllm.spec.pool import Timeouts
-from airflow_provider_rayllm.spec.prompts import MultimodalConfig
+from airflow_provider_rayllm.spec.prompts import AudioConfig, MultimodalConfig
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.conversations import transcript
@@ -20,7 +20,8 @@ from airflow_provider_rayllm.tasks.tokenize import INPUT_IS_CUT, TOOLS_ARE_HIDDE
 from airflow_provider_rayllm.waiting import bounded_storage_wait
 
 if TYPE_CHECKING:
-    from airflow_provider_rayllm.io.images.loader import ImageLoader
+    from airflow_provider_rayllm.io.media.images import ImageLoader
+    from airflow_provider_rayllm.io.media.recordings import RecordingLoader
 
 
 class StepStages:
@@ -37,6 +38,7 @@ class StepStages:
         self._image_folders, self._warnings, self._hides_tools = list(image_folders), warnings, False
         self.tokenizers: TokenizerPool | None = None
         self._images: ImageLoader | None = None
+        self.recordings: RecordingLoader | None = None
         self._adapters = step.lora_config and AdapterLoader(
             step.lora_config, setup.settings, setup.access, setup.revision, setup.needs.max_lora_rank
         )
@@ -47,6 +49,11 @@ class StepStages:
             self._hides_tools = not await asyncio.to_thread(self.tokenizers.original.shows_tools)
         if isinstance(self._step.prompt_config, MultimodalConfig):
             self._image_loader()  # so that a wrong folder shows before the engine starts
+        if isinstance(config := self._step.media_config, AudioConfig):
+            from airflow_provider_rayllm.io.media.recordings import RecordingLoader
+
+            storage = Storage(self._setup.access, self._timeouts.storage)
+            self.recordings = RecordingLoader(config, storage, self._image_folders, self._timeouts)
 
     async def tokenize(
         self, requests: Sequence[Request], max_model_len: int | None
@@ -85,7 +92,7 @@ class StepStages:
     def _image_loader(self) -> ImageLoader:
         """A conversation may hold images under any config. Those have the default guards."""
         if self._images is None:
-            from airflow_provider_rayllm.io.images.loader import ImageLoader
+            from airflow_provider_rayllm.io.media.images import ImageLoader
 
             config = self._step.prompt_config
             self._images = ImageLoader(
@@ -100,3 +107,5 @@ class StepStages:
             self.tokenizers.close()
         if self._images:
             await self._images.close()
+        if self.recordings:
+            await self.recordings.close()

@@ -14,6 +14,7 @@ _NOTHING_TO_GAIN_SECONDS = 5
 _STARVED_ADVICE = {
     "reading": "The engine waited for input. Use Parquet, larger files, or a lower rows_per_shard.",
     "tokenizing": "The engine waited for token ids. Raise tokenizer_config.size, or use pool='actors'.",
+    "the recordings": "The engine waited for sound. Keep the files near the workers, or add workers.",
     "the row function": "The engine waited for calls. Shorten what the function does between them.",
     "saving": "The engine waited for checkpoints. Raise checkpoint_frequency, or use faster storage.",
 }

@@ -11,7 +11,8 @@ from botocore.exceptions import ClientError, EndpointConnectionError
 from airflow_provider_rayllm.engines.models.adapters import AdapterLoader
 from airflow_provider_rayllm.engines.models.fetch import local_model
 from airflow_provider_rayllm.errors import RowError, StorageError
-from airflow_provider_rayllm.io.images.files import FolderReader
+from airflow_provider_rayllm.io.media.files import FolderReader
+from airflow_provider_rayllm.io.media.sizes import SizeLimit
 from airflow_provider_rayllm.io.storage import local, router, s3
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.access import Access
@@ -20,7 +21,7 @@ from tests.support import fake_engine
 
 
 def read_an_image():
-    FolderReader(["/store"], Storage(), 100).read("a")
+    FolderReader(["/store"], Storage()).open("a", SizeLimit("max_image_bytes", 100))
 
 
 def load_an_adapter():

@@ -13,8 +13,8 @@ from PIL import Image
 
 from airflow_provider_rayllm import MultimodalConfig
 from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.io.images import loader as images
-from airflow_provider_rayllm.io.images import web as images_web
+from airflow_provider_rayllm.io.media import images
+from airflow_provider_rayllm.io.media import web as images_web
 from airflow_provider_rayllm.io.storage.router import Storage
 from tests.support.http_server import serve
 
@@ -228,7 +228,7 @@ def test_a_busy_server_is_asked_again(web):
 
 
 def test_downloads_overlap_up_to_a_bound(web, monkeypatch):
-    monkeypatch.setattr(images, "_FILES_AT_ONCE", 3)
+    monkeypatch.setattr(images, "FILES_AT_ONCE", 3)
     web.load(*[f"{web.url}/slow"] * 8)
     assert 2 <= web.at_once[1] <= 3
 

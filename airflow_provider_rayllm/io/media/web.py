@@ -1,10 +1,12 @@
-"""Downloads the images that rows name, without letting a row reach into the private network."""
+"""Downloads the files that rows name, without letting a row reach into the private network."""
 
 import asyncio
 import ipaddress
 import socket
+import tempfile
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import IO
 
 import aiohttp
 from aiohttp.abc import ResolveResult
@@ -12,10 +14,13 @@ from yarl import URL
 
 from airflow_provider_rayllm import __version__
 from airflow_provider_rayllm.errors import RowError, describe
+from airflow_provider_rayllm.io.media.sizes import HELD_WHOLE_BYTES, SizeLimit
 
 _MAX_REDIRECTS = 5
 _PAUSES_SECONDS = (0.5, 2.0)
-_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10, sock_read=20)
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=20)
+# A try has this long, and a second more for each MiB that arrives.
+_TRY_SECONDS = 60
 _VERSION_SECONDS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _WORTH_A_RETRY = (408, 429, 500, 502, 503, 504)
@@ -72,8 +77,8 @@ class _BusyError(RowError):
 class Downloader:
     """Uses no proxy, which would look names up where we cannot check them, and keeps no cookies."""
 
-    def __init__(self, allowed_private_hosts: Iterable[str], max_bytes: int) -> None:
-        self._guard, self._max_bytes = AddressGuard(allowed_private_hosts), max_bytes
+    def __init__(self, allowed_private_hosts: Iterable[str]) -> None:
+        self._guard = AddressGuard(allowed_private_hosts)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(resolver=_GuardedResolver(self._guard)),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -82,12 +87,15 @@ class Downloader:
             auto_decompress=False,
         )
 
-    async def get(self, address: str) -> bytes:
+    async def get(self, address: str, limit: SizeLimit) -> IO[bytes]:
         pauses = list(_PAUSES_SECONDS)
         while True:
             try:
-                async with self._follow("GET", URL(address)) as response:
-                    return await self._body(response)
+                async with (
+                    asyncio.timeout(_TRY_SECONDS) as time,
+                    self._follow("GET", URL(address)) as response,
+                ):
+                    return await _body(response, limit, time)
             except ValueError as error:
                 raise RowError(f"the address is not valid ({describe(error)})") from None
             except (aiohttp.ClientError, TimeoutError, _BusyError) as error:
@@ -125,15 +133,16 @@ class Downloader:
                 url = url.join(URL(response.headers["Location"]))
         raise RowError(f"it redirects more than {_MAX_REDIRECTS} times")
 
-    async def _body(self, response: aiohttp.ClientResponse) -> bytes:
-        check_size(response.content_length or 0, self._max_bytes)
-        body = bytearray()
+
+async def _body(response: aiohttp.ClientResponse, limit: SizeLimit, time: asyncio.Timeout) -> IO[bytes]:
+    limit.check(response.content_length or 0)
+    with ExitStack() as on_failure:
+        body = on_failure.enter_context(tempfile.SpooledTemporaryFile(HELD_WHOLE_BYTES))
         async for piece in response.content.iter_any():
-            body += piece
-            check_size(len(body), self._max_bytes)
-        return bytes(body)
-
-
-def check_size(size: int, max_bytes: int) -> None:
-    if size > max_bytes:
-        raise RowError(f"it is larger than max_image_bytes ({max_bytes})")
+            limit.check(body.tell() + len(piece))
+            body.write(piece)
+            if not time.expired():
+                time.reschedule((time.when() or 0) + len(piece) / 2**20)
+        on_failure.pop_all()
+    body.seek(0)
+    return body

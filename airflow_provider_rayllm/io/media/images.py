@@ -1,26 +1,23 @@
 """Turns what a row holds into images. Rows are untrusted."""
 
 import asyncio
-import base64
 import io
 import itertools
 import weakref
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-from urllib.parse import unquote_to_bytes
+from typing import IO, Any
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from airflow_provider_rayllm.errors import RowError, describe
-from airflow_provider_rayllm.io.images.files import FolderReader
-from airflow_provider_rayllm.io.images.web import Downloader, check_size
+from airflow_provider_rayllm.io.media.cells import FILES_AT_ONCE, CellOpener
+from airflow_provider_rayllm.io.media.names import loading
+from airflow_provider_rayllm.io.media.sizes import SizeLimit
 from airflow_provider_rayllm.io.pictures import pictures_in, to_rgb
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 
-# Memory holds at most this many files, and this many images at their full size.
-_FILES_AT_ONCE = 32
+# Memory holds at most this many images at their full size.
 _DECODERS = 4
 # No row starts to load while the images that wait for the engine have this many pixels, 2 GB's worth.
 _WAITING_PIXELS = 500_000_000
@@ -35,13 +32,11 @@ class _Loaded(list[Image.Image]):
 class ImageLoader:
     def __init__(self, config: MultimodalConfig, storage: Storage, default_folders: list[str]) -> None:
         self._config = config
-        folders = default_folders if config.allowed_folders is None else config.allowed_folders
-        self._files = FolderReader(folders, storage, config.max_image_bytes)
-        self._web: Downloader | None = None
-        self._room = asyncio.Semaphore(_FILES_AT_ONCE)
-        self._rows = asyncio.Semaphore(_FILES_AT_ONCE)
+        limit = SizeLimit("max_image_bytes", config.max_image_bytes)
+        self._cells = CellOpener(config, limit, storage, default_folders)
+        self._room = asyncio.Semaphore(FILES_AT_ONCE)
+        self._rows = asyncio.Semaphore(FILES_AT_ONCE)
         self._handed_out = weakref.WeakValueDictionary[int, _Loaded]()
-        self._readers = ThreadPoolExecutor(_FILES_AT_ONCE, "image-reader")
         self._decoders = ThreadPoolExecutor(_DECODERS, "image-decoder")
         Image.init()
         self._formats = [name for name in _FORMATS if name in Image.OPEN]
@@ -70,40 +65,18 @@ class ImageLoader:
             await asyncio.gather(*loads, return_exceptions=True)
 
     async def close(self) -> None:
-        self._readers.shutdown(wait=False, cancel_futures=True)
         self._decoders.shutdown(wait=False, cancel_futures=True)
-        if self._web:
-            await self._web.close()
+        await self._cells.close()
 
     async def _load_one(self, source: Any) -> Image.Image:
-        if isinstance(source, Mapping):  # how Hugging Face datasets store an image
-            source = source.get("bytes") or source.get("path")
         async with self._room:
-            try:
-                data = await self._read(source)
-                return await asyncio.get_running_loop().run_in_executor(self._decoders, self._decode, data)
-            except RowError as error:
-                is_a_name = isinstance(source, str) and source[:5].lower() != "data:"
-                name = f" {source.partition('?')[0][:200]!r}" if is_a_name else ""
-                raise RowError(f"Cannot load the image{name}: {error}.") from None
+            with loading("image", source):
+                file = await self._cells.open(source)
+                return await asyncio.get_running_loop().run_in_executor(self._decoders, self._decode, file)
 
-    async def _read(self, source: Any) -> bytes:
-        if isinstance(source, bytes | bytearray | memoryview):
-            return bytes(source)
-        if not isinstance(source, str) or not source.strip():
-            raise RowError(f"expected a path, an address or bytes, but the row holds {source!r:.50}")
-        source, loop = source.strip(), asyncio.get_running_loop()
-        scheme = source[:6].partition(":")[0].lower() if ":" in source[:6] else ""
-        if scheme == "data":
-            return await loop.run_in_executor(self._decoders, _from_data_uri, source)
-        if scheme in ("http", "https"):
-            config = self._config
-            self._web = self._web or Downloader(config.allowed_private_hosts, config.max_image_bytes)
-            return await self._web.get(source)
-        return await loop.run_in_executor(self._readers, self._files.read, source)
-
-    def _decode(self, data: bytes) -> Image.Image:
-        check_size(len(data), self._config.max_image_bytes)
+    def _decode(self, file: IO[bytes]) -> Image.Image:
+        with file:
+            data = file.read()
         size, limit = self._config.image_size, self._config.max_image_pixels
         try:
             image: Image.Image = Image.open(io.BytesIO(data), formats=self._formats)
@@ -138,12 +111,3 @@ def _has_several_pictures(image: Image.Image) -> bool:
     has_more = any(itertools.islice(pictures_in(image), 1, None))
     image.seek(0)
     return has_more
-
-
-def _from_data_uri(uri: str) -> bytes:
-    header, _, payload = uri.partition(",")
-    try:
-        data = unquote_to_bytes(payload)
-        return base64.b64decode(data + b"==") if header.lower().endswith(";base64") else data
-    except ValueError:
-        raise RowError("its data URI is not valid base64") from None

@@ -1,10 +1,12 @@
-"""Reads the images that rows name on a disk or in a bucket, from the allowed folders only."""
+"""Opens the files that rows name on a disk or in a bucket, from the allowed folders only."""
 
+import io
 import os
 from contextlib import suppress
+from typing import IO
 
 from airflow_provider_rayllm.errors import ConfigError, RowError
-from airflow_provider_rayllm.io.images.web import check_size
+from airflow_provider_rayllm.io.media.sizes import HELD_WHOLE_BYTES, SizeLimit
 from airflow_provider_rayllm.io.storage import paths
 from airflow_provider_rayllm.io.storage.store import Store, UnavailableNameError
 
@@ -13,23 +15,25 @@ _LONGEST_KEY = 1024
 
 
 class FolderReader:
-    def __init__(self, folders: list[str], storage: Store, max_bytes: int) -> None:
+    def __init__(self, folders: list[str], storage: Store) -> None:
         self._folders = [_resolve(paths.normalize(folder)) for folder in folders]
-        self._storage, self._max_bytes = storage, max_bytes
+        self._storage = storage
 
-    def read(self, name: str) -> bytes:
+    def open(self, name: str, limit: SizeLimit) -> IO[bytes]:
         try:
             for place in self._places(name):
                 if info := self._storage.stat(place):
-                    check_size(info.size, self._max_bytes)
+                    limit.check(info.size)
+                    if info.size > HELD_WHOLE_BYTES:
+                        return self._storage.open(place)
                     if found := self._storage.read(place):
-                        return found[0]
+                        return io.BytesIO(found[0])
         except UnavailableNameError as error:
             raise RowError(str(error).rstrip(".")) from None
         raise RowError("there is no such file")
 
     def version(self, name: str) -> str | None:
-        """Of the file that `read` would give."""
+        """Of the file that `open` would give."""
         with suppress(RowError, UnavailableNameError):
             for info in filter(None, map(self._storage.stat, self._places(name))):
                 return f"{info.path} {info.version}"

@@ -1,1 +1,0 @@
-"""Images that rows hold or name."""

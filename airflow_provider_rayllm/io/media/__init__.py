@@ -1,0 +1,1 @@
+"""Images and recordings that rows hold or name."""
