@@ -4,10 +4,8 @@ They are measured while the run is planned, since the run itself may replace the
 """
 
 import copy
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.files import PartitionFiles, published_files
@@ -21,9 +19,8 @@ from airflow_provider_rayllm.io.partitions import trailing_values
 from airflow_provider_rayllm.io.storage.paths import join, normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.once import Once
 from airflow_provider_rayllm.status.partitions import checkpointed_folders
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class BaselineReader:
     """Reads each output once for all partitions of a run."""
 
     def __init__(self, storage: Store) -> None:
-        self._storage, self._known, self._lock = storage, dict[Hashable, Any](), threading.RLock()
+        self._storage, self._once = storage, Once()
 
     def mark_for(self, own: PartitionFiles) -> str:
         """It reads no answer. A partition that is its own baseline does not change it by being published."""
@@ -88,12 +85,6 @@ class BaselineReader:
 
     def _mark_of(self, files: PartitionFiles) -> str:
         return self._once(files.layout, lambda: files.mark)
-
-    def _once(self, key: Hashable, make: Callable[[], Result]) -> Result:
-        with self._lock:
-            if key not in self._known:
-                self._known[key] = make()
-        return cast(Result, self._known[key])
 
 
 def _name_of(layout: Layout) -> Hashable:

@@ -4,11 +4,10 @@ Each partition is planned as a daily run would plan it, since the plans may come
 """
 
 import logging
-import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import shard_name
@@ -30,6 +29,7 @@ from airflow_provider_rayllm.planner.bundling import Spread
 from airflow_provider_rayllm.planner.cutter import Cutter
 from airflow_provider_rayllm.planner.inputs import find_input
 from airflow_provider_rayllm.planner.model import ResolvedModel
+from airflow_provider_rayllm.planner.once import Once
 from airflow_provider_rayllm.planner.planner import Draft, Planner
 from airflow_provider_rayllm.planner.redo import Retry
 from airflow_provider_rayllm.planner.wanted import Wanted, steps_of
@@ -41,8 +41,6 @@ from airflow_provider_rayllm.spec.row_function import RowFunction
 from airflow_provider_rayllm.status.partitions import PartitionStatus, read_partitions
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -68,14 +66,7 @@ def plan_retry(
     spread: Spread,
 ) -> list[RetryGroup]:
     partitions, groups = _idle_partitions(storage, retry, now), dict[str, RetryGroup]()
-    known, lock = dict[str, Any](), threading.Lock()
-
-    def once(name: str, make: Callable[[], Result]) -> Result:
-        """For what many partitions share."""
-        with lock:
-            if name not in known:
-                known[name] = make()
-        return cast(Result, known[name])
+    once = Once()
 
     def draft_of(one: _Stored, only: Collection[int] | None) -> Draft:
         plan, job = one.plan, _with_overrides(one.plan, retry)
