@@ -15,6 +15,7 @@ from airflow_provider_rayllm.checkpoint.fence import (
 )
 from airflow_provider_rayllm.checkpoint.layout import Layout, staged_name
 from airflow_provider_rayllm.checkpoint.plan import Shard
+from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.paths import join
 from airflow_provider_rayllm.io.storage.store import ABSENT, FileInfo, Store, WriteConflictError
 
@@ -96,3 +97,10 @@ def is_intact(storage: Store, marker: Marker, file: FileInfo | None) -> bool:
         return True
     found = storage.read(file.path)
     return found is not None and marker.vouches_for(found[0])
+
+
+def read_vouched(storage: Store, path: str, marker: Marker) -> bytes:
+    data, _ = storage.read(path) or (b"", "")
+    if not marker.vouches_for(data):
+        raise StorageError(f"{path} changed after it was published. Run the job again.")
+    return data

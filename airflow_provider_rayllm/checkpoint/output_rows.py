@@ -5,6 +5,7 @@ from io import BytesIO
 
 import pyarrow as pa
 
+from airflow_provider_rayllm.checkpoint.commit import read_vouched
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan
@@ -44,7 +45,7 @@ class OutputRows:
         wanted = {*real.values(), f"{self._answer}_error"} - self._constants.keys()
         stored = pa.schema([field for field in self.schema if field.name in wanted])
         try:
-            with _verified(storage, path, marker) if verify else storage.open(path) as file:
+            with BytesIO(read_vouched(storage, path, marker)) if verify else storage.open(path) as file:
                 for table in self._sink.tables(file, self._answer, stored):
                     cells, rows = dict(zip(table.column_names, table.columns, strict=True)), len(table)
                     for name in self._constants.keys() & real.values():
@@ -58,10 +59,3 @@ class OutputRows:
             raise StorageError(
                 f"{path} cannot be read ({describe(error)}). If no job is replacing it, run the job again."
             ) from None
-
-
-def _verified(storage: Store, path: str, marker: Marker) -> BytesIO:
-    data, _ = storage.read(path) or (b"", "")
-    if not marker.vouches_for(data):
-        raise StorageError(f"{path} changed while it was read. Run the job again.")
-    return BytesIO(data)

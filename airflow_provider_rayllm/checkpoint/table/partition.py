@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from airflow_provider_rayllm.checkpoint.commit import read_vouched
 from airflow_provider_rayllm.checkpoint.documents import Marker
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.plan import Plan, decode_schema
-from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.columns import align
 from airflow_provider_rayllm.io.partitions import Values, trailing_values
 from airflow_provider_rayllm.io.sinks.parquet import decode_parquet
@@ -86,10 +86,7 @@ class TablePartition:
         """The published rows, as a table of this schema holds them."""
         values = typed_values(self.values, schema)
         for _, marker in sorted(done.items()):
-            path = join(self.layout.folder, marker.file)
-            data, _ = storage.read(path) or (b"", "")
-            if not marker.vouches_for(data):
-                raise StorageError(f"{path} changed after it was published. Run the job again.")
+            data = read_vouched(storage, join(self.layout.folder, marker.file), marker)
             yield conformed(decode_parquet(data), schema, values)
 
 
