@@ -95,10 +95,8 @@ def label_marks(spec: Step, identity: ModelIdentity, access: Access) -> dict[str
 
 def renderer_for(spec: Step, identity: ModelIdentity, access: Access) -> type[Renderer]:
     """For the driver, which loads vLLM only if it must."""
-    has_own_template = getattr(spec.prompt_config, "chat_template", None)
-    return (
-        Renderer if not has_own_template and _has_own_format(spec, identity, access) else TransformersRenderer
-    )
+    needs_vllm = not spec.has_own_chat_template and _has_own_format(spec, identity, access)
+    return Renderer if needs_vllm else TransformersRenderer
 
 
 def _is_newer(text: str, warm_up: Request) -> bool:

@@ -46,10 +46,9 @@ class Model:
         setup = EngineSetup(
             step, access, task_of(step).needs(()), revision=identity.revision, encoder=model.encoder
         )
-        has_own_template = bool(getattr(step.prompt_config, "chat_template", None))
         try:
             with without_weights(step.model, access) as source:
-                renderer = renderer_for(step, identity, access)(setup, source, has_own_template)
+                renderer = renderer_for(step, identity, access)(setup, source, step.has_own_chat_template)
             prompt = model.settings.get(DEFAULT_PROMPT, "")
             self.tokenizer = tokenizer = PromptTokenizer(renderer, step, step.model, prompt)
         except RayLLMError:

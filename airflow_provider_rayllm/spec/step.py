@@ -156,6 +156,10 @@ class Step(ReplySettings, EngineSettings, Environment):
         return []
 
     @property
+    def has_own_chat_template(self) -> bool:
+        return bool(getattr(self.prompt_config, "chat_template", None))
+
+    @property
     def answer_json_schema(self) -> dict[str, Any]:
         structured = self.sampling_params.structured_outputs
         return self.output_schema or (structured and structured.json_schema) or {}

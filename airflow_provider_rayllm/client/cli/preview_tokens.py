@@ -65,13 +65,13 @@ def load_counter(spec: JobSpec, access: Access, *, required: bool) -> TokenCount
     if task_of(spec).hears:
         return None
     setup = EngineSetup(spec, access, task_of(spec).needs(()), revision=revision, encoder=encoder)
-    has_own_template = bool(getattr(spec.prompt_config, "chat_template", None))
     with without_weights(spec.model, access) as source:
         try:
-            renderer = TransformersRenderer if encoder else _renderer_class()
+            kind = TransformersRenderer if encoder else _renderer_class()
             config = ModelConfig(spec, identity, access)
             prompt, length = default_prompt(spec, config), (encoder or config).max_model_len
-            tokenizer = PromptTokenizer(renderer(setup, source, has_own_template), spec, spec.model, prompt)
+            renderer = kind(setup, source, spec.has_own_chat_template)
+            tokenizer = PromptTokenizer(renderer, spec, spec.model, prompt)
         except RayLLMError:
             raise
         except Exception as error:  # transformers raises whatever its loaders do

@@ -40,7 +40,7 @@ def _load(setup: EngineSetup, spec: Step) -> PromptTokenizer:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the pool is the parallelism
     model = local_model(setup.settings.model, setup.access)
     kind = TransformersRenderer if setup.encoder else Renderer
-    renderer = kind(setup, model, bool(getattr(spec.prompt_config, "chat_template", None)))
+    renderer = kind(setup, model, spec.has_own_chat_template)
     return PromptTokenizer(renderer, spec, setup.settings.model, setup.default_prompt)
 
 
