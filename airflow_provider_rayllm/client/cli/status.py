@@ -52,7 +52,7 @@ def _status(args: argparse.Namespace) -> int:
 
 def _lines(overview: Overview, advice: Advice) -> Iterator[str]:
     """What to do comes last, where it is still in sight after a long list."""
-    from airflow_provider_rayllm.client.cli.follow import format_summary
+    from airflow_provider_rayllm.client.cli.summary_output import format_summary
 
     yield from format_summary(overview.summary.model_copy(update={"failed_shards": {}})).splitlines()
     yield ""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_rayllm.client.cli.follow import format_summary
+from airflow_provider_rayllm.client.cli.summary_output import format_summary
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.status.report.page import render_report
 from tests.support.jobs import read_output
