@@ -32,6 +32,7 @@ from tests.support.engines import (
     shared_engine,
     write_recipes,
 )
+from tests.support.pieces import prose
 
 pytestmark = [pytest.mark.slow, needs_vllm]
 
@@ -597,3 +598,13 @@ def test_the_recipe_with_a_tool(llm, recipe, tokenizer):
     )
     assert (row["response_error"], len(llm.token_ids)) == (None, 2)
     assert re.search("tool\n(out for delivery|held at customs)", tokenizer.decode(llm.token_ids[1]))
+
+
+def test_pieces_leave_room_for_the_answer_and_each_sample_is_a_row(llm):
+    text, sampling = prose(0, 6), {"n": 2, "temperature": 1, "max_tokens": 4}
+    asked = {"chunk": {}, "explode": True, "sampling_params": sampling, "template": "Sum up: {input}"}
+    rows = llm.answer([text], **asked, vllm_kwargs={"max_model_len": 128})
+    assert "".join(row["q"] for row in rows[::2]) == text
+    assert 90 < max(map(len, llm.token_ids)) <= 128 - 4
+    assert [row["response_index"] for row in rows] == [0, 1] * len(llm.token_ids)
+    assert sum(row["response_generated_tokens"] for row in rows) == llm.summary.generated_tokens
