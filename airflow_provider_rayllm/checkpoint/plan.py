@@ -15,7 +15,7 @@ from airflow_provider_rayllm.checkpoint.documents import Progress, Totals
 from airflow_provider_rayllm.checkpoint.envelope import GATED_FORMAT, Document, digest, seal
 from airflow_provider_rayllm.checkpoint.explosion import Explosion
 from airflow_provider_rayllm.checkpoint.layout import Layout, part_name
-from airflow_provider_rayllm.checkpoint.pieces import with_piece_columns
+from airflow_provider_rayllm.checkpoint.pieces import PIECE_COLUMNS, with_piece_columns
 from airflow_provider_rayllm.io.columns import find_column, with_partition_columns
 from airflow_provider_rayllm.io.sinks import SINKS
 from airflow_provider_rayllm.io.sinks.contract import Sink
@@ -215,6 +215,11 @@ class Plan(Document):
         """What a filter or a template can name: the input's columns and the partition's keys."""
         inputs = with_partition_columns(decode_schema(self.input_schema), self.partition_values, "")
         return with_piece_columns(inputs, self.spec.input_column) if self.contexts else inputs
+
+    @property
+    def places(self) -> list[str]:
+        """The columns that only say where a row is: in which partition, and where in its text."""
+        return [*self.partition_values, *(PIECE_COLUMNS.names if self.contexts else ())]
 
     @property
     def written_answers(self) -> pa.Schema:

@@ -101,7 +101,7 @@ class FileShard:
         for number in self.steps:
             step, uses = steps[number], list(planned[number].uses)
             known = with_earlier_columns(plan.known_columns, answers, uses)
-            available = step.columns_for_requests(known.names, plan.partition_values)
+            available = step.columns_for_requests(known.names, plan.places)
             builder = PromptBuilder(step, planned[number].schema.names, available, self.input_folder)
             views.append((number, builder, gate := Gate(step, known, uses)))
             also += gate.of_the_input([*builder.columns, *gate.columns])
@@ -120,7 +120,7 @@ class FileShard:
         if why := why_outdated(file, plan, step):  # its stored answers are to other rows or prompts
             raise InputError(f"{why}.", code="input_changed")
         known = plan.known_columns
-        available = step.columns_for_requests(known.names, plan.partition_values)
+        available = step.columns_for_requests(known.names, plan.places)
         builder = PromptBuilder(step, decode_schema(plan.answer_schema).names, available, self.input_folder)
         filters, schema = Filters(chosen.filters or [], known), plan.kept_columns(self.layout)
         to_cut = [plan.spec.input_column] if chosen.chunk else []

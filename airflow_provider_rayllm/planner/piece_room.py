@@ -111,7 +111,7 @@ class Room:
         needed = chunk.tokens - _AT_THE_SEAMS if chunk.tokens else max(FEWEST_TOKENS, 2 * chunk.overlap)
         if room < max(needed, 1):
             way = "Lower chunk's tokens or overlap" if room >= FEWEST_TOKENS else "Shorten the prompt"
-            way += "" if task_of(step).pooling else ", or lower max_tokens"
+            way += ", or lower max_tokens" if self._earlier_tokens or not task_of(step).pooling else ""
             raise ConfigError(
                 f"{step.model} has a context of {self._context:,} tokens, of which the prompt and the answer "
                 f"leave {max(room, 0):,} for a piece. {way}."

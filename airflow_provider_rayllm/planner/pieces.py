@@ -40,18 +40,14 @@ class Pieces:
         splits = [new for one, plan in plans for new in shards_of(plan, one.layout, one.new_files_of(plan))]
         with self.cutter.at_work():
             for batch in a_few_at_a_time(splits):
-                for split, cut in zip(
-                    batch, self._cut(batch) if room > 0 else self._guess(batch), strict=True
-                ):
+                cuts = self._cut(batch) if room > 0 else self._guess(batch)
+                for split, cut in zip(batch, cuts, strict=True):
                     taken, file = unpack(cut.sampled), files[split.layout, split.file.name]
                     taken = taken[: int(max(0, min(room, len(taken))))]
                     room -= len(taken)
                     file.rows_skipped += split.planned.slice.rows - cut.passing
                     file.rows_untried += cut.pieces - len(taken)
-                    size = math.ceil(len(taken) / (math.ceil(len(taken) / source.rows_per_shard) or 1)) or 1
-                    made[split.layout, file.name] += (
-                        _with(split.planned, taken[at : at + size]) for at in range(0, len(taken), size)
-                    )
+                    made[split.layout, file.name] += _even_shards(split.planned, taken, source.rows_per_shard)
         for one, plan in plans:
             kept = {shard.number for file in one.kept for shard in file.shards}
             free = itertools.filterfalse(kept.__contains__, itertools.count())
@@ -65,21 +61,18 @@ class Pieces:
             what = digest(split.file.name, split.file.fingerprint, split.plan.input_schema)
             return split.layout, what, split.planned.slice.first_row
 
-        def read(split: FileShard, columns: list[str]) -> ShardRows:
-            return split.read(self._storage, self._job.step, columns)
+        def read(split: FileShard) -> ShardRows:
+            return split.read(self._storage, self._job.step, columns[split.plan.input_schema])
 
         def begin(split: FileShard, rows: ShardRows) -> Callable[[], list[Piece]]:
             numbers = [place - 1 - split.planned.slice.first_row for place, _ in rows.places]
             cells = dict(zip(numbers, rows.cells, strict=True))
             return self.cutter.cut(split.plan.known_columns, cells, {numbers[at] for at in rows.errors})
 
-        new = [
-            (one, self.cutter.columns(one.plan.known_columns))
-            for one in splits
-            if name(one) not in self._cuts
-        ]
-        found = zip(new, map_calls(lambda pair: read(*pair), new), strict=True)
-        for split, passing, result in [(one, rows.passing, begin(one, rows)) for (one, _), rows in found]:
+        new = [one for one in splits if name(one) not in self._cuts]
+        columns = {one.plan.input_schema: self.cutter.columns(one.plan.known_columns) for one in new}
+        found = zip(new, map_calls(read, new), strict=True)
+        for split, passing, result in [(one, rows.passing, begin(one, rows)) for one, rows in found]:
             pieces = result()
             self._cuts[name(split)] = _Cut(passing, len(pieces), pack(self._sampled(split, pieces)))
         return [self._cuts[name(one)] for one in splits]
@@ -94,15 +87,21 @@ class Pieces:
 
     def _guess(self, splits: list[FileShard]) -> list[_Cut]:
         def passing(split: FileShard) -> int:
-            return (
-                split.read(self._storage, self._job.step).passing
-                if self._job.source.filters
-                else split.planned.rows
-            )
+            if self._job.source.filters:
+                return split.read(self._storage, self._job.step).passing
+            return split.planned.rows
 
         rows = sum(cut.passing for cut in self._cuts.values()) or 1
         pieces = sum(cut.pieces for cut in self._cuts.values()) or 1
         return [_Cut(count, count * pieces // rows, pack([])) for count in map_calls(passing, splits)]
+
+
+def _even_shards(split: Shard, pieces: list[Piece], most: int) -> list[Shard]:
+    count = math.ceil(len(pieces) / most)
+    return [
+        _with(split, pieces[len(pieces) * at // count : len(pieces) * (at + 1) // count])
+        for at in range(count)
+    ]
 
 
 def _with(split: Shard, pieces: list[Piece]) -> Shard:

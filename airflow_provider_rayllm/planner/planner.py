@@ -254,7 +254,9 @@ class Planner:
             snapshot=partition.snapshot,
             contexts=job.contexts,
         )
-        if job.source.explode:
+        # An input without columns cannot show that its rows set n.
+        may_set_n = any(step.sampling_column for step in job.steps) and not (old or common_schema.names)
+        if job.source.explode and not may_set_n:
             plan.explosion = explosion_of(job.steps, decode_schema(plan.answer_schema))
         plan = decision.add_new_files(plan, self._scans.source, self._scans.of_path)
         # A file of one line and no header passes for a header without rows.

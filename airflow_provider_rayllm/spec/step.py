@@ -201,9 +201,9 @@ class Step(ReplySettings, EngineSettings, Environment):
         optional = (self.query_column, self.sampling_column, self.lora_config and self.lora_config.column)
         return list(dict.fromkeys(column for column in (*columns, *optional) if column))
 
-    def columns_for_requests(self, columns: Iterable[str], partition_keys: Iterable[str]) -> list[str]:
-        """A row function gets only the partition keys that it names, so other days can reuse its rows."""
-        keys = set(partition_keys)
+    def columns_for_requests(self, columns: Iterable[str], places: Iterable[str]) -> list[str]:
+        """Of `Plan.places`, a row function gets only those that it names, so that its rows can move."""
+        keys = set(places)
         unnamed = keys.difference(self.row_function.named(keys)) if self.row_function else set()
         return [name for name in columns if name not in unnamed]
 

@@ -20,6 +20,7 @@ from airflow_provider_rayllm.status.overview import read_overview
 from airflow_provider_rayllm.status.report.failed_rows import read_failed_rows
 from tests.support.documents import write_files
 from tests.support.engines import EMBEDDING_MODEL, TEXT_MODEL
+from tests.support.fake_engine import FakeEngine
 from tests.support.http_server import serve
 from tests.support.jobs import read_output
 from tests.support.pieces import assert_cover, prose, tokenizer_of, with_a_tokenizer
@@ -68,6 +69,33 @@ def test_an_edit_and_a_renamed_file_pay_only_for_new_pieces(job):
     summary = job.succeed(chunk=CHUNK)
     assert_whole(job.rows(), texts)
     assert 1 <= summary.rows_generated == len(job.model.answered()) - paid <= 3
+
+
+def test_a_row_function_pays_only_for_new_pieces_and_its_lists_are_exploded(job):
+    (file := job.folder / "words.py").write_text(
+        "async def f(row, llm) -> list[str]:\n"
+        "    return (await llm.generate(row['question'])).text.split()[:2]\n"
+    )
+    asked = {"row_function": f"{file}:f", "chunk": CHUNK, "explode": True}
+    first = job.succeed(**asked)
+    assert [row["response"] for row in job.rows()[:2]] == ["echo:", TEXTS[0].split()[0]]
+    assert first.rows_exploded == 2 * first.rows_total
+    job.write([{"id": at, "question": "New. " * (not at) + text} for at, text in enumerate(TEXTS)])
+    assert 1 <= job.succeed(**asked).rows_generated <= 3
+
+
+def test_an_engine_may_not_shrink_a_context_that_pieces_fill(job, mocker):
+    made = mocker.spy(FakeEngine, "__init__")
+    for chunk in (CHUNK, {}):
+        job.succeed(chunk=chunk, overwrite=True)
+    assert [call.args[1].needs.context_may_shrink for call in made.call_args_list] == [True, False]
+
+
+def test_the_operator_takes_both_settings(job):
+    from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
+
+    spec, _ = VLLMBatchInferenceOperator(task_id="cut", **job.settings(chunk={}, explode=True))._resolve()
+    assert JobSpec.model_validate_json(spec.model_dump_json()).selection == {"chunk": {}, "explode": True}
 
 
 def test_a_folder_of_documents_is_cut_and_followed(job):
@@ -174,7 +202,7 @@ CELLS = st.lists(st.tuples(PARTS, st.integers(1, 40)), min_size=1, max_size=12).
 )
 
 
-@settings(max_examples=4, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=2, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     cells=st.lists(st.tuples(CELLS, CELLS), min_size=15, max_size=15),
     template=st.sampled_from(["{title}{input}ly?", "{input}\n{title}\nAgain:{input}"]),

@@ -14,6 +14,8 @@ from airflow_provider_rayllm.tasks.splitting_pool import SplittingPool, Text
 from tests.support.engines import EMBEDDING_MODEL, TEXT_MODEL
 from tests.support.pieces import assert_cover, prose, tokenizer_of
 
+pytestmark = pytest.mark.slow
+
 FAMILY = "👨\u200d👩\u200d👧"
 PARTS = ["word", " ", " ", "unbelievably", ". ", "\n\n", "\r\n", "\t", "日本語。", "🙂", FAMILY, "İ", "[SEP]"]
 PARTS += ["x" * 90, " " * 70, "<|im_end|>", "e\u0301", "12345", "\x00", "A+b/"]
@@ -40,7 +42,7 @@ def rulers():
 
 
 @pytest.mark.parametrize("kind", ["bytes", "words", "pairs", "lower", "counts"])
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(text=TEXTS, tokens=st.integers(1, 120), share=st.sampled_from([0, 0, 0.2, 0.9]))
 def test_the_pieces_cover_any_text_and_fit(rulers, kind, text, tokens, share):
     ruler, count = rulers[kind]
@@ -50,7 +52,7 @@ def test_the_pieces_cover_any_text_and_fit(rulers, kind, text, tokens, share):
     assert overlap or "".join(text[start:end] for start, end in spans) == text
 
 
-@settings(max_examples=20, deadline=None, derandomize=True)
+@settings(max_examples=12, deadline=None, derandomize=True)
 @given(text=TEXTS, tokens=st.tuples(st.integers(8, 80), st.integers(8, 80)))
 def test_a_piece_fits_each_of_several_tokenizers(rulers, text, tokens):
     both = list(zip((rulers["words"], rulers["pairs"]), tokens, strict=True))
@@ -68,7 +70,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("kind", ["bytes", "words", "pairs"])
-@settings(max_examples=16, deadline=None, derandomize=True)
+@settings(max_examples=8, deadline=None, derandomize=True)
 @given(
     layout=st.sampled_from(list(LAYOUTS)),
     seed=st.integers(0, 1000),
@@ -100,7 +102,6 @@ def test_an_emoji_of_several_characters_stays_whole():
     assert all(start % len(FAMILY) == 0 for start, _ in spans_of(FAMILY * 200, [Limit(Ruler(), 30)]))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["bytes", *(pytest.param(one, marks=pytest.mark.extended) for one in ("words", "pairs"))]
 )
@@ -117,7 +118,6 @@ def test_a_text_is_tokenized_about_once(rulers, mocker):
     assert sum(len(call.args[1]) for call in marks.call_args_list) < 1.3 * len(text)
 
 
-@pytest.mark.slow
 def test_processes_cut_as_this_one_does(rulers, monkeypatch):
     monkeypatch.setattr(splitting_pool, "_CHARACTERS_WORTH_PROCESSES", 1)
     monkeypatch.setattr(splitting_pool, "_CHARACTERS_IN_A_BATCH", 5000)

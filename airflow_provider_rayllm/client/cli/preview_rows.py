@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.earlier import Earlier
-from airflow_provider_rayllm.checkpoint.pieces import Piece, with_piece_columns
+from airflow_provider_rayllm.checkpoint.pieces import PIECE_COLUMNS, Piece, with_piece_columns
 from airflow_provider_rayllm.client.cli.preview_columns import question_comes_first
 from airflow_provider_rayllm.client.cli.preview_documents import FirstDocuments
 from airflow_provider_rayllm.client.cli.preview_tokens import TokenCounter
@@ -138,7 +138,8 @@ class Preview:
             placeholders, self._gate = Placeholders(spec, known.names), Gate(step, known, uses)
             placeholders.check_fields(known)
             self._warnings += placeholders.warnings()
-        columns = spec.columns_for_requests(known.names, keys) if self.schema.names else None
+        places = [*keys, *(PIECE_COLUMNS.names if self._cutter else ())]
+        columns = spec.columns_for_requests(known.names, places) if self.schema.names else None
         self._builder = PromptBuilder(spec, input_columns=columns or None)
         self._sampler: PromptBuilder = first._sampler if first else self._builder
         self.has_conditions = bool(step.conditions and self._gate and not uses.keys() & self._gate.columns)

@@ -107,9 +107,8 @@ class Digester:
         keys, lacks_a_part = np.ones(len(table), np.int64), np.zeros(len(table), bool)
         for name in self.key_columns:
             # An answer without items has no index, and still matches.
-            hashes = hashes_of(
-                table[name].fill_null(0) if name == f"{self.answers.answer}_index" else table[name]
-            )
+            is_the_index = "explode" in self.answers.settings and name == f"{self.answers.answer}_index"
+            hashes = hashes_of(table[name].fill_null(0) if is_the_index else table[name])
             keys, lacks_a_part = keys * _MIXER + hashes, lacks_a_part | (hashes == NULL)
         return keys if self.null_matches else np.where(lacks_a_part, NULL, keys)
 
