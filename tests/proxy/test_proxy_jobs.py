@@ -17,7 +17,9 @@ from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.status.overview import read_overview
 from airflow_provider_rayllm.status.report.page import render_report
+from tests.support.engines import EMBEDDING_MODEL
 from tests.support.jobs import LocalBackend, attempt_for, read_output
+from tests.support.pieces import with_a_tokenizer
 
 
 def texts_by(rows, who, column="response"):
@@ -240,3 +242,13 @@ def test_a_check_on_the_probabilities_is_refused_before_any_engine_starts(job, w
 def test_a_transform_refuses_a_proxy(world):
     with pytest.raises(ConfigError, match="one block at a time"):
         TransformSpec.parse(world.settings(model="m", input_column="question"))
+
+
+@pytest.mark.slow
+def test_the_pieces_of_a_few_texts_are_sampled_one_by_one(job, world, small_samples):
+    with_a_tokenizer(job.model.folder, EMBEDDING_MODEL, 512)
+    lines = [row["question"] + " x" * 4 for row in world.rows(1500)]
+    job.write([{"question": ". ".join(lines[first::3])} for first in range(3)])
+    summary = world.run(chunk={"tokens": 9}, rows_per_shard=400)
+    assert summary.rows_total == 1500
+    assert summary.rows_by_proxy == len(texts_by(job.rows(), "proxy")) > 300
