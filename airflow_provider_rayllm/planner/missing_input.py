@@ -2,15 +2,18 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore
 from airflow_provider_rayllm.checkpoint.layout import Layout
 from airflow_provider_rayllm.checkpoint.output_state import read_output_state
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile
+from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.io.partitions import folder_values, selection
 from airflow_provider_rayllm.io.sources.contract import InputPartition, Source, source_of
+from airflow_provider_rayllm.io.sources.documents.bundle import is_a_bundle, members_of
 from airflow_provider_rayllm.io.storage.paths import join, normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
@@ -44,17 +47,20 @@ def moved_partitions(
         (decision, file.info)
         for decision in decisions
         for file in decision.arrived
-        if file.info.size in sizes
+        if file.info.size in sizes or (gone and is_a_bundle(file.info.path))
     ]
     homes = defaultdict[str, list[str]](list)
-    for (decision, _), content in zip(
+    for (decision, file), content in zip(
         files, map_calls(lambda pair: source.fingerprint(pair[1]), files), strict=True
     ):
-        homes[content].append(decision.layout.folder)
+        for one in _contents(source.storage, file.path, content):
+            homes[one].append(decision.layout.folder)
     # Content that repeats from day to day says nothing either.
     repeats = {file.fingerprint for decision in decisions for file in decision.kept}
+    for plan in filter(None, (decision.found.plan for decision in decisions if gone)):
+        repeats.update(_contents_of(source.storage, (file for file in plan.files if file.is_a_bundle)))
     for name, plan in list(gone.items()):
-        contents = Counter(file.fingerprint for file in plan.files if file.shards)
+        contents = Counter(_contents_of(source.storage, (file for file in plan.files if file.shards)))
         if all(one not in repeats and len(homes[one]) >= count for one, count in contents.items()):
             folders = plan.moved_to or sorted({homes[one].pop(0) for one in contents.elements()})
             log.warning("The rows of %s move to %s, as their input files did.", name, ", ".join(folders))
@@ -66,6 +72,18 @@ def moved_partitions(
             min(gone),
         )
     return moved
+
+
+def _contents(storage: Store, path: str, fingerprint: str) -> list[str]:
+    """A bundle goes by those of its documents."""
+    with suppress(InputError):
+        if is_a_bundle(path):
+            return [member.fingerprint for member in members_of(storage, path)]
+    return [fingerprint]
+
+
+def _contents_of(storage: Store, files: Iterable[PlannedFile]) -> Iterator[str]:
+    return (one for file in files for one in _contents(storage, file.path, file.fingerprint))
 
 
 def _partitions_without_input(storage: Store, job: Job, planned: set[str]) -> dict[str, Plan]:

@@ -1,5 +1,6 @@
 import base64
 import io
+import re
 
 import pytest
 from PIL import Image
@@ -44,6 +45,21 @@ def test_the_images_example(llm, tmp_path, monkeypatch):
     Image.new("RGB", WIDE, "red").save("red.png")
     (row,) = llm.output(example_settings("images"))
     assert "red" in row["response"].lower()
+
+
+@pytest.mark.extended
+def test_the_model_sees_each_page_of_a_scan(llm, tmp_path):
+    red, blue = (Image.new("RGB", WIDE, color) for color in ("red", "blue"))
+    (folder := tmp_path / "in").mkdir()
+    red.save(folder / "a.pdf", save_all=True, append_images=[blue])
+    blue.save(folder / "b.tiff", save_all=True, append_images=[red])
+    paths = {"input_path": str(folder), "output_path": str(tmp_path / "out"), "input_column": "image"}
+    asked = {"prompt_config": MultimodalConfig("{image}" + QUESTION), "sampling_params": SHORT}
+    rows = llm.output({**paths, **asked, "input_options": {"format": "pages"}})
+    assert [(row["path"], row["page"], *re.findall("red|blue", row["response"].lower())) for row in rows] == [
+        *(("a.pdf", 1, "red"), ("a.pdf", 2, "blue")),
+        *(("b.tiff", 1, "blue"), ("b.tiff", 2, "red")),
+    ]
 
 
 @pytest.mark.parametrize("system_prompt", [None, "Be brief."])

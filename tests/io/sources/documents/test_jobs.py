@@ -9,10 +9,13 @@ import pytest
 from PIL import Image
 
 from airflow_provider_rayllm.client.cli.main import main
+from airflow_provider_rayllm.client.cluster.run import run_job
 from airflow_provider_rayllm.io.sources.documents.parsing import pool
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.planner import bundling
 from airflow_provider_rayllm.spec.inputs import InputOptions
+from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.status.missing import missing_by_input
 from tests.support.documents import SCAN, docx, paragraph, pdf, write_files
 from tests.support.small_job import SmallJob
@@ -215,6 +218,23 @@ def test_partitions_filters_and_a_trial(job):
     assert job.cost(limit=1, **chosen) == (["a.txt", "b.txt", "c.txt"], 1)
     assert job.cost(**chosen) == ([], 1)
     assert job.answers() == {"dt=1/a.txt": "echo: 1 a", "dt=2/x/c.txt": "echo: 2 c"}
+
+
+def test_answers_follow_a_renamed_partition(job):
+    job.write({"dt=1/a.txt": "a", "dt=1/b.txt": "b", "dt=2/c.txt": "c"})
+    job.succeed()
+    (job.input / "dt=1").rename(job.input / "dt=3")
+    assert (job.cost()[1], sorted(job.answers())) == (0, ["dt=2/c.txt", "dt=3/a.txt", "dt=3/b.txt"])
+    assert job.stored_texts() == ["a", "b", "c"]
+
+
+@pytest.mark.slow
+def test_the_cluster_parses_and_not_the_driver(job, ray_cluster):
+    job.write(notes(1) | {"a.pdf": pdf("one"), "b.pdf": b"%PDF-"})
+    summary = run_job(
+        JobRequest(run=JobSpec.parse(job.settings(max_failed_rows=1))), cluster=ray_cluster
+    ).summary
+    assert (summary.state, summary.rows_failed, job.answers()["a.pdf"]) == ("succeeded", 1, "echo: one")
 
 
 def test_documents_that_move_into_partitions_are_not_published_twice(job):
