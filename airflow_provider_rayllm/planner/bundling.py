@@ -14,7 +14,7 @@ from airflow_provider_rayllm.engines.cores import usable_cores
 from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartition
 from airflow_provider_rayllm.io.sources.documents.bundle import Member, prefix_for
 from airflow_provider_rayllm.io.sources.documents.kinds import extension_of
-from airflow_provider_rayllm.io.sources.documents.packing import Batch, Item, pack
+from airflow_provider_rayllm.io.sources.documents.packing import BUNDLE_BYTES, Batch, Item, pack
 from airflow_provider_rayllm.io.sources.documents.parsing.pool import require_libraries
 from airflow_provider_rayllm.io.storage.router import in_batches, map_calls
 from airflow_provider_rayllm.io.storage.store import Store, UnavailableNameError
@@ -32,7 +32,8 @@ Result = TypeVar("Result")
 _BATCH_DOCUMENTS, _BATCH_BYTES = 5000, 2 * 2**30
 # Each day's few new documents make a small bundle, and so a small output file.
 _SMALL_BYTES, _MOST_SMALL_BUNDLES = 2**20, 8
-_GUESSED_ROWS_A_DOCUMENT = 10
+# A large file is mostly pictures and fonts.
+_GUESSED_ROW_BYTES, _MOST_GUESSED_ROWS = 1000, 30
 
 
 class Spread(Protocol):
@@ -51,12 +52,13 @@ class Bundling:
     def __init__(self, storage: Store, job: Job, spread: Spread, retry: RetrySpec | None) -> None:
         """A retry without ``overwrite`` looks only at the documents that have an error."""
         self._storage, self._job, self._spread = storage, job, spread
-        self._rereads_errors, self._follows = (
-            bool(retry and retry.retry_failed_rows),
-            not retry or retry.overwrite,
-        )
+        self._follows = not retry or retry.overwrite
+        starts_over = not job.sink.checkpoint_config.resume_from_checkpoint
+        self._rereads_errors = starts_over or bool(retry and retry.retry_failed_rows)
         self._options, self._prefix = job.source.input_options, prefix_for(job.source.input_options)
         self._bundle_documents = min(_BATCH_DOCUMENTS, job.source.rows_per_shard)
+        # An edit has all of its bundle cut into pieces again.
+        self._bundle_bytes = BUNDLE_BYTES // 4 if job.source.chunk else BUNDLE_BYTES
 
     def bundled(
         self, listed: list[InputPartition], outputs: list[Decision], on_new_rows: Callable[[int], None]
@@ -74,9 +76,10 @@ class Bundling:
         if unread := [(shelf, one) for shelf, batch in batches for one in batch.items if not one.stored]:
             require_libraries(self._options)
             log.info("Reading %d new or changed file(s).", len(unread))
-        new = sum(one.member.name not in shelf.planned for shelf, one in unread)
+        new = [one.member for shelf, one in unread if one.member.name not in shelf.planned]
         if new and not (gone.unexplained or job.sink.reuse_from or job.source.leaves_out_rows):
-            on_new_rows(new * (_GUESSED_ROWS_A_DOCUMENT if self._options.format == "pages" else 1))
+            most = _MOST_GUESSED_ROWS if job.source.chunk or self._options.format == "pages" else 1
+            on_new_rows(sum(min(one.size // _GUESSED_ROW_BYTES + 1, most) for one in new))
         written = self._spread(pack_here, [batch for _, batch in batches]) if batches else []
         for (shelf, _), paths in zip(batches, written, strict=True):
             shelf.add(paths)
@@ -142,7 +145,9 @@ class Bundling:
             items, lambda one: max(one.member.size, _BATCH_BYTES // _BATCH_DOCUMENTS), _BATCH_BYTES
         )
         return [
-            Batch(shelf.output.layout.bundles, self._options, some, self._bundle_documents)
+            Batch(
+                shelf.output.layout.bundles, self._options, some, self._bundle_documents, self._bundle_bytes
+            )
             for some in batches
         ]
 

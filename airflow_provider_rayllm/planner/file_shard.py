@@ -1,5 +1,6 @@
 """One shard of a plan, and the rows that it stands for. Planning and workers read them by this one way."""
 
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -85,6 +86,12 @@ class FileShard:
     @property
     def key(self) -> str:
         return f"{self.planned.key}/{self.turn}" if self.turn else self.planned.key
+
+    @property
+    def lasting_name(self) -> str:
+        """Of its file, for seeds. That of a bundle would be another for each copy of the input."""
+        name = self.planned.number if self.file.is_a_bundle else self.file.name
+        return f"{json.dumps(self.plan.partition_values, sort_keys=True)}/{name}"
 
     def store(self, storage: Store) -> AnswerStore:
         return AnswerStore(storage, self.layout, self.plan)

@@ -1,6 +1,5 @@
 """A worker's part in the file job: rows come from a source, and go to chunks and then to the output."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -51,10 +50,7 @@ class FileWork(Work):
         self._all_steps, self._made_by = job.steps, MadeBy(job.step.model, made_by)
 
     def load(self, storage: Store, shard: FileShard) -> LoadedShard:
-        stored, file = (
-            shard.answers(storage),
-            f"{json.dumps(shard.plan.partition_values, sort_keys=True)}/{shard.file.name}",
-        )
+        stored, file = shard.answers(storage), shard.lasting_name
 
         def build(rows: ShardRows, keys: list[bytes], row: int) -> Asked:
             if refusal := rows.refusal(row):

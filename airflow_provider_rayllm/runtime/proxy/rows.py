@@ -1,6 +1,5 @@
 """What the driver reads and writes of one shard for a proxy. All of it runs on threads."""
 
-import json
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,7 +39,7 @@ class ProxyRows:
         asked = np.setdiff1d(
             range(len(rows.cells)), [*rows.errors, *rows.skipped, *rows.waiting, *found.images]
         )
-        file = f"{json.dumps(shard.plan.partition_values, sort_keys=True)}/{shard.file.name}"
+        file = shard.lasting_name
         places = np.fromiter(map(rows.number_in_the_file, asked), np.int64)
         is_open = ~np.isin(asked, stored.saved(self.number)[ROW].to_numpy())
         return candidates(index, file, asked, places, short_keys(found.keys)[asked], is_open)

@@ -62,7 +62,8 @@ def _failed_rows_of(file: ShardFile, marker: Marker) -> Iterator[FailedRow]:
     errors, text = [f"{name}_error" for name in plan.answer_names], telling_column(plan)
     places, is_whole = iter(marker.failed_rows), shard.rows == shard.slice.rows
     index = [plan.explosion.index] if plan.explosion else []
-    for table in file.tables_by(marker, [text, *errors, *index]):
+    has_paths = file.source.is_a_bundle and "path" in plan.written_columns(file.output.layout).names
+    for table in file.tables_by(marker, list(dict.fromkeys([text, *errors, *index, *["path"] * has_paths]))):
         table = table.filter(are_first(table[index[0]])) if index else table
         rows = np.flatnonzero(reduce(np.logical_or, (as_mask(table[one].is_valid()) for one in errors)))
         failed = table.take(rows)
@@ -73,7 +74,8 @@ def _failed_rows_of(file: ShardFile, marker: Marker) -> Iterator[FailedRow]:
             cause = "\n".join(named) if plan.columns else found[errors[0]]
             # An earlier release stored no places. The rows can be counted if none was left out.
             row, line = next(places, (shard.slice.first_row + start + at if is_whole else None, None))
-            yield FailedRow(file.source.path, line, row, cause, asked or "")
+            name, row = (table["path"][at].as_py(), None) if has_paths else (file.source.path, row)
+            yield FailedRow(name, line, row, cause, asked or "")
         start += len(table)
 
 

@@ -4,6 +4,7 @@ from airflow_provider_rayllm.errors import RowError
 
 FILE_BYTES = 512 * 2**20
 UNPACKED_BYTES = 128 * 2**20
+XML_TAGS = 8_000_000
 CHARACTERS = 64_000_000
 IMAGE_BYTES = 2**30
 PAGES = 10_000

@@ -1,11 +1,13 @@
 """Reads a batch of documents on all cores of one machine, and writes their bundles."""
 
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from hashlib import sha256
 
 from airflow_provider_rayllm.errors import InputError, RowError
 from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartition
@@ -19,14 +21,16 @@ from airflow_provider_rayllm.io.sources.documents.bundle import (
 )
 from airflow_provider_rayllm.io.sources.documents.parsing.page import Omission, Page
 from airflow_provider_rayllm.io.sources.documents.parsing.pool import ParserPool
-from airflow_provider_rayllm.io.storage.paths import relative_to
-from airflow_provider_rayllm.io.storage.router import CALLS_AT_ONCE
+from airflow_provider_rayllm.io.storage.paths import is_remote, relative_to
+from airflow_provider_rayllm.io.storage.router import CALLS_AT_ONCE, in_batches
 from airflow_provider_rayllm.io.storage.store import FileInfo, Store, UnavailableNameError
 from airflow_provider_rayllm.spec.inputs import InputOptions
 
-_BUNDLE_BYTES = 32 * 2**20
+BUNDLE_BYTES = 32 * 2**20
+# A thread takes small documents together, since handing one over costs as much as parsing it.
+_GROUP_BYTES, _GROUP_DOCUMENTS = 2**18, 16
 # So far the parsers may run ahead of a slow document.
-_BYTES_AHEAD, _DOCUMENTS_AHEAD = 512 * 2**20, 1024
+_BYTES_AHEAD = 512 * 2**20
 
 Read = tuple[Member, list[Content]]
 
@@ -54,62 +58,71 @@ class Batch:
     options: InputOptions
     items: list[Item]
     documents_a_bundle: int
+    bytes_a_bundle: int = BUNDLE_BYTES
 
 
 def pack(storage: Store, batch: Batch, cores: int) -> list[str]:
     """The paths of the bundles."""
     paths, rows, size, count = list[str](), list[tuple[Member, Content]](), 0, 0
-    for number, (member, contents) in enumerate(_read_in_order(storage, batch, cores), 1):
+    documents = _Reader(storage, batch.options, cores).in_order(batch.items)
+    for number, (member, contents) in enumerate(documents, 1):
         rows += ((member, content) for content in contents)
         size, count = size + sum(content.size for content in contents), count + 1
-        if size >= _BUNDLE_BYTES or count == batch.documents_a_bundle or number == len(batch.items):
+        if size >= batch.bytes_a_bundle or count == batch.documents_a_bundle or number == len(batch.items):
             paths.append(write_bundle(storage, batch.folder, batch.options, rows))
             rows, size, count = [], 0, 0
     return paths
 
 
-def _read_in_order(storage: Store, batch: Batch, cores: int) -> Iterator[Read]:
-    stored_contents = lru_cache(2)(partial(contents_of, storage))
-    most = 2 * cores if batch.options.format == "pages" else _DOCUMENTS_AHEAD  # images are large
-    ahead, size = deque[tuple[Read | Future[Read], int]](), 0
+class _Reader:
+    def __init__(self, storage: Store, options: InputOptions, cores: int) -> None:
+        self._storage, self._options, self._cores = storage, options, cores
+        self._parsers, self._lock = ParserPool(options, cores), threading.Lock()
+        self._contents_of = lru_cache(4)(partial(contents_of, storage))
 
-    def begin(item: Item) -> Read | Future[Read]:
+    def in_order(self, items: list[Item]) -> Iterator[Read]:
+        makes_images = self._options.format == "pages"  # which are slow to make, and large
+        least, most_ahead = (_GROUP_BYTES, 2) if makes_images else (_GROUP_BYTES // _GROUP_DOCUMENTS, 8)
+        ahead, size = deque[Future[list[Read]]](), 0
+        with closing(self._parsers), ThreadPoolExecutor(self._cores + CALLS_AT_ONCE, "documents") as threads:
+            for group in in_batches(items, lambda item: max(item.member.size, least), _GROUP_BYTES):
+                ahead.append(threads.submit(list, map(self._read, group)))
+                size += sum(item.member.size for item in group)
+                while len(ahead) > most_ahead * self._cores + CALLS_AT_ONCE or size > _BYTES_AHEAD:
+                    for member, contents in ahead.popleft().result():
+                        size -= member.size
+                        yield member, contents
+            while ahead:
+                yield from ahead.popleft().result()
+
+    def _read(self, item: Item) -> Read:
         if item.stored:
-            with suppress(*([InputError] if item.file else [])):
-                return item.member, stored_contents(item.stored[0])[item.stored[1]]
-        return threads.submit(_read, storage, parsers, batch.options, item)
+            try:
+                with self._lock:
+                    return item.member, self._contents_of(item.stored[0])[item.stored[1]]
+            except InputError:
+                if not item.file:
+                    raise
+        assert item.file
+        return self._read_the_file(item.member._replace(error=None, omissions=None), item.file)
 
-    with (
-        closing(ParserPool(batch.options, cores)) as parsers,
-        ThreadPoolExecutor(cores + CALLS_AT_ONCE, "documents") as threads,
-    ):
-        for number, item in enumerate(batch.items, 1):
-            ahead.append((begin(item), item.member.size))
-            size += item.member.size
-            while ahead and (len(ahead) > most or size > _BYTES_AHEAD or number == len(batch.items)):
-                read, its_size = ahead.popleft()
-                size -= its_size
-                yield read.result() if isinstance(read, Future) else read
-
-
-def _read(storage: Store, parsers: ParserPool, options: InputOptions, item: Item) -> Read:
-    member, file = item.member._replace(error=None, omissions=None), item.file
-    assert file
-    try:
-        if options.format != "files" and file.size > limits.FILE_BYTES:
-            raise limits.exceeded(f"is larger than {limits.FILE_BYTES >> 20} MiB")
-        # First, so that the next run sees a change that comes in between.
-        member = member._replace(fingerprint=storage.fingerprint(file))
-        if options.format == "files":
-            return member, [Content()]
-        if (found := storage.read(file.path)) is None:
-            raise RowError("it went missing after it was listed. Run the job again.")
-        parts = parsers.parse(file.path, found[0])
-        contents = _contents([part for part in parts if isinstance(part, Page)], options)
-    except (RowError, UnavailableNameError) as error:
-        return member._replace(error=storable(f"{member.location}: {error}")), [Content()]
-    omissions = dict.fromkeys(part.what for part in parts if isinstance(part, Omission))
-    return member._replace(omissions=" and ".join(omissions) or None), contents
+    def _read_the_file(self, member: Member, file: FileInfo) -> Read:
+        try:
+            if self._options.format == "files":
+                return member._replace(fingerprint=self._storage.fingerprint(file)), [Content()]
+            if file.size > limits.FILE_BYTES:
+                raise limits.exceeded(f"is larger than {limits.FILE_BYTES >> 20} MiB")
+            if (found := self._storage.read(file.path)) is None:
+                raise RowError("it went missing after it was listed. Run the job again.")
+            # That of a disk is this hash, for which it would read the file again.
+            own = self._storage.fingerprint(file) if is_remote(file.path) else sha256(found[0]).hexdigest()
+            member = member._replace(fingerprint=own)
+            parts = self._parsers.parse(file.path, found[0])
+            contents = _contents([part for part in parts if isinstance(part, Page)], self._options)
+        except (RowError, UnavailableNameError) as error:
+            return member._replace(error=storable(f"{member.location}: {error}")), [Content()]
+        omissions = dict.fromkeys(part.what for part in parts if isinstance(part, Omission))
+        return member._replace(omissions=" and ".join(omissions) or None), contents
 
 
 def _contents(pages: list[Page], options: InputOptions) -> list[Content]:

@@ -203,8 +203,9 @@ def _refuse_whole_files(paths: list[str]) -> None:
     """A ``.txt`` file may be a table, which only its columns tell."""
     if any(map(names.is_data, paths)):
         return
-    for path in paths:
-        if not names.is_text(path) and (wanted := kinds.format_for(path)):
+    may_be_named = any(map(names.is_text, paths))  # by a table's rows, as images are
+    for path in (path for path in paths if not names.is_text(path)):
+        if (wanted := kinds.format_for(path)) and (wanted == "documents" or not may_be_named):
             raise ConfigError(
                 f"{path} is no table. To make a row of each {'page' if wanted == 'pages' else 'file'}, set "
                 f'input_options={{"format": "{wanted}"}}. If the input has tables, name them with a glob, or '

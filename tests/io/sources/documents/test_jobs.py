@@ -17,6 +17,8 @@ from airflow_provider_rayllm.spec.inputs import InputOptions
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.status.missing import missing_by_input
+from airflow_provider_rayllm.status.overview import read_overview
+from airflow_provider_rayllm.status.report.failed_rows import read_failed_rows
 from tests.support.documents import SCAN, docx, paragraph, pdf, write_files
 from tests.support.small_job import SmallJob
 
@@ -98,6 +100,8 @@ def test_each_document_is_a_row_and_a_bad_one_an_error_row_that_names_it(job):
     assert [answers[name] for name in good] == ["echo: one\n\ntwo", "echo: three", "echo: four", "echo: # 5"]
     assert [name for name in answers if answers[name].startswith(f"{job.input}/{name}: it ")] == sorted(bad)
     assert list(job.rows()[0])[:3] == ["path", "text", "response"]
+    failed = read_failed_rows(Storage(), read_overview(Storage(), str(job.output)))
+    assert [row.file for row in failed] == sorted(bad)
     skipped, omitted = job.summary.warnings[:2]
     assert ("1 .xlsx" in skipped, "cover.pdf (the picture on page 1)" in omitted) == (True, True)
     for name in bad:  # they had no answer to lose
@@ -311,7 +315,7 @@ def test_a_folder_without_format_is_refused_with_the_setting(job, files, wanted)
 
 
 def test_a_table_in_a_txt_file_is_still_read(job):
-    job.write({"export.txt": "id,text\n1,one\n2,two\n"})
+    job.write({"export.txt": "id,text\n1,one\n2,two\n", "one.png": picture("red")})
     assert job.succeed(input_options={}).rows_total == 2
 
 

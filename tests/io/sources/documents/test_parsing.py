@@ -1,18 +1,16 @@
 """What one file gives, from a parser's own process."""
 
 import io
-import os
 import signal
 import threading
 import zlib
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 
 import psutil
 import pytest
 from PIL import Image
 
 from airflow_provider_rayllm.errors import RowError
-from airflow_provider_rayllm.io.sources.documents import limits
 from airflow_provider_rayllm.io.sources.documents.parsing.page import Omission, Page
 from airflow_provider_rayllm.io.sources.documents.parsing.pool import ParserPool
 from airflow_provider_rayllm.spec.inputs import InputOptions
@@ -62,6 +60,10 @@ def test_html_keeps_its_text_and_its_tables_and_loses_its_code(documents):
         "Цены\n\nFish & chips\n\nOne line\nTwo a cod\n\nSize\t\tPrice\n\nSmall\tx\t4\n\na\n  b\n\n"
         "first\nsecond\n\ntyped after"
     )
+
+
+def test_html_that_only_claims_to_be_utf_8_is_read(documents):
+    assert text_of(documents, "a.html", f'<meta charset="utf-8">{FRENCH}'.encode("cp1252")) == FRENCH.strip()
 
 
 def test_deeply_nested_html_loses_nothing(documents):
@@ -130,6 +132,8 @@ def test_a_few_pictures_among_many_pages_are_told_of(documents):
         ("a.rtf", lambda: b"{\\rtf1 text}", "Save it as .docx"),
         ("a.txt", lambda: bytes(range(256)), "set encoding"),
         ("a.txt", lambda: b"", "empty"),
+        ("a.docx", lambda: docx('<w:sym w:char="D800"/>'), "damaged"),
+        ("a.docx", lambda: docx("<a/>" * 8_000_000), "more than 8,000,000 XML tags"),
         pytest.param("a.docx", lambda: docx(" " * (2**27 + 1)), "more than 128 MiB", marks=pytest.mark.slow),
     ],
 )
@@ -148,19 +152,27 @@ def test_a_pdf_that_unpacks_without_end_meets_the_cap_on_memory(documents):
         documents.parse("a.pdf", pdf(stream(start + block * 500, is_packed=True)))
 
 
-@pytest.mark.parametrize(("ending", "cause"), [(None, "takes over 0.5 s"), (signal.SIGKILL, "crashed")])
-def test_a_parser_that_hangs_or_dies_costs_one_file(monkeypatch, ending, cause):
+def end(stopped, ending):
+    stopped.send_signal(ending)
+    with suppress(psutil.NoSuchProcess):
+        stopped.resume()
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"), [(None, "takes over 60 s"), (signal.SIGABRT, "crashed"), (signal.SIGKILL, None)]
+)
+def test_a_parser_that_hangs_or_dies_costs_at_most_one_file(ending, cause):
     before = set(psutil.Process().children())
     with closing(ParserPool(InputOptions(format="documents"), 1)) as pool:
         pool.parse("a.txt", b"first")
         (child,) = set(psutil.Process().children()) - before
         child.suspend()
-        with monkeypatch.context() as patch, pytest.raises(RowError, match=cause):  # noqa: PT012
-            if ending:
-                threading.Timer(0.1, os.kill, [child.pid, ending]).start()
-            else:
-                patch.setattr(limits, "SECONDS", 0.5)
-            pool.parse("b.txt", b"second")
+        if ending:
+            threading.Timer(0.1, end, [child, ending]).start()
+        else:
+            pool._idle.queue[-1]._socket.settimeout(0.2)
+        with pytest.raises(RowError, match=cause) if cause else nullcontext():
+            assert text_of(pool, "b.txt", b"second") == "second"
         assert text_of(pool, "c.txt", b"third") == "third"
     assert set(psutil.Process().children()) == before
 

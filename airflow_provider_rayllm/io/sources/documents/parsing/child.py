@@ -5,6 +5,7 @@ import resource
 import signal
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ from airflow_provider_rayllm.io.sources.documents import kinds, limits
 from airflow_provider_rayllm.io.sources.documents.parsing.page import Omission, Page
 from airflow_provider_rayllm.io.sources.documents.parsing.text import decoded
 from airflow_provider_rayllm.io.sources.documents.parsing.word import NOT_A_DOCX, word_parts
+
+_BUFFER_BYTES = 2**17
 
 
 def _parts(data: bytes, extension: str, as_pages: bool, encoding: str | None) -> Iterator[Page | Omission]:
@@ -42,7 +45,9 @@ def _parts(data: bytes, extension: str, as_pages: bool, encoding: str | None) ->
 
 def _messages(*document: Any) -> Iterator[Page | Omission | str | ImportError | None]:
     try:
-        yield from _parts(*document)
+        for part in _parts(*document):
+            part[0].encode()  # half of a surrogate pair cannot be stored
+            yield part
         yield None
     except RowError as error:
         yield str(error)
@@ -55,15 +60,21 @@ def _messages(*document: Any) -> Iterator[Page | Omission | str | ImportError | 
 
 
 def main() -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (limits.MEMORY_BYTES,) * 2)
+    with suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (limits.MEMORY_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(EOFError, OSError), socket.socket(fileno=int(sys.argv[1])) as parent:
-        documents = parent.makefile("rb")
+        documents, answers = parent.makefile("rb"), parent.makefile("wb", _BUFFER_BYTES)
         while document := pickle.load(documents):
             signal.alarm(10 * limits.SECONDS)  # ends one that hangs after its parent was killed
+            sent_at = time.monotonic()
             for message in _messages(*document):
-                parent.sendall(pickle.dumps(message))
-                signal.alarm(10 * limits.SECONDS)
+                answers.write(pickle.dumps(message))
+                if time.monotonic() - sent_at > 1:  # the parent's sign of life
+                    answers.flush()
+                    signal.alarm(10 * limits.SECONDS)
+                    sent_at = time.monotonic()
+            answers.flush()
             signal.alarm(0)
 
 

@@ -33,7 +33,8 @@ def html_text(data: bytes, encoding: str | None) -> str:
 def _declared_encoding(data: bytes) -> str | None:
     with suppress(LookupError):
         if found := _CHARSET.search(data, 0, 4096):
-            name = codecs.lookup(found[1].decode()).name
+            if (name := codecs.lookup(found[1].decode()).name).startswith("utf"):
+                return None  # the bytes tell, and templates say so whatever the file is saved as
             return "cp1252" if name in ("iso8859-1", "ascii") else name  # as browsers do
     return None
 

@@ -3,13 +3,14 @@
 import os
 import pickle
 import queue
+import signal
 import socket
 import subprocess
 import sys
 import time
 from importlib.util import find_spec
 
-from airflow_provider_rayllm.errors import ConfigError, RayLLMError, RowError
+from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.io.sources.documents import kinds, limits
 from airflow_provider_rayllm.io.sources.documents.parsing.page import Omission, Page
 from airflow_provider_rayllm.spec.inputs import InputOptions
@@ -30,6 +31,10 @@ def _lacks(library: object) -> ConfigError:
     )
 
 
+class _KilledError(RowError):
+    """Something outside ended the parser, such as the kernel when the machine ran out of memory."""
+
+
 class ParserPool:
     """Threads share it. A process starts only when all others are busy."""
 
@@ -43,7 +48,11 @@ class ParserPool:
         parser = self._idle.get()
         try:
             parser = parser if parser and parser.is_alive else _Parser()
-            return parser.parse(data, kinds.extension_of(path), self._options)
+            try:
+                return parser.parse(data, kinds.extension_of(path), self._options)
+            except _KilledError:  # once, that says nothing of the document
+                parser = _Parser()
+                return parser.parse(data, kinds.extension_of(path), self._options)
         finally:
             self._idle.put(parser)
 
@@ -62,6 +71,7 @@ class _Parser:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
+        self._socket.settimeout(limits.SECONDS)
         self._messages = self._socket.makefile("rb")
 
     @property
@@ -72,7 +82,6 @@ class _Parser:
         parts, began, size = list[Page | Omission](), time.monotonic(), 0
         as_pages = options.format == "pages"
         try:
-            self._socket.settimeout(limits.SECONDS)
             self._socket.sendall(pickle.dumps((data, extension, as_pages, options.encoding)))
             while isinstance(message := pickle.load(self._messages), Page | Omission):
                 parts.append(message)
@@ -92,14 +101,15 @@ class _Parser:
             raise RowError(message)
         return parts
 
-    def _explained(self, error: Exception) -> RayLLMError:
+    def _explained(self, error: Exception) -> RowError:
         if isinstance(error, RowError):
             return error
         if isinstance(error, TimeoutError):
             return limits.exceeded(
                 f"takes over {limits.SECONDS} s to parse, plus {limits.SECONDS_A_PAGE} s a page"
             )
-        return RowError(
+        is_killed = -self._process.returncode in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+        return (_KilledError if is_killed else RowError)(
             f"its parser crashed, or ran out of its {limits.MEMORY_BYTES >> 30} GiB of memory. Save it "
             "again, or take it out of the input."
         )

@@ -28,13 +28,13 @@ _GAP = re.compile(r"\n\s*\n")
 def word_parts(data: bytes) -> Iterator[Page | Omission]:
     package = _Package(data)
     body = next((name for kind, name in package.related("") if kind == "officeDocument"), None)
-    if body is None or _name(root := fromstring(package.read(body))) != "document":
+    if body is None or _name(root := package.xml(body)) != "document":
         raise RowError(NOT_A_DOCX)
     yield Page(_tidy(_text_of(root)))
     parts, texts = package.related(body), set[str]()
     for kind, name in parts:
         if kind in _WITH_TEXT:
-            if (text := _tidy(_text_of(fromstring(package.read(name))))) not in texts:  # headers repeat
+            if (text := _tidy(_text_of(package.xml(name)))) not in texts:  # headers repeat
                 texts.add(text)
                 yield Page(text)
             if not kind.startswith("chart"):  # whose workbook holds what it shows
@@ -58,12 +58,17 @@ class _Package:
         with self._archive.open(file) as part:
             return part.read(file.file_size)  # it may hold more than it says
 
+    def xml(self, name: str) -> Element:
+        if (data := self.read(name)).count(b"<") > limits.XML_TAGS:
+            raise limits.exceeded(f"has more than {limits.XML_TAGS:,} XML tags")
+        return fromstring(data)
+
     def related(self, name: str) -> list[tuple[str, str]]:
         """The kind and the name of each part that this one uses."""
         folder, own = posixpath.split(name)
         if (listing := posixpath.join(folder, "_rels", f"{own}.rels").lower()) not in self._files:
             return []
-        links = (one for one in fromstring(self.read(listing)) if one.get("TargetMode") != "External")
+        links = (one for one in self.xml(listing) if one.get("TargetMode") != "External")
         parts = (
             (one.get("Type", ""), posixpath.join(folder, unquote(one.get("Target", "")))) for one in links
         )
