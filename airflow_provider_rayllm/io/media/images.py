@@ -12,8 +12,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from airflow_provider_rayllm.errors import RowError, describe
 from airflow_provider_rayllm.io.media.cells import FILES_AT_ONCE, CellOpener
 from airflow_provider_rayllm.io.media.names import loading
+from airflow_provider_rayllm.io.media.pictures import pictures_in, to_rgb
 from airflow_provider_rayllm.io.media.sizes import SizeLimit
-from airflow_provider_rayllm.io.pictures import pictures_in, to_rgb
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from PIL import Image, ImageOps
 
-from airflow_provider_rayllm.io.pictures import pictures_in, to_rgb
+from airflow_provider_rayllm.io.media.pictures import pictures_in, to_rgb
 from airflow_provider_rayllm.io.sources.documents import limits
 from airflow_provider_rayllm.io.sources.documents.parsing.page import LONGEST_SIDE, Page, as_jpeg
 
