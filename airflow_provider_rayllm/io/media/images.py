@@ -85,7 +85,7 @@ class ImageLoader:
             if _has_several_pictures(image):
                 raise RowError(
                     "it has several pages or frames, and the model would see only the first. Save each as an "
-                    "image of its own, and list them in the cell"
+                    "image of its own and list them in the cell, or read a TIFF with the input format 'pages'"
                 )
             if size:
                 image.draft("RGB", (2 * max(size),) * 2)  # a JPEG decodes far faster at a smaller scale
