@@ -195,7 +195,10 @@ class Meter:
         if self.engines_reused and self._phases[slowest] < _NOTHING_TO_GAIN_SECONDS:
             return "nothing", "The engines were warm, and no step took more than a few seconds."
         if slowest == "planning":
-            return slowest, "Most of the time went into scanning the input. Use Parquet, and fewer files."
+            return (
+                slowest,
+                "Most of the time went into reading the input. For rows, use Parquet and fewer files.",
+            )
         if slowest == "finishing":
             return slowest, "Most of the time went into completing partitions. Use fewer, or faster storage."
         if slowest == "waiting for resources":

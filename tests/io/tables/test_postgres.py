@@ -21,6 +21,7 @@ from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.tables.writing.postgres.rows import PartitionRows
 from airflow_provider_rayllm.spec.tables import OutputTable
 from tests.support.fake_engine import FakeEngine
+from tests.support.inputs import write
 from tests.support.tables import Delta, tickets
 
 pytestmark = pytest.mark.slow
@@ -450,3 +451,19 @@ def test_each_exploded_sample_is_a_row(job, db):
     for _ in range(2):
         job.succeed(output_table=TABLE, sampling_params={"n": 2, "temperature": 1}, explode=True)
     assert db("SELECT id, response_index FROM kb.chunks ORDER BY 2") == [(0, 0), (0, 1)]
+
+
+def test_the_last_document_of_a_partition_leaves_no_row_and_may_come_back(job, db):
+    def index(**changes):
+        job.succeed(**EMBED, input_options={"format": "documents"}, input_column="text", **changes)
+        return [text for (text,) in db("SELECT text FROM kb.chunks ORDER BY 1")]
+
+    write(job.input / "team=a/1.md", "secret")
+    write(job.input / "team=b/2.md", "stays")
+    assert index() == ["secret", "stays"]
+    (job.input / "team=a/1.md").unlink()
+    assert index() == ["secret", "stays"]
+    assert index(missing_input="drop") == index(missing_input="drop") == ["stays"]
+    assert not list((job.output / "team=a").rglob("*.parquet"))
+    write(job.input / "team=a/1.md", "secret")
+    assert (index(missing_input="drop"), len(job.model.answered())) == (["secret", "stays"], 2)
