@@ -6,7 +6,7 @@ question with the same model, and run `SELECT path, text FROM kb.chunks ORDER BY
 
 from pathlib import Path
 
-from airflow.sdk import DAG
+from airflow.sdk import DAG, Param
 from support_tickets import CONNECTIONS
 
 from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
@@ -14,7 +14,10 @@ from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
 with DAG(
     "rayllm_search_index",
     schedule=None,  # "@daily", once it reads your own folder
-    params={"documents": str(Path(__file__).parent / "data" / "handbook"), "vectors": "~/airflow/vectors"},
+    params={
+        "documents": Param(str(Path(__file__).parent / "data" / "handbook"), "The folder to index."),
+        "vectors": Param("~/airflow/vectors", "The job's own folder, from which it fills the table."),
+    },
     tags=["rayllm"],
     doc_md=__doc__,
 ):

@@ -152,7 +152,7 @@ def submit(dashboard, ray_connection, set_connection, gcs):
 def test_google_and_azure_keys_leave_only_on_request_and_only_as_secrets(submit, gcs, forward):
     paths = {"input_path": "gs://bucket/in", "output_path": "abfss://container/out"}
     run, job = submit(**paths, gcp_conn_id="gcp", azure_conn_id="azure", forward_credentials=forward)
-    sent = set(job.files.get(SECRETS_FILE, {}).values()) - {None}
+    sent = set(filter(None, job.files.get(SECRETS_FILE, {}).values()))
     assert sent == ({"hush", gcs.key} if forward else set())
     assert job.request["azure"]["endpoint"] == "http://127.0.0.1:9/acme"
     assert run.xcom["rayllm_run"]["azure_conn_id"] == "azure"
