@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from airflow_provider_rayllm.checkpoint.commit import read_vouched
 from airflow_provider_rayllm.checkpoint.documents import Marker
@@ -85,9 +86,19 @@ class TablePartition:
     def read(self, storage: Store, done: Mapping[int, Marker], schema: pa.Schema) -> Iterator[pa.Table]:
         """The published rows, as a table of this schema holds them."""
         values = typed_values(self.values, schema)
+        return (conformed(decode_parquet(data), schema, values) for data in self._files(storage, done))
+
+    def stream(self, storage: Store, done: Mapping[int, Marker], schema: pa.Schema) -> Iterator[pa.Table]:
+        """The same, a few megabytes at a time."""
+        values, plan = typed_values(self.values, schema), self.plan
+        for data in self._files(storage, done):
+            columns = pq.read_schema(pa.BufferReader(data))
+            for rows in plan.sink.tables(pa.BufferReader(data), plan.answer_names[0], columns):
+                yield conformed(rows, schema, values)
+
+    def _files(self, storage: Store, done: Mapping[int, Marker]) -> Iterator[bytes]:
         for _, marker in sorted(done.items()):
-            data = read_vouched(storage, join(self.layout.folder, marker.file), marker)
-            yield conformed(decode_parquet(data), schema, values)
+            yield read_vouched(storage, join(self.layout.folder, marker.file), marker)
 
 
 def _number(value: object) -> int:

@@ -107,7 +107,7 @@ class PostgresCommits:
         output = _output_columns(partition)
         names = [name for name, column in table.columns_for(output).items() if table.awaits_a_size(column)]
         sizes: dict[str, int] = {}
-        for rows in partition.read(self._storage, done, output) if names else ():
+        for rows in partition.stream(self._storage, done, output) if names else ():
             sizes |= {name: len(vectors[0]) for name in names if len(vectors := rows[name].drop_null())}
             if len(sizes) == len(names):
                 break
@@ -123,7 +123,7 @@ class PostgresCommits:
         present, deleted = found.present(names), 0
 
         def read(number: int) -> Iterator[pa.Table]:
-            return partition.read(self._storage, {number: done[number]}, schema)
+            return partition.stream(self._storage, {number: done[number]}, schema)
 
         if present.rows:
             hashes = {
@@ -139,12 +139,14 @@ class PostgresCommits:
                 for number, own in hashes.items():
                     chosen = is_new.slice(start, len(own) // 8)
                     start += len(chosen)
-                    yield from (rows.filter(chosen) for rows in (read(number) if chosen.true_count else ()))
+                    for rows in read(number) if chosen.true_count else ():
+                        yield rows.filter(chosen[: len(rows)])
+                        chosen = chosen[len(rows) :]
 
             inserted = len(found.rows.insert(encoder, new_rows())) // 8
         else:
             published = RowSet.numbered(
-                found.rows.insert(encoder, partition.read(self._storage, done, schema))
+                found.rows.insert(encoder, partition.stream(self._storage, done, schema))
             )
             inserted = len(published)
         found.rows.record(Commit(partition.layout.folder, partition.files_mark(done)[1], names, published))

@@ -67,7 +67,8 @@ def tell_the_size(job, size):
     (job.model.folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
 
 
-def test_a_change_is_one_transaction_that_touches_only_the_rows_that_differ(job, db):
+def test_a_change_is_one_transaction_that_touches_only_the_rows_that_differ(job, db, mocker):
+    mocker.patch("airflow_provider_rayllm.io.sinks.parquet._MOST_ROWS_AT_ONCE", 2)
     job.write(texts("kept", "twice", "twice", "thrice", "thrice", "thrice", "edited", "deleted"))
     job.write(texts("other file"), "b.jsonl")
     job.succeed(**EMBED, limit=1)
@@ -317,6 +318,7 @@ def test_every_kind_of_value_arrives_and_is_recognized_later(job, db):
         "single": (0.5, pa.float32()),
         "double": (-math.inf, pa.float64()),
         "empty": ("", pa.large_string()),
+        "category": ("x", pa.dictionary(pa.int8(), pa.string())),
         "blob": (b"\0\xff", pa.binary()),
         "day": (datetime.date(1969, 7, 20), pa.date32()),
         "naive": (moment, pa.timestamp("ns")),
@@ -328,6 +330,8 @@ def test_every_kind_of_value_arrives_and_is_recognized_later(job, db):
         "pairs": ({"b": 1, "aa": 2}, pa.map_(pa.string(), pa.int64())),
     }
     changed = {
+        "clock": (datetime.time(1, 2), pa.time64("us"), "01:02:00.000000"),
+        "ref": (bytes(16), pa.uuid(), bytes(16)),
         "nul": ("a\0b", pa.string(), "a\ufffdb"),
         "within": ({"x\0": "\0"}, pa.map_(pa.string(), pa.string()), {"x\ufffd": "\ufffd"}),
         "nested": (nested, None, nested | {"bb": [10**22, 0, 1e-7, None]}),
@@ -344,6 +348,10 @@ def test_every_kind_of_value_arrives_and_is_recognized_later(job, db):
     write_parquet(job, {"question": ["c"]}, "b.parquet")
     job.succeed(output_table=TABLE)
     assert versions(db) > before
+    # Only in a file without vectors do the columns come back with Arrow's own types.
+    db("TRUNCATE kb.chunks")
+    job.succeed(output_table=TABLE, keep_columns=["question", *columns])
+    assert db(f"SELECT {', '.join(columns)} FROM kb.chunks WHERE question = 'a'") == [full[:-2]]
 
 
 def test_each_of_several_columns_gets_its_type(job, db, mocker):
