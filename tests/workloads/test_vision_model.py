@@ -49,10 +49,10 @@ def test_the_images_example(llm, tmp_path, monkeypatch):
 
 @pytest.mark.extended
 def test_the_model_sees_each_page_of_a_scan(llm, tmp_path):
-    red, blue = (Image.new("RGB", WIDE, color) for color in ("red", "blue"))
     (folder := tmp_path / "in").mkdir()
-    red.save(folder / "a.pdf", save_all=True, append_images=[blue])
-    blue.save(folder / "b.tiff", save_all=True, append_images=[red])
+    for name, colors in (("a.pdf", ("red", "blue")), ("b.tiff", ("blue", "red"))):
+        first, second = (Image.new("RGB", WIDE, color) for color in colors)
+        first.save(folder / name, save_all=True, append_images=[second])
     paths = {"input_path": str(folder), "output_path": str(tmp_path / "out"), "input_column": "image"}
     asked = {"prompt_config": MultimodalConfig("{image}" + QUESTION), "sampling_params": SHORT}
     rows = llm.output({**paths, **asked, "input_options": {"format": "pages"}})
