@@ -1,5 +1,6 @@
 """Transcribe recorded calls, and give each a topic and a summary, in one table.
 
+The default models are small enough for a CPU, and often wrong: choose larger ones for real calls.
 Nobody spoke the three calls in `data/calls`: they were synthesized for this example with Flite 2.2.
 """
 
@@ -41,12 +42,14 @@ with DAG(
             "topic": {
                 "when": SPOKEN,
                 "task": "classify",
-                "labels": ["Billing", "Shipping", "Login"],
-                "template": "Call: {input}\n\nIs this call about Billing, Shipping or Login? Say one word.",
+                "labels": ["Password", "Delivery", "Refund"],
+                "template": "Classify the call as Password, Delivery or Refund.\n\nCall: {input}\n\n"
+                "One word only.",
             },
             "summary": {
                 "when": SPOKEN,
-                "template": "Call: {input}\n\nSay in one sentence what the caller wants.",
+                "template": 'A customer called and said: "{input}"\n\nWhat does the customer want? '
+                "Answer in one sentence.",
                 "sampling_params": {"temperature": 0, "max_tokens": 48},
             },
         },

@@ -89,6 +89,14 @@ def test_a_file_that_changed_under_its_name_is_not_given_its_old_text(calls):
     assert "language: was the default, is now 'de'" in calls.fail(**TRANSCRIBE, language="de").error
 
 
+def test_a_retry_hears_the_recording_that_was_missing_with_the_stored_settings(calls):
+    name_them(calls, "a.wav", "late.wav")
+    calls.succeed(**TRANSCRIBE, language="de")
+    (calls.input.parent / "late.wav").write_bytes(encoded(tone(3)))
+    assert calls.retry(retry_failed_rows=True).rows_generated == 1
+    assert answers(calls, "_language") == [("2 s", "de"), ("3 s", "de")]
+
+
 def test_in_a_folder_a_changed_recording_is_heard_again_and_a_renamed_one_is_not(calls):
     folder, settings = calls.folder / "calls", {"input_options": {"format": "files"}, "input_column": "path"}
     calls.input, day = folder, folder / "dt=1" / "sales"
