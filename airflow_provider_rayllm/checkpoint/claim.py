@@ -270,7 +270,7 @@ class Claim:
 
     def _unused_bundles(self) -> list[str]:
         plans = filter(None, (self.plan, self._found.plan))
-        if not any(file.is_a_bundle for plan in plans for file in plan.files):
+        if self.plan.files and not any(file.is_a_bundle for plan in plans for file in plan.files):
             return []
         used = {file.name for file in self.plan.files}
         paths = (file.path for file in self._storage.list_folder(self.layout.bundles).files)

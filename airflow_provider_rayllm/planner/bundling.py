@@ -157,7 +157,7 @@ def _warn_of_omissions(shelves: list[Shelf]) -> None:
     if found := [f"{one.location} ({one.omissions})" for one in members if one.omissions]:
         log.warning(
             "%d document(s) have parts that may hold text, and are not read. A vision model can read "
-            'pictures with input_options={"format": "pages"}. They are: %s.',
+            'a PDF\'s pictures with input_options={"format": "pages"}. They are: %s.',
             len(found),
             ", ".join(found[:100]),
         )

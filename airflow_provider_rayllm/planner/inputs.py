@@ -10,9 +10,11 @@ from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, decode_sc
 from airflow_provider_rayllm.errors import ConfigError, InputError
 from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.io.sources.contract import InputPartition, Source, source_at, source_of
+from airflow_provider_rayllm.io.sources.documents.source import DocumentSource
 from airflow_provider_rayllm.io.storage.paths import is_within, normalize
 from airflow_provider_rayllm.io.storage.store import FileInfo, Store
 from airflow_provider_rayllm.io.tables.reading.source import TableSource
+from airflow_provider_rayllm.planner.emptied import with_emptied_partitions
 from airflow_provider_rayllm.planner.overlaps import without_own_output
 from airflow_provider_rayllm.planner.snapshots import table_partitions
 from airflow_provider_rayllm.spec.job import Job
@@ -39,12 +41,24 @@ def find_input(storage: Store, job: Job, task_run: str | None = None) -> list[In
         normalize(path) for path in (job.sink.output_path, job.sink.checkpoint_config.path, table) if path
     ]
     exclude = [folder for folder in ours if not any(is_within(path, folder) for path in inputs)]
+    if (
+        isinstance(source, DocumentSource)
+        and job.source.missing_input == "drop"
+        and not job.source.is_a_trial
+    ):
+        return without_own_output(
+            _in_order(with_emptied_partitions(source, job, exclude), job.source), output
+        )
     return without_own_output(list_input(storage, job.source, exclude), output)
 
 
 def list_input(storage: Store, settings: SourceSettings, exclude: Sequence[str] = ()) -> list[InputPartition]:
     paths, options = settings.input_paths, settings.input_options
     partitions = source_at(storage, paths, options).partitions(paths, options, settings.partitions, exclude)
+    return _in_order(partitions, settings)
+
+
+def _in_order(partitions: list[InputPartition], settings: SourceSettings) -> list[InputPartition]:
     return partitions[::-1] if settings.partition_order == "descending" else partitions
 
 

@@ -32,17 +32,16 @@ def moved_partitions(
 ) -> list[tuple[InputPartition, list[str]]]:
     """The output's partitions whose very files have come in elsewhere, each with the folders that get them.
 
-    One whose documents are dropped has none.
     Equal rows would not do as a sign: each day's export may hold most of those of a day that has expired.
     """
     if job.source.is_a_trial or any(
         decision.partition.snapshot or not decision.partition.name for decision in decisions
     ):
         return []
-    gone, moved = (
-        _partitions_without_input(source.storage, job, {decision.partition.name for decision in decisions}),
-        [],
-    )
+    planned = {decision.partition.name for decision in decisions}
+    decisions = [decision for decision in decisions if decision.partition.files]
+    gone = _partitions_without_input(source.storage, job, {decision.partition.name for decision in decisions})
+    moved = []
     sizes = {file.size for plan in gone.values() for file in plan.files}
     files = [
         (decision, file.info)
@@ -66,17 +65,11 @@ def moved_partitions(
             folders = plan.moved_to or sorted({homes[one].pop(0) for one in contents.elements()})
             log.warning("The rows of %s move to %s, as their input files did.", name, ", ".join(folders))
             moved.append((InputPartition(name, gone.pop(name).partition_values, []), folders))
-    if job.source.missing_input == "drop" and job.source.input_options.reads_whole_files:
-        # A folder's last document goes as any other does. Another job's partitions are left to it.
-        for name, plan in list(gone.items()):
-            if {*plan.spec.input_paths} <= {*job.source.input_paths}:
-                why = {file.name: "its documents are no longer in the input" for file in gone.pop(name).files}
-                moved.append((InputPartition(name, plan.partition_values, [], replaced=why), []))
-    if gone and job.source.missing_input != "keep":
+    if (staying := gone.keys() - planned) and job.source.missing_input != "keep":
         log.warning(
             "%d partition(s) keep their output although their input is gone, such as %s.",
-            len(gone),
-            min(gone),
+            len(staying),
+            min(staying),
         )
     return moved
 

@@ -153,8 +153,11 @@ class Planner:
         refuse_repartitioned_input(
             self._storage, normalize(job.sink.output_path), [one.found for one in decisions]
         )
+        by_name = {one.partition.name: one for one in decisions}
         for partition, moved_to in moved_partitions(scans.source, job, decisions):
-            decisions.append(replace(self._decide(partition), moved_to=moved_to))
+            if (decision := by_name.get(partition.name)) is None:
+                decisions.append(decision := self._decide(partition))
+            decision.moved_to = moved_to
         fill_the_limit(job.source, decisions)
         earlier = self._earlier_outputs(decisions)
         if not scans.of_path:

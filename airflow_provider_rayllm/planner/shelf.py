@@ -41,7 +41,7 @@ class Shelf:
         """As in `InputPartition`."""
         if not follows:
             for name in self._planned.keys() - {bundle.name for bundle in self.bundles}:
-                raise lost(self._planned[name])
+                raise lost(self._planned[name], is_there=name in files)
             present, self.items = self.items, {}
             for name, (bundle, member) in self.planned.items():
                 self.items[name] = (

@@ -475,3 +475,6 @@ def test_the_last_document_of_a_partition_leaves_no_row_and_may_come_back(job, d
     assert not list((job.output / "team=a").rglob("*.parquet"))
     write(job.input / "team=a/1.md", "secret")
     assert (index(missing_input="drop"), len(job.model.answered())) == (["secret", "stays"], 2)
+    for path in job.input.rglob("*.md"):
+        path.unlink()
+    assert index(missing_input="drop") == index(missing_input="drop") == []

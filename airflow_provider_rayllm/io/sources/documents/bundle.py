@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_provider_rayllm.errors import InputError
+from airflow_provider_rayllm.errors import InputError, MissingInputError
 from airflow_provider_rayllm.io.storage.paths import join, name_of
 from airflow_provider_rayllm.io.storage.router import in_batches
 from airflow_provider_rayllm.io.storage.store import Store, UnavailableNameError
@@ -97,12 +97,14 @@ def opened(storage: Store, path: str) -> Iterator[pq.ParquetFile]:
         with storage.open(path) as file:
             yield pq.ParquetFile(file, page_checksum_verification=True)
     except (pa.ArrowException, OSError, UnavailableNameError):
-        raise lost(path) from None
+        raise lost(path, is_there=storage.stat(path) is not None) from None
 
 
-def lost(path: str) -> InputError:
-    return InputError(
-        f"The parsed documents in {path} are missing or damaged. Delete it, and run the job again."
+def lost(path: str, is_there: bool = False) -> InputError:
+    if is_there:
+        return InputError(f"The parsed documents in {path} are damaged. Delete it, and run the job again.")
+    return MissingInputError(
+        f"The parsed documents in {path} are gone, as when another run completes there. Run the job again."
     )
 
 

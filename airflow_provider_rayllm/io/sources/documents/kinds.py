@@ -2,12 +2,13 @@
 
 from airflow_provider_rayllm.io.storage.paths import name_of
 
+PLAIN = {"txt", "text"}
 HTML = {"html", "htm", "xhtml"}
 WORD = {"docx", "docm", "dotx"}
 # Taken only to be error rows, since whoever asks for Word files means these too.
 OLD_WORD = {"doc", "rtf", "odt"}
 TAKEN = {
-    "documents": {"txt", "text", "md", "markdown", "mdx", "rst", "pdf", *HTML, *WORD, *OLD_WORD},
+    "documents": {"md", "markdown", "mdx", "rst", "pdf", *PLAIN, *HTML, *WORD, *OLD_WORD},
     "pages": {"pdf", "tif", "tiff"},
 }
 _MEDIA = {"jpg", "jpeg", "png", "webp", "gif", "bmp", "avif", "wav", "mp3", "m4a", "flac", "ogg", "opus"}

@@ -113,13 +113,18 @@ class _Reader:
             if file.size > limits.FILE_BYTES:
                 raise limits.exceeded(f"is larger than {limits.FILE_BYTES >> 20} MiB")
             if (found := self._storage.read(file.path)) is None:
-                raise RowError("it went missing after it was listed. Run the job again.")
+                raise UnavailableNameError("it went missing after it was listed. Run the job again.")
+            file = FileInfo(file.path, len(found[0]), found[1])  # it may have changed since
             # That of a disk is this hash, for which it would read the file again.
             own = self._storage.fingerprint(file) if is_remote(file.path) else sha256(found[0]).hexdigest()
-            member = member._replace(fingerprint=own)
+            member = member._replace(version=file.version, size=file.size, fingerprint=own)
             parts = self._parsers.parse(file.path, found[0])
             contents = _contents([part for part in parts if isinstance(part, Page)], self._options)
         except (RowError, UnavailableNameError) as error:
+            if isinstance(
+                error, UnavailableNameError
+            ):  # no fault of this version, so the next run tries again
+                member = member._replace(version="", fingerprint="")
             return member._replace(error=storable(f"{member.location}: {error}")), [Content()]
         omissions = dict.fromkeys(part.what for part in parts if isinstance(part, Omission))
         return member._replace(omissions=" and ".join(omissions) or None), contents

@@ -49,6 +49,7 @@ class DocumentSource(Source[pa.Schema]):
         options: InputOptions,
         chosen: list[str] | DateRange | None,
         exclude: Sequence[str],
+        may_be_empty: bool = False,
     ) -> list[InputPartition]:
         if options.encoding:
             named_encoding(options.encoding)
@@ -57,12 +58,12 @@ class DocumentSource(Source[pa.Schema]):
         def choose(place: Location, found: list[FileInfo]) -> list[FileInfo]:
             folders.add(place.folder)
             taken, others = _sorted_out(place, found, options)
-            if others and not taken:
+            if others and not (taken or may_be_empty):
                 raise MissingInputError(f"{place.path} has only {_of_other_kinds(others, options)}")
             skipped.extend(others)
             return taken
 
-        partitions = discover(paths, self.storage, choose, chosen, exclude, kinds.is_hidden)
+        partitions = discover(paths, self.storage, choose, chosen, exclude, kinds.is_hidden, may_be_empty)
         if skipped:
             log.warning("Skipping %s", _of_other_kinds(skipped, options))
         # An image or a recording is looked for in each of the input's folders, and two may have the name.

@@ -115,6 +115,7 @@ def discover(
     partitions: list[str] | DateRange | None,
     exclude: Sequence[str],
     is_hidden: Callable[[str], bool] = names.is_hidden,
+    may_be_empty: bool = False,
 ) -> list[InputPartition]:
     """``choose`` tells which of the files that a path has are read."""
     sources = locate(input_paths, storage)
@@ -127,7 +128,7 @@ def discover(
         files = choose(source, found)
         is_deselected = partitions is not None and bool(found or search.passed_over or source.file)
         is_one_empty_of_many = len(sources) > 1 and bool(found) and not any(file.size for file in found)
-        if not (files or is_deselected or is_one_empty_of_many):
+        if not (files or is_deselected or is_one_empty_of_many or may_be_empty):
             raise _nothing_at(source, found, storage)
         for file in files:
             *folders, _ = relative_to(file.path, root).split("/")
@@ -136,6 +137,8 @@ def discover(
         InputPartition(name, search.values(f"{root}/{name}"), _named(list(grouped[name].values()), root))
         for name in sorted(grouped, key=natural_order)
     ]
+    if may_be_empty:
+        return result
     if missing := search.selection.missing([partition.values for partition in result]):
         existing = sorted(filter(None, {*search.passed_over, *grouped}), key=natural_order, reverse=True)
         raise MissingInputError(
@@ -164,11 +167,8 @@ def data_files(
     storage: Store, options: InputOptions, source: Location, found: list[FileInfo]
 ) -> list[FileInfo]:
     files = [file for file in found if file.size]
-    if not options.format:
-        _refuse_whole_files(
-            [file.path for file in files if source.file or not names.is_never_data(file.path)]
-        )
     if source.file:
+        _refuse_whole_files(files, options, are_named=True)
         return files
     files = _without_descriptions(storage, [file for file in files if not names.is_never_data(file.path)])
     suffix = source.pattern[-1].rpartition(".")[2] if source.names_its_files else None
@@ -194,22 +194,21 @@ def data_files(
             f". {kinds.MAY_BE_DOCUMENTS}" if kinds.format_for(skipped[0].path) == "documents" else "",
         )
     not_empty = set(map(_partition_of, files))
-    return kept + [
+    kept += (
         file for file in found if _partition_of(file) not in not_empty and names.stands_for_no_rows(file.path)
-    ]
+    )
+    _refuse_whole_files(kept or skipped, options, are_named=bool(kept))
+    return kept
 
 
-def _refuse_whole_files(paths: list[str]) -> None:
-    """A ``.txt`` file may be a table, which only its columns tell."""
-    if any(map(names.is_data, paths)):
-        return
-    may_be_named = any(map(names.is_text, paths))  # by a table's rows, as images are
-    for path in (path for path in paths if not names.is_text(path)):
-        if (wanted := kinds.format_for(path)) and (wanted == "documents" or not may_be_named):
-            raise ConfigError(
+def _refuse_whole_files(files: list[FileInfo], options: InputOptions, are_named: bool) -> None:
+    """A text file may be a table, which only its columns tell."""
+    for path in (file.path for file in files if not options.format):
+        if (wanted := kinds.format_for(path)) and kinds.extension_of(path) not in kinds.PLAIN:
+            # The table that names a folder's images may be yet to arrive.
+            raise (ConfigError if are_named or wanted == "documents" else MissingInputError)(
                 f"{path} is no table. To make a row of each {'page' if wanted == 'pages' else 'file'}, set "
-                f'input_options={{"format": "{wanted}"}}. If the input has tables, name them with a glob, or '
-                "set their format."
+                f'input_options={{"format": "{wanted}"}}. If it does hold a table, set that format.'
             )
 
 

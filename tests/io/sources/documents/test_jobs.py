@@ -4,7 +4,6 @@ import io
 import json
 import shutil
 
-import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -19,65 +18,14 @@ from airflow_provider_rayllm.spec.request import JobRequest
 from airflow_provider_rayllm.status.missing import missing_by_input
 from airflow_provider_rayllm.status.overview import read_overview
 from airflow_provider_rayllm.status.report.failed_rows import read_failed_rows
-from tests.support.documents import SCAN, docx, paragraph, pdf, write_files
-from tests.support.small_job import SmallJob
+from tests.support.document_job import echoes, notes
+from tests.support.documents import SCAN, docx, paragraph, pdf
 
 FILES = {
     "input_options": {"format": "files"},
     "input_column": "path",
     "prompt_config": {"template": "{image}?"},
 }
-
-
-class DocumentJob(SmallJob):
-    def __init__(self, folder):
-        super().__init__(folder)
-        self.parsed = []
-
-    def settings(self, **settings):
-        return super().settings(
-            **{"input_column": "text", "input_options": {"format": "documents"}, **settings}
-        )
-
-    def write(self, files):
-        write_files(self.input, files)
-
-    def cost(self, **settings):
-        """The files that a run parses, and how many rows it pays for."""
-        self.parsed.clear()
-        before = len(self.model.answered())
-        self.summary = self.succeed(**settings)
-        return sorted(self.parsed), len(self.model.answered()) - before
-
-    def answers(self):
-        rows = self.rows()
-        assert len({row["path"] for row in rows}) == len(rows)
-        return {row["path"]: row["response"] or row["response_error"] for row in rows}
-
-    def stored_texts(self):
-        bundles = self.output.glob("**/_rayllm/documents/*.rows")
-        return sorted(text for path in bundles for text in pq.read_table(path)["text"].to_pylist())
-
-
-@pytest.fixture
-def job(tmp_path, monkeypatch):
-    job, parse = DocumentJob(tmp_path), pool.ParserPool.parse
-
-    def noted(self, path, data):
-        job.parsed.append(path.rpartition("/")[2])
-        return parse(self, path, data)
-
-    monkeypatch.setattr(pool.ParserPool, "parse", noted)
-    monkeypatch.setattr(bundling, "usable_cores", lambda: 1)
-    return job
-
-
-def notes(*numbers):
-    return {f"{number}.txt": f"note {number}" for number in numbers}
-
-
-def echoes(files):
-    return {name: f"echo: {text}" for name, text in files.items()}
 
 
 def picture(color):
@@ -302,8 +250,9 @@ def test_a_name_in_the_prompt_counts_and_two_folders_give_full_paths(job):
     ("files", "wanted"),
     [
         ({"a.txt": "Dear Sir,\nthanks, and more.", "b.txt": "Hello\nworld"}, "documents"),
-        ({"a.md": "text\nmore", "b.txt": "text\nmore"}, "documents"),
+        ({"a.md": "text\nmore", "b.txt": "Hello\nmore"}, "documents"),
         ({"a.pdf": pdf("text")}, "documents"),
+        ({"a.pdf": pdf("text"), "metadata.json": '{"by": "us"}'}, "documents"),
         ({"a.tiff": "x"}, "pages"),
         ({"a.wav": "x"}, "files"),
     ],
@@ -314,9 +263,11 @@ def test_a_folder_without_format_is_refused_with_the_setting(job, files, wanted)
     assert not job.model.starts()
 
 
-def test_a_table_in_a_txt_file_is_still_read(job):
-    job.write({"export.txt": "id,text\n1,one\n2,two\n", "one.png": picture("red")})
-    assert job.succeed(input_options={}).rows_total == 2
+@pytest.mark.parametrize(("name", "path"), [("a.txt", ""), ("a.csv", ""), ("a.text", "a.text")])
+def test_a_table_beside_documents_is_still_read(job, name, path):
+    others = {"one.png": picture("red"), "README.md": "Hi", "notes.md": "Hi", "codebook.pdf": pdf("x")}
+    job.write({name: "id,text\n1,one\n2,two\n"} | others)
+    assert job.succeed(input_options={}, input_path=str(job.input / path)).rows_total == 2
 
 
 def test_a_wrong_column_or_a_missing_library_is_refused_before_any_work(job, monkeypatch):

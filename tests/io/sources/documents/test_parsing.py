@@ -96,6 +96,50 @@ def test_word_text_is_found_wherever_it_stands(documents):
     assert Omission("an embedded file") in documents.parse("a.docx", data)
 
 
+def test_words_automatic_numbers_are_spelled_out(documents):
+    def level(at, kind, pattern):
+        settings = f'<w:start w:val="1"/><w:numFmt w:val="{kind}"/><w:lvlText w:val="{pattern}"/>'
+        return f'<w:lvl w:ilvl="{at}">{settings}</w:lvl>'
+
+    def in_list(name, at):
+        return f'<w:numPr><w:ilvl w:val="{at}"/><w:numId w:val="{name}"/></w:numPr>'
+
+    levels = (
+        level(0, "upperRoman", "Article %1") + level(1, "lowerLetter", "%1(%2)") + level(2, "bullet", "o")
+    )
+    restart = '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="9"/></w:lvlOverride>'
+    numbering = f'<w:abstractNum w:abstractNumId="7">{levels}</w:abstractNum>' + "".join(
+        f'<w:num w:numId="{name}"><w:abstractNumId w:val="7"/>{more}</w:num>'
+        for name, more in ((1, ""), (2, restart))
+    )
+    styles = (
+        f'<w:style w:styleId="H"><w:pPr>{in_list(1, 0)}</w:pPr></w:style>'
+        '<w:style w:styleId="Own"><w:basedOn w:val="H"/></w:style>'
+    )
+    heading, deleted = '<w:pStyle w:val="Own"/>', "<w:rPr><w:del/></w:rPr>"
+    wanted = [
+        *(
+            (heading, "Article I x"),
+            (in_list(1, 1), "I(a) x"),
+            (in_list(1, 2), "x"),
+            (in_list(1, 1), "I(b) x"),
+        ),
+        *((heading + deleted, "x"), (heading + in_list(0, 0), "x"), (heading, "Article II x")),
+        *((in_list(1, 1), "II(a) x"), (in_list(2, 0), "Article IX x"), (in_list(2, 0), "Article X x")),
+    ]
+    body = "".join(f"<w:p><w:pPr>{settings}</w:pPr>{run('x')}</w:p>" for settings, _ in wanted)
+    text = text_of(documents, "a.docx", docx(body, numbering=numbering, styles=styles))
+    assert text.split("\n\n") == [line for _, line in wanted]
+
+
+def test_a_picture_in_a_word_file_is_told_of(documents):
+    assert Omission("a picture") in documents.parse("a.docx", docx(paragraph("See:"), image=("a.png", "x")))
+
+
+def stamped(number):
+    return stream(drawn(SCAN) + b" " + drawn(f"{'Licensed to a library. ' * 6} Page {number}"))
+
+
 def test_a_pdf_gives_its_form_fields_and_notes(documents):
     annotations = [
         b"<< /Subtype /Widget /Parent 6 0 R /Rect [0 0 90 20] >>",
@@ -116,8 +160,7 @@ def test_a_pdf_keeps_rare_characters_and_text_beside_the_page(documents):
 
 
 def test_a_few_pictures_among_many_pages_are_told_of(documents):
-    stamped = stream(drawn(SCAN) + b" " + drawn("Scanned by us"))
-    parts = documents.parse("a.pdf", pdf(SCAN, "", *["text"] * 8, stamped))
+    parts = documents.parse("a.pdf", pdf(SCAN, "", *["text"] * 8, stamped(11)))
     assert parts[-1] == Omission("the picture on pages 1, 11")
 
 
@@ -125,6 +168,12 @@ def test_a_few_pictures_among_many_pages_are_told_of(documents):
     ("name", "make", "cause"),
     [
         ("a.pdf", lambda: pdf("text", SCAN), 'no text on page 2 of 2.*"format": "pages"'),
+        ("a.pdf", lambda: pdf(stamped(9), stamped(10)), "no text on pages 1, 2 of 2"),
+        (
+            "a.docx",
+            lambda: docx("<w:p/>", image=("a.png", "x"), footer=paragraph("1")),
+            "pictures and no text",
+        ),
         ("a.pdf", lambda: pdf("text")[:200], "damaged"),
         ("a.pdf", lambda: pdf(*[stream(b"")] * 10_001), "more than 10,000 pages"),
         ("a.docx", lambda: docx(paragraph("text"))[:-30], "damaged"),

@@ -15,7 +15,8 @@ from airflow_provider_rayllm.io.sources.documents.parsing.page import LONGEST_SI
 
 _SCALE = 150 / 72
 # A scanner or an archive may stamp a line on each page.
-_STAMP_CHARACTERS = 100
+_STAMP_CHARACTERS = 300
+_NUMBER = re.compile(r"\d+")
 _SHAPES_OF_OUTLINED_TEXT = 100
 # A cover or a full-page figure looks like a scan.
 _SHARE_OF_PICTURES = 0.1
@@ -28,7 +29,7 @@ _SYLLABLE_BREAK, _HYPHEN = (
 
 def pdf_pages(data: bytes, with_images: bool) -> Iterator[Page | Omission]:
     with closing(_opened(data)) as pdf:
-        scans, stamped = list[int](), list[int]()
+        pictures = dict[int, str]()  # by page, its text without numbers
         for index in range(len(pdf)):
             with closing(pdf[index]) as page:
                 printed = _printed_text(page)
@@ -37,16 +38,19 @@ def pdf_pages(data: bytes, with_images: bool) -> Iterator[Page | Omission]:
                     and len(printed) < _STAMP_CHARACTERS
                     and _is_a_picture(page, bool(printed))
                 ):
-                    (stamped if printed else scans).append(index + 1)
+                    pictures[index + 1] = _NUMBER.sub("0", printed)
                 text = "\n".join(filter(None, dict.fromkeys([printed, *_annotations(pdf, page)])))
                 yield Page(text, _image_of(page) if with_images else None)
+        scans = [number for number, text in pictures.items() if not text]
+        if len(pictures) == len(pdf) > 1 and len(set(pictures.values())) == 1:  # each has the same stamp
+            scans = list(pictures)
         if len(scans) > _SHARE_OF_PICTURES * len(pdf):
             raise RowError(
                 f"it is a scan with no text on {_numbered(scans)} of {len(pdf)}. Give it to a vision model "
                 'with input_options={"format": "pages"}, or add text with OCR.'
             )
-        if scans or stamped:
-            yield Omission(f"the picture on {_numbered(sorted(scans + stamped))}")
+        if pictures:
+            yield Omission(f"the picture on {_numbered(list(pictures))}")
         if pdf.count_attachments():
             yield Omission("an embedded file")
 

@@ -14,11 +14,13 @@ from zipfile import ZipFile
 
 from airflow_provider_rayllm.errors import RowError
 from airflow_provider_rayllm.io.sources.documents import kinds, limits
+from airflow_provider_rayllm.io.sources.documents.parsing.numbering import Numbering
 from airflow_provider_rayllm.io.sources.documents.parsing.page import Omission, Page
 from airflow_provider_rayllm.io.sources.documents.parsing.text import decoded
 
 NOT_A_DOCX = "it is locked with a password, or is no .docx file. Save it as .docx or PDF, with no password."
 _WITH_TEXT = ("header", "footer", "footnotes", "endnotes", "comments", "diagramData", "chart", "chartEx")
+_BODY_PARTS = {"diagramData", "chart", "chartEx", "aFChunk"}
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 # Formatting, and what tracked changes have taken away.
 _LEFT_OUT = {"pPr", "rPr", "tblPr", "tcPr", "sectPr", "sdtPr", "del", "moveFrom"}
@@ -30,8 +32,20 @@ def word_parts(data: bytes) -> Iterator[Page | Omission]:
     body = next((name for kind, name in package.related("") if kind == "officeDocument"), None)
     if body is None or _name(root := package.xml(body)) != "document":
         raise RowError(NOT_A_DOCX)
-    yield Page(_tidy(_text_of(root)))
     parts, texts = package.related(body), set[str]()
+    by_kind = dict(parts)
+    if "image" in by_kind:
+        is_written = any((one.text or "").strip() for one in root.iterfind(".//{*}t"))
+        if not (is_written or by_kind.keys() & _BODY_PARTS):
+            raise RowError(
+                "it has pictures and no text. Save it as a PDF, and give that to a vision model with "
+                'input_options={"format": "pages"}.'
+            )
+        yield Omission("a picture")
+    if "numbering" in by_kind:
+        styles = package.xml(by_kind["styles"]) if "styles" in by_kind else Element("styles")
+        Numbering(package.xml(by_kind["numbering"]), styles).spell_out(root)
+    yield Page(_tidy(_text_of(root)))
     for kind, name in parts:
         if kind in _WITH_TEXT:
             if (text := _tidy(_text_of(package.xml(name)))) not in texts:  # headers repeat
