@@ -150,7 +150,7 @@ class Reuse:
                 if gained := self._take(offered, asked, answered):
                     keys, before = asked.keys[0].keys, asked.stored.keys(offered.step)
                     # Only the stored keys name the images that were seen.
-                    for row in asked.keys[0].images.keys() & answered:
+                    for row in asked.keys[0].media.keys() & answered:
                         keys[row] = before[row] if before else unmatchable()
                     self._move_to_a_new_key(asked, offered.step, gained)
 

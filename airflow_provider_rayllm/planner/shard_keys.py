@@ -25,12 +25,12 @@ class ShardKeys(NamedTuple):
     keys: list[bytes]
     former: dict[int, bytes]
     """What release 7d99990 stored for a row, where that differs."""
-    images: dict[int, list[str]]
+    media: dict[int, list[str]]
     """The paths and addresses that rows name."""
 
 
 def keys_of(rows: ShardRows) -> ShardKeys:
-    """Without the images' versions."""
+    """Without the versions of its media."""
     found, keys = ShardKeys([], {}, {}), rows.builder.keys
     for index, cells in enumerate(rows.cells):
         if index in rows.waiting:
@@ -44,10 +44,10 @@ def keys_of(rows: ShardRows) -> ShardKeys:
             continue
         key, former = keys.with_former(cells, rows.is_from_arrow)
         found.keys.append(key)
-        if former:  # as each row with named images has, which spares plain rows the search
+        if former:  # as each row with named media has, which spares plain rows the search
             found.former[index] = former
-            if names := keys.named_images(cells):
-                found.images[index] = names
+            if names := keys.named_media(cells):
+                found.media[index] = names
     return found
 
 
@@ -62,9 +62,9 @@ def keys_to_look_up(
         builder = PromptBuilder(step, shard.store(storage).schema.names, columns, shard.input_folder)
         rows = replace(rows, cells=[one | {as_column: one.get(name)} for one in rows.cells], builder=builder)
     found = keys_of(rows)
-    if found.images:
+    if found.media:
         folders = input_folders(job.source.input_paths, storage)
-        for index, key in _with_versions(storage, step, shard, found, found.images, folders).items():
+        for index, key in _with_versions(storage, step, shard, found, found.media, folders).items():
             found.keys[index] = key
     return found
 
@@ -73,12 +73,12 @@ def keys_to_store(
     storage: Store, step: Step, number: int, shard: FileShard, found: ShardKeys, folders: Sequence[str]
 ) -> list[bytes]:
     """A shard can be loaded many times, and each key must name the images that its row's answer saw."""
-    if not found.images:
+    if not found.media:
         return found.keys
     answers, keys = shard.answers(storage), list(found.keys)
     stored, saved = answers.keys(number), set(answers.saved(number)[ROW].to_pylist())
-    present = _with_versions(storage, step, shard, found, found.images.keys() - saved, folders)
-    for index in found.images:
+    present = _with_versions(storage, step, shard, found, found.media.keys() - saved, folders)
+    for index in found.media:
         if index in saved:
             keys[index] = stored[index] if stored else unmatchable()
         elif stored and stored[index] not in (present[index], found.former[index], NOT_YET_ASKED):
@@ -108,7 +108,7 @@ def _with_versions(
 
     config = step.media_config or MultimodalConfig()
     most = config.max_images_per_row if isinstance(config, MultimodalConfig) else 1
-    names = {index: found.images[index] for index in rows}
+    names = {index: found.media[index] for index in rows}
     # A row with more is an error row, and must not have them all fetched.
     wanted = {name for one in names.values() if len(one) <= most for name in one}
     known = versions_of(wanted, config, storage, list(folders))

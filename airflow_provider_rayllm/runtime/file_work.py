@@ -40,13 +40,13 @@ class FileWork(Work):
         self,
         job: Job,
         access: Access,
-        image_folders: Sequence[str] = (),
+        media_folders: Sequence[str] = (),
         made_by: str = "",
         group: EngineGroup | None = None,
     ) -> None:
         """Any worker can publish a shard, but it answers only the steps of its ``group``."""
         steps, pool = (group.steps, group.pool) if group else (dict(enumerate(job.steps)), job.pool)
-        super().__init__(steps, pool, job.sink.checkpoint_config, access, image_folders)
+        super().__init__(steps, pool, job.sink.checkpoint_config, access, media_folders)
         self._all_steps, self._made_by = job.steps, MadeBy(job.step.model, made_by)
 
     def load(self, storage: Store, shard: FileShard) -> LoadedShard:
@@ -66,7 +66,7 @@ class FileWork(Work):
                 raise RowsMissingError(f"The checkpoint of {len(rows.waiting)} row(s) is missing or damaged.")
             found, step = keys_of(rows), self.steps[rows.step]
             stored.write_keys(
-                rows.step, keys_to_store(storage, step, rows.step, shard, found, self.image_folders)
+                rows.step, keys_to_store(storage, step, rows.step, shard, found, self.media_folders)
             )
             builds[rows.step] = partial(build, rows, found.keys)
         return LoadedShard(

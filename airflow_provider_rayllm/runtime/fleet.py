@@ -195,10 +195,10 @@ class Fleet:
             if self.shifts:
                 self._meter.enter_stage("running")
 
-    def _start(self, group: EngineGroup, demand: Demand, image_folders: list[str]) -> None:
+    def _start(self, group: EngineGroup, demand: Demand, media_folders: list[str]) -> None:
         job, backend, access = self._job, self._connect(), next(iter(group.models.values())).access
         kind = EmbeddingWork if group in self._encoders else SamplingWork if self._proxies else FileWork
-        work = kind(job, access, image_folders, self._made_by, group)
+        work = kind(job, access, media_folders, self._made_by, group)
         self.shifts[group] = shift = _Shift(self, group, work, self._meter)
         if (
             len(job.steps) == 1

@@ -127,7 +127,7 @@ class Work(ABC):
     pool: PoolSettings
     checkpoints: CheckpointConfig
     access: Access
-    image_folders: Sequence[str] = ()
+    media_folders: Sequence[str] = ()
 
     @abstractmethod
     def load(self, storage: Store, shard: Any) -> LoadedShard: ...

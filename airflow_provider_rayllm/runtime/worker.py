@@ -92,7 +92,7 @@ class Worker:
         work = self._work
         try:
             self._pipeline = Pipeline(
-                setup, work.steps, work.pool.timeouts, work.image_folders, self._warm_engine
+                setup, work.steps, work.pool.timeouts, work.media_folders, self._warm_engine
             )
             self._closing.push_async_callback(self._pipeline.close)
             await self._pipeline.start()

@@ -43,13 +43,13 @@ class RequestKeys:
         self._shown = {column for column, *fields in paths.values() if has_a_template and not fields}
         media = spec.media_config  # a recording counts as an image does
         own_column = media.image_column if isinstance(media, MultimodalConfig) else None
-        self._image_column = media and (own_column or spec.input_column)
+        self._media_column = media and (own_column or spec.input_column)
         self._shows_the_path = has_a_template and any(
             paths[name][0] == "path" for name in paths.keys() - {"image"}
         )
-        self._shown.discard(self._image_column or "")
-        self._image_folders = (media and media.allowed_folders) or input_folder
-        self._is_plain = not (self._image_column or spec.input_is_json)
+        self._shown.discard(self._media_column or "")
+        self._media_folders = (media and media.allowed_folders) or input_folder
+        self._is_plain = not (self._media_column or spec.input_is_json)
         self._texts = {} if spec.row_function else self._only_shown(paths)
         names = (encode_basestring_ascii(name).replace("%", "%%") for name in self._whole)
         self._as_json = "{" + ", ".join(f"{name}: %s" for name in names) + "}"
@@ -57,7 +57,7 @@ class RequestKeys:
     def _only_shown(self, paths: dict[str, tuple[str, ...]]) -> dict[str, str]:
         """The columns that reach a request only as text in the template, each with its placeholder."""
         spec, lora = self._spec, self._spec.lora_config
-        others = (self._image_column, spec.query_column, spec.sampling_column, lora and lora.column)
+        others = (self._media_column, spec.query_column, spec.sampling_column, lora and lora.column)
         return {
             column: name
             for name, (column, *fields) in paths.items()
@@ -69,14 +69,14 @@ class RequestKeys:
 
     def of_a_file(self, cells: Mapping[str, Any], content: str) -> bytes:
         """For a row that stands for a file. A name that is only used to load it does not count."""
-        if self.named_images(cells) == [cells.get("path")] and not self._shows_the_path:
+        if self.named_media(cells) == [cells.get("path")] and not self._shows_the_path:
             cells = {**cells, "path": content}
         return content_key({"(row)": self.of(cells, True), "(file)": content})
 
     def with_former(self, cells: Mapping[str, Any], is_from_arrow: bool) -> tuple[bytes, bytes | None]:
         """The key, and the one that release 7d99990 stored if that is another.
 
-        That went by a cell's type, and by an image's name. The key of a row with `named_images` finds no
+        That went by a cell's type, and by an image's name. The key of a row with `named_media` finds no
         answer until `shard_keys` has completed it.
         """
         if self._is_plain and not self._fields:
@@ -94,18 +94,18 @@ class RequestKeys:
         key = former = self._key(asked, cells, is_from_arrow)
         if texts := self._as_texts(asked):
             key = self._key(asked | texts, cells, is_from_arrow)
-        if self.named_images(cells):
+        if self.named_media(cells):
             key = content_key({"(without versions)": key})
         return key, None if key == former else former
 
-    def named_images(self, cells: Mapping[str, Any]) -> list[str]:
+    def named_media(self, cells: Mapping[str, Any]) -> list[str]:
         """Paths and addresses. What a row function makes of its cells is not known."""
         if self._spec.row_function:
             return []
         the_input, is_json = cells[self._spec.input_column], self._spec.input_is_json
         if is_json and isinstance(the_input, str):
             the_input = _parsed(the_input)
-        sources = [self._image_column and cells[self._image_column], *_images_in(the_input, is_json)]
+        sources = [self._media_column and cells[self._media_column], *_images_in(the_input, is_json)]
         names = (name.strip() for name in _names_of(sources))
         return [name for name in names if name and name[:5].lower() != "data:"]
 
@@ -155,7 +155,7 @@ class RequestKeys:
             the_input = _parsed(the_input)
         body = the_input if isinstance(the_input, dict) else {}
         images = _names_of(
-            [asked[self._image_column] if self._image_column else None, *_images_in(the_input)]
+            [asked[self._media_column] if self._media_column else None, *_images_in(the_input)]
         )
         seen = (self._as_it_is_seen(name, cell, is_from_arrow) for name, cell in asked.items())
         return {
@@ -164,7 +164,7 @@ class RequestKeys:
             "(a response)": bool(body) and asks_for_a_response(cells.get("url")),
             "(no generation prompt)": is_conversation(body.get("messages", the_input)) and self._pools_bare,
             "(nulls)": [json.dumps(cell, default=str) for cell in seen if _has_null_fields(cell)],
-            "(images in)": not all(map(_ABSOLUTE.match, images)) and self._image_folders,
+            "(images in)": not all(map(_ABSOLUTE.match, images)) and self._media_folders,
         }
 
     @cached_property

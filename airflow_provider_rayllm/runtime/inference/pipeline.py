@@ -56,7 +56,7 @@ class Pipeline:
         setup: EngineSetup,
         steps: Mapping[int, Step],
         timeouts: Timeouts,
-        image_folders: Sequence[str] = (),
+        media_folders: Sequence[str] = (),
         engine: Engine | None = None,
     ) -> None:
         """An ``engine`` that is given is already started, and is not closed here."""
@@ -71,7 +71,7 @@ class Pipeline:
         """Its ends, after the chat template, unless the engine applies that itself."""
         self.warnings: set[str] = set()
         self._steps = {
-            number: StepStages(setup, step, timeouts, image_folders, self.warnings)
+            number: StepStages(setup, step, timeouts, media_folders, self.warnings)
             for number, step in steps.items()
         }
         asked = {number: dict(step) | {"output_column": "", "when": None} for number, step in steps.items()}

@@ -30,12 +30,12 @@ class StepStages:
         setup: EngineSetup,
         step: Step,
         timeouts: Timeouts,
-        image_folders: Sequence[str],
+        media_folders: Sequence[str],
         warnings: set[str],
     ) -> None:
         self.task = task_of(step)
         self._setup, self._step, self._timeouts = setup, self.task.step_of_calls, timeouts
-        self._image_folders, self._warnings, self._hides_tools = list(image_folders), warnings, False
+        self._media_folders, self._warnings, self._hides_tools = list(media_folders), warnings, False
         self.tokenizers: TokenizerPool | None = None
         self._images: ImageLoader | None = None
         self.recordings: RecordingLoader | None = None
@@ -53,7 +53,7 @@ class StepStages:
             from airflow_provider_rayllm.io.media.recordings import RecordingLoader
 
             storage = Storage(self._setup.access, self._timeouts.storage)
-            self.recordings = RecordingLoader(config, storage, self._image_folders, self._timeouts)
+            self.recordings = RecordingLoader(config, storage, self._media_folders, self._timeouts)
 
     async def tokenize(
         self, requests: Sequence[Request], max_model_len: int | None
@@ -98,7 +98,7 @@ class StepStages:
             self._images = ImageLoader(
                 config if isinstance(config, MultimodalConfig) else MultimodalConfig(),
                 Storage(self._setup.access, self._timeouts.storage),
-                self._image_folders,
+                self._media_folders,
             )
         return self._images
 

@@ -34,10 +34,10 @@ class ProxyRows:
         stored = shard.answers(self.storage)
         (rows,) = replace(shard, steps=(self.number,)).read_for(self.storage, self.steps, stored)
         found = keys_of(rows)
-        if not (found.images or stored.joined_keys(self.number)):  # no worker may ever load this shard
+        if not (found.media or stored.joined_keys(self.number)):  # no worker may ever load this shard
             stored.write_keys(self.number, found.keys)
         asked = np.setdiff1d(
-            range(len(rows.cells)), [*rows.errors, *rows.skipped, *rows.waiting, *found.images]
+            range(len(rows.cells)), [*rows.errors, *rows.skipped, *rows.waiting, *found.media]
         )
         file = shard.lasting_name
         places = np.fromiter(map(rows.number_in_the_file, asked), np.int64)
