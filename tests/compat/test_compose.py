@@ -40,13 +40,15 @@ def test_every_service_that_stays_has_a_health_check(services):
 
 
 def test_the_images_hold_the_versions_that_are_tested(services):
-    pinned = dict(re.findall(r"^([\w-]+)==(\S+)", (REPOSITORY / "requirements/dev.txt").read_text(), re.M))
+    pins = re.findall(r"^([\w-]+)==(\S+)", (REPOSITORY / "requirements/dev.txt").read_text(), re.M)
     bases = {
         name: service["build"]["args"]["BASE"] for name, service in services.items() if "build" in service
     }
-    assert f":{pinned['apache-airflow']}-" in bases["airflow-scheduler"]
+    assert f":{dict(pins)['apache-airflow']}-" in bases["airflow-scheduler"]
     assert {bases[name].partition(":v")[2] for name in ("ray-worker", "ray-gpu")} == {NEWEST}
-    assert f"]=={pinned['ray']}" in (REPOSITORY / "deploy/ray.Dockerfile").read_text()
+    on_a_node = re.findall(r'"(\w+)\S*==(\S+)"', (REPOSITORY / "deploy/ray.Dockerfile").read_text())
+    assert {"ray", "psycopg"} <= dict(on_a_node).keys()
+    assert set(on_a_node) <= set(pins)
 
 
 @pytest.fixture
