@@ -1,6 +1,7 @@
 """A vector for each row."""
 
 import asyncio
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -73,6 +74,12 @@ class Embed(Task):
 
     def cells(self, result: Completion, sampling: SamplingParams | None, schema: pa.Schema) -> dict[str, Any]:
         name = self.name
+        for vector in (result.embedding, *result.further_embeddings):
+            # One number tells, in a fraction of the time of a test of each.
+            if vector is not None and not math.isfinite(
+                sum(vector) if isinstance(vector, list) else vector.dot(vector)
+            ):
+                return self.not_a_number()
         cells: dict[str, Any] = {name: result.embedding, f"{name}_dimensions": result.dimensions}
         if result.further_embeddings:
             if f"{name}_embeddings" not in schema.names:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -14,6 +15,7 @@ from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.tasks import TASKS, task_of
 from airflow_provider_rayllm.tasks.contract import Task
+from tests.support.fake_engine import FakeEngine
 
 
 class CountWords(Task):
@@ -78,3 +80,20 @@ def test_jobs_that_differ_only_in_their_requests_have_equal_setups(job):
         {"truncate_prompts": "left"},
     ):
         assert setup() != setup(**settings)
+
+
+@pytest.mark.parametrize(("kind", "number"), [(list, "nan"), (np.float32, "nan"), (np.float32, "-inf")])
+def test_a_vector_that_is_not_of_numbers_is_an_error_row_that_a_retry_mends(job, mocker, kind, number):
+    def overflowing(engine, request, prompt, real=FakeEngine._completion):
+        result = real(engine, request, prompt)
+        result.embedding = kind([float(number) if prompt == "question 1" else 1.0, 0.5, -1.0])
+        return result
+
+    mocker.patch.object(FakeEngine, "_completion", overflowing)
+    job.write(2)
+    assert job.succeed(task="embed", max_failed_rows=1).rows_failed == 1
+    good, bad = job.rows()
+    assert (good["response"], bad["response"]) == ([1, 0.5, -1], None)
+    assert "Set dtype='float32'" in bad["response_error"]
+    mocker.stopall()
+    assert job.retry(retry_failed_rows=True).rows_generated == 1

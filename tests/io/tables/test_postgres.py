@@ -20,7 +20,6 @@ import pytest
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.tables.writing.postgres.rows import PartitionRows
 from airflow_provider_rayllm.spec.tables import OutputTable
-from tests.support.fake_engine import FakeEngine
 from tests.support.inputs import write
 from tests.support.tables import Delta, tickets
 
@@ -354,20 +353,11 @@ def test_every_kind_of_value_arrives_and_is_recognized_later(job, db):
     assert db(f"SELECT {', '.join(columns)} FROM kb.chunks WHERE question = 'a'") == [full[:-2]]
 
 
-def test_each_of_several_columns_gets_its_type(job, db, mocker):
-    real = FakeEngine._completion
-
-    def with_a_nan(engine, request, prompt):
-        completion = real(engine, request, prompt)
-        if completion.embedding and "1" in prompt:
-            completion.embedding[0] = math.nan
-        return completion
-
-    mocker.patch.object(FakeEngine, "_completion", with_a_nan)
+def test_each_of_several_columns_gets_its_type(job, db):
     job.write(2)
     job.succeed(output_table=TABLE, output_columns={"reply": {}, "v": {"task": "embed"}})
     assert (type_of(db, "reply"), type_of(db, "v")) == ("text", "vector(3)")
-    assert db("SELECT v FROM kb.chunks ORDER BY id") == [("[10,0.5,-1]",), (None,)]
+    assert db("SELECT v FROM kb.chunks ORDER BY id") == [("[10,0.5,-1]",)] * 2
 
 
 def test_a_kill_in_the_middle_of_a_commit_leaves_no_half(job, db):
