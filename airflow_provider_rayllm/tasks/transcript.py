@@ -15,8 +15,10 @@ from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.tasks.contract import Ask
 
 GREEDY = SamplingParams(temperature=0, max_tokens=None)
-# Whisper writes words for silence. This is 60 dB below full scale.
-_INAUDIBLE = 0.001
+# Whisper writes words for silence, yet hears speech well below this, which is 60 dB under full scale.
+_FAINT = 0.001
+_STEP_OF_16_BITS = 2**-15
+_SYLLABLE = SAMPLE_RATE // 10
 # A piece has no speech if its text's mean logprob is below the first, and `Heard.no_speech` above the second.
 # The first pair is OpenAI's rule, and the other takes the wild guesses that it leaves on steady noise.
 _NO_SPEECH = ((-1.0, 0.6), (-2.0, 0.3))
@@ -40,9 +42,16 @@ def audible_pieces(stretches: Iterator[np.ndarray]) -> Iterator[Piece]:
 
 def _audible(parts: Iterable[np.ndarray], start: int) -> Iterator[Piece]:
     for samples in parts:
-        if np.ptp(samples) > 2 * _INAUDIBLE:
+        if np.ptp(samples) > 2 * _FAINT or _rises_and_falls(samples):
             yield Piece(start, samples, short_hash(samples.tobytes()))
         start += len(samples)
+
+
+def _rises_and_falls(samples: np.ndarray) -> bool:
+    """As speech does, and neither a line's steady hiss nor a click."""
+    levels = samples[: len(samples) // _SYLLABLE * _SYLLABLE].reshape(-1, _SYLLABLE).std(axis=1)
+    levels = np.sort(levels[levels > _STEP_OF_16_BITS / 100])  # hiss that starts after a mute is steady too
+    return len(levels) > 3 and bool(levels[-3] > max(2 * levels[len(levels) // 4], _STEP_OF_16_BITS))
 
 
 class Transcript:

@@ -1,8 +1,10 @@
 """All of ``transcribe`` but the model: the real decoder and vLLM's splitter, with the fake engine."""
 
 import asyncio
+import io
 import json
 import tracemalloc
+import wave
 from importlib import util
 
 import numpy as np
@@ -19,7 +21,7 @@ from airflow_provider_rayllm.tasks import transcribe
 from airflow_provider_rayllm.tasks.transcript import Transcript, audible_pieces
 from tests.support.fake_engine import WHISPER_CONFIG, FakeEngine, FakeModel, fake_whisper
 from tests.support.http_server import serve
-from tests.support.sound import RATE, encoded, tone
+from tests.support.sound import RATE, encoded, speech, tone
 
 TRANSCRIBE = {"task": "transcribe", "max_failed_rows": 1.0}
 splits = pytest.mark.slow  # it imports vLLM
@@ -59,6 +61,29 @@ def test_a_row_names_its_recording_and_a_bad_one_costs_only_its_row(calls):
     assert (summary.rows_failed, summary.rows_empty) == (4, 1)
 
 
+def test_faint_speech_and_opposite_channels_are_not_taken_for_silence(calls):
+    voice = speech("refund.opus")[: 4 * RATE]
+    voice /= np.abs(voice).max()
+    hiss = np.random.default_rng(0).normal(scale=1e-4, size=4 * RATE).astype(np.float32)
+    with wave.open(opposite := io.BytesIO(), "wb") as file:
+        file.setparams((2, 2, RATE, 0, "NONE", ""))
+        file.writeframes(np.outer(voice * 9000, [1, -1]).astype("<i2").tobytes())
+    click = hiss.copy()
+    click[RATE : RATE + 99] *= 2.5
+    files = {
+        "faint.wav": encoded(voice / 3000),
+        "opposite.wav": opposite.getvalue(),
+        "hiss.wav": encoded(click),
+        "unmuted.wav": encoded(np.concatenate([hiss * 0, hiss])),
+        "short.wav": encoded(hiss[:99]),
+    }
+    for name, data in files.items():
+        (calls.input.parent / name).write_bytes(data)
+    name_them(calls, *files)
+    calls.succeed(task="transcribe")
+    assert answers(calls) == [("4 s",), ("4 s",), ("",), ("",), ("",)]
+
+
 @pytest.mark.parametrize("cell", [lambda data: data, lambda data: {"bytes": data, "path": "elsewhere.wav"}])
 def test_a_row_holds_its_recording_and_an_equal_one_is_paid_for_once(calls, cell):
     calls.input = calls.input.with_suffix(".parquet")
@@ -86,6 +111,9 @@ def test_a_file_that_changed_under_its_name_is_not_given_its_old_text(calls):
     name_them(calls, "b.wav", "a.wav")
     summary = calls.succeed(**TRANSCRIBE)
     assert (answers(calls), summary.rows_generated) == ([("5 s",), ("2 s",)], 1)
+    (calls.input.parent / "a.wav").write_bytes(encoded(tone(4)))
+    anew = calls.succeed(**TRANSCRIBE, output_path=calls.folder / "anew", reuse_from=calls.output)
+    assert anew.rows_generated == 1
     assert "language: was the default, is now 'de'" in calls.fail(**TRANSCRIBE, language="de").error
 
 

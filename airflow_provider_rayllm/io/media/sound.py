@@ -42,7 +42,7 @@ def samples_of(file: IO[bytes], rate: int) -> Iterator[np.ndarray]:
     with _opened(file) as (container, stream, size):
         seconds = last_time = 0.0
         for frame in _resampled(_frames(container, stream), rate):
-            samples = frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1, dtype=np.float32)
+            samples = _mixed(frame.to_ndarray().reshape(frame.samples, -1))
             if not np.isfinite(samples).all():
                 raise RowError("it is damaged (it has samples that are not numbers)")
             seconds += frame.samples / rate
@@ -54,6 +54,14 @@ def samples_of(file: IO[bytes], rate: int) -> Iterator[np.ndarray]:
         reached = max(seconds, last_time) if stream.codec_context.name == "opus" else seconds
         if reached < (stated := _stated_seconds(container, stream, size)) * 0.99 - 1:
             raise RowError(f"it is cut short: it has {clock(reached)} of {clock(stated)}. Copy it again")
+
+
+def _mixed(channels: np.ndarray) -> np.ndarray:
+    """A balanced microphone in a stereo socket gives opposite channels, whose mean is silence."""
+    total: np.ndarray = channels.sum(axis=1)
+    if total.dot(total) < np.vdot(channels, channels) / 10:
+        return np.ascontiguousarray(channels[:, channels.std(axis=0).argmax()])
+    return total / channels.shape[1]
 
 
 @contextmanager
