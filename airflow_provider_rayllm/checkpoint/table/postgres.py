@@ -149,7 +149,8 @@ class PostgresCommits:
                 found.rows.insert(encoder, partition.stream(self._storage, done, schema))
             )
             inserted = len(published)
-        found.rows.record(Commit(partition.layout.folder, partition.files_mark(done)[1], names, published))
+        stored, mark = found.rows.as_stored(published, names), partition.files_mark(done)[1]
+        found.rows.record(Commit(partition.layout.folder, mark, names, stored, found.ever_committed - stored))
         kept = len(found.foreign_rows & published)
         return _Change(partition.layout.folder, inserted, deleted, foreign - kept, encoder.losses)
 
@@ -186,12 +187,17 @@ class _Comparison:
     def holds(self, done: Mapping[int, Marker]) -> bool:
         if not (self.has_a_say and self._last and self._table.exists):
             return not self.has_a_say
-        is_of_these_files = self._last.files == self.partition.files_mark(done)[1]
-        return is_of_these_files and not self._last.rows - self.present().rows
+        if self._last.files != self.partition.files_mark(done)[1]:
+            return False
+        return not (self._last.rows - self.present().rows or self._last.former & self.present().rows)
+
+    @property
+    def ever_committed(self) -> RowSet:
+        return self._last.rows | self._last.former if self._last and self._is_ours else RowSet()
 
     @property
     def foreign_rows(self) -> RowSet:
-        return self.present().rows - (self._last.rows if self._last else RowSet())
+        return self.present().rows - self.ever_committed
 
     def count_foreign_rows(self) -> int:
         """Refuses if the commit may not delete them."""

@@ -132,6 +132,52 @@ def test_a_table_that_lost_rows_is_filled_again_without_an_engine(job, db):
         assert (len(stored(db)), job.model.starts()) == (3, 1)
 
 
+@pytest.mark.parametrize("later", [["kept"], ["kept", "new"]])
+def test_a_restore_of_the_table_alone_leaves_no_stale_row(job, db, later):
+    job.write(texts("kept", "deleted"))
+    job.succeed(**EMBED)
+    db("CREATE TABLE backup AS TABLE kb.chunks")
+    for questions in (["kept", "between"], later):
+        job.write(texts(*questions))
+        job.succeed(**EMBED)
+    db("TRUNCATE kb.chunks; INSERT INTO kb.chunks TABLE backup")
+    assert (job.succeed(**EMBED).rows_generated, stored(db)) == (0, later)
+
+
+def test_rows_that_a_users_trigger_edits_stay_the_jobs_own(job, db):
+    db("""
+        CREATE SCHEMA kb; CREATE TABLE kb.chunks (question text, dt text);
+        CREATE FUNCTION edit() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+            NEW.question = upper(NEW.question);
+            IF NEW.question = 'MOVED' THEN NEW.dt = 'b'; END IF;
+            RETURN NEW;
+        END$$;
+        CREATE TRIGGER edit BEFORE INSERT ON kb.chunks FOR EACH ROW EXECUTE FUNCTION edit()
+    """)
+    for last in ("old", "new"):
+        job.write(texts("kept", last), "dt=a/1.jsonl")
+        job.succeed(**EMBED)
+    before = versions(db)
+    job.succeed(**EMBED)
+    assert stored(db) == ["KEPT", "NEW"]
+    job.write(texts("moved"), "dt=a/1.jsonl")
+    assert ("a trigger" in job.fail(**EMBED).error, versions(db)) == (True, before)
+
+
+def test_a_users_foreign_key_and_view_cost_no_answer(job, db):
+    job.write(texts("kept", "old"))
+    job.succeed(**EMBED)
+    db("""
+        ALTER TABLE kb.chunks ADD n serial PRIMARY KEY; CREATE VIEW kb.search AS TABLE kb.chunks;
+        CREATE TABLE votes (n int REFERENCES kb.chunks); INSERT INTO votes SELECT n FROM kb.chunks
+    """)
+    job.write(texts("kept", "new"))
+    assert "is a view" in job.fail(task="embed", output_table={**TABLE, "table": "kb.search"}).error
+    assert ("votes_n_fkey" in job.fail(**EMBED).error, stored(db)) == (True, ["kept", "old"])
+    db("DELETE FROM votes USING kb.chunks WHERE votes.n = chunks.n AND question = 'old'")
+    assert (job.succeed(**EMBED).rows_generated, stored(db)) == (0, ["kept", "new"])
+
+
 def test_columns_come_and_go_with_the_output(job, db):
     job.write([{"question": "a", "x": 1}, {"question": "b", "x": None}])
     job.succeed(**EMBED)

@@ -18,6 +18,7 @@ from airflow_provider_rayllm.io.tables.writing.row_set import RowSet
 _BATCH_BYTES = 2 * 2**20
 _BATCHES_AHEAD = 16  # they keep the server busy while the next file is read
 _ROWS_DELETED_AT_ONCE = 50_000
+_MOST_FORMER_BYTES = 8 * 4_000_000
 _PLACED_HASH = np.dtype([("hash", "V8"), ("table", ">u4"), ("block", ">u4"), ("line", ">u2")])
 
 
@@ -28,6 +29,8 @@ class Commit:
     """The mark of the output's files."""
     columns: list[str]
     rows: RowSet
+    former: RowSet
+    """Those that earlier commits had, the latest first. A restore of the table alone brings them back."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,11 @@ class PartitionRows:
         return self._table.connection.execute(query, values, binary=True)
 
     def last_commit(self) -> Commit | None:
-        query = "SELECT folder, files, columns, hashes FROM {} WHERE partition = $1"
+        query = "SELECT folder, files, columns, hashes, former FROM {} WHERE partition = $1"
         found = self._table.has_a_ledger and self._on_the_ledger(query, self._id).fetchone()
-        return (
-            Commit(found[0], found[1], found[2], RowSet.from_bytes(found[3])) if found and found[0] else None
-        )
+        if not (found and found[0]):
+            return None
+        return Commit(found[0], found[1], found[2], *map(RowSet.from_bytes, found[3:]))
 
     def other_keys(self) -> list[str] | None:
         """By which the rows that it has were committed, if not by ours."""
@@ -73,8 +76,10 @@ class PartitionRows:
     def record(self, commit: Commit) -> None:
         self._on_the_ledger("DELETE FROM {} WHERE keys <> $1::text[]", self._keys)
         self._on_the_ledger(
-            "UPDATE {} SET folder = $2, files = $3, columns = $4::text[], hashes = $5 WHERE partition = $1",
+            "UPDATE {} SET folder = $2, files = $3, columns = $4::text[], hashes = $5, former = $6 "
+            "WHERE partition = $1",
             *(self._id, commit.folder, commit.files, commit.columns, commit.rows.to_bytes()),
+            commit.former.to_bytes()[:_MOST_FORMER_BYTES],
         )
 
     def present(self, names: Collection[str]) -> Present:
@@ -132,6 +137,14 @@ class PartitionRows:
             for one in sending:
                 one.result()
         return bytes(hashes)
+
+    def as_stored(self, sent: RowSet, names: Collection[str]) -> RowSet:
+        """A user's trigger may edit rows on their way in, and they are still ours."""
+        if not self._table.has_triggers():
+            return sent
+        stored = self.present(names).rows
+        self._require(len(stored) == len(sent), "inserted as they are")
+        return stored
 
     def _require(self, is_done: bool, what: str) -> None:
         if not is_done:

@@ -39,9 +39,14 @@ _FORBIDDEN_SEQUENCE = """
     WHERE adrelid = to_regclass($1) AND attname <> ALL($2::text[])
         AND CASE WHEN relkind = 'S' THEN NOT has_sequence_privilege(refobjid, 'USAGE, UPDATE') END
 """
+_TRIGGERS = """
+    SELECT true FROM pg_trigger WHERE NOT tgisinternal
+        AND (tgrelid = to_regclass($1) OR tgrelid IN (SELECT relid FROM pg_partition_tree(to_regclass($1))))
+"""
 _LEDGER = """
     CREATE TABLE {} (
-        partition jsonb PRIMARY KEY, keys text[], folder text, files bigint, columns text[], hashes bytea
+        partition jsonb PRIMARY KEY, keys text[], folder text, files bigint, columns text[], hashes bytea,
+        former bytea
     )
 """
 
@@ -68,6 +73,12 @@ class Table:
         self._schema, table = place
         self.sql = sql.Identifier(self._schema, table)
         self.ledger = sql.Identifier(self._schema, _ledger_name(table))
+        query = "SELECT relkind NOT IN ('r', 'p') FROM pg_class WHERE oid = to_regclass($1)"
+        if self.value(query, self._text(self.sql)):
+            raise ConfigError(
+                f"output_table: {self.name} is a view or the like, and no table of this database. Name the "
+                "table behind it, or a new one."
+            )
         rows = self.connection.execute(_COLUMNS, [self._text(self.sql)])
         self.columns = {row[0]: Column(*row) for row in rows}
         self.exists, self.has_a_ledger = (
@@ -77,6 +88,9 @@ class Table:
 
     def _text(self, name: sql.Identifier) -> str:
         return name.as_string(self.connection)
+
+    def has_triggers(self) -> bool:
+        return bool(self.value(_TRIGGERS, self._text(self.sql)))
 
     def columns_for(self, output: pa.Schema) -> dict[str, Column]:
         """Those that it has, by the output's names."""
@@ -161,7 +175,7 @@ class Table:
         for right in ("SELECT", "INSERT", "UPDATE", "DELETE"):
             if not self.value("SELECT has_table_privilege($1, $2)", self._text(self.ledger), right):
                 raise refusal(f"its role lacks {right} on {self._text(self.ledger)}. Grant it")
-        # The server knows the rest, such as a view, a replica, a generated column or row security.
+        # The server knows the rest, such as a replica, a generated column or row security.
         with self.connection.transaction(force_rollback=True):
             self.connection.execute(sql.SQL("DELETE FROM {} WHERE false AND ctid IS NULL").format(self.sql))
             with self.connection.cursor().copy(self.copy_statement(written)):
