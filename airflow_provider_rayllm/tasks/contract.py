@@ -186,5 +186,7 @@ class Task(ABC):
             )
 
     def not_a_number(self) -> dict[str, Any]:
-        advice = "Run the server in float32." if self.settings.endpoint else "Set dtype='float32' in vllm_kwargs."
+        advice = (
+            "Run the server in float32." if self.settings.endpoint else "Set dtype='float32' in vllm_kwargs."
+        )
         return {f"{self.name}_error": f"The model's result is not a number. {advice}"}
