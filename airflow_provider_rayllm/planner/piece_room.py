@@ -166,6 +166,6 @@ class Room:
 
 
 def _longest_answer(step: Step) -> int:
-    if step.task != "generate":
+    if task_of(step).answers_with != "anything":
         return max((len(label.encode()) for label in step.labels or ()), default=0)
     return step.sampling_params.max_tokens or 0

@@ -10,7 +10,7 @@ from airflow_provider_rayllm.spec.base import Settings, Steers
 from airflow_provider_rayllm.spec.columns import Column, named_by
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.pool import PoolSettings
-from airflow_provider_rayllm.spec.prompts import MultimodalConfig
+from airflow_provider_rayllm.spec.prompts import AudioConfig, MultimodalConfig
 from airflow_provider_rayllm.spec.sink import SinkSettings
 from airflow_provider_rayllm.spec.source import SourceSettings
 from airflow_provider_rayllm.spec.step import Step
@@ -54,7 +54,7 @@ class JobSpec(InferenceSpec, SourceSettings, SinkSettings, BudgetSettings):
         first = self.steps[0]
         if not first.input_column or first.input_is_json:
             raise ValueError("chunk cuts the plain text in input_column. Name that, without input_is_json.")
-        if any(step.task == "transcribe" for step in _with_pieces(self.steps).values()):
+        if any(isinstance(step.media_config, AudioConfig) for step in _with_pieces(self.steps).values()):
             raise ValueError("chunk cuts text, and not sound. Cut the transcripts in a second job.")
         if self.input_options.format == "files":
             raise ValueError("chunk cuts text, and the format 'files' gives only paths. Use 'documents'.")

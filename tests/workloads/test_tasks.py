@@ -57,8 +57,8 @@ def test_no_other_package_compares_a_tasks_name():
     names = "|".join(TASKS)
     may = {package / "tasks", package / "client/bench"}  # each of the benchmark's peers does only some tasks
     files = [file for file in package.rglob("*.py") if may.isdisjoint(file.parents)]
-    # A DAG's import gives columns their defaults, and loads no task.
-    files.remove(package / "spec/columns.py")
+    # A DAG's import gives columns and recordings their defaults, and loads no task.
+    files = set(files) - {package / "spec/columns.py", package / "spec/step.py"}
     assert [file for file in files if re.search(rf'(==|!=|in) [(\[{{]?"({names})"', file.read_text())] == []
 
 
