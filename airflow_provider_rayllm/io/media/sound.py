@@ -61,7 +61,8 @@ def _mixed(channels: np.ndarray) -> np.ndarray:
     total: np.ndarray = channels.sum(axis=1)
     if total.dot(total) < np.vdot(channels, channels) / 10:
         return np.ascontiguousarray(channels[:, channels.std(axis=0).argmax()])
-    return total / channels.shape[1]
+    total /= channels.shape[1]
+    return total
 
 
 @contextmanager
