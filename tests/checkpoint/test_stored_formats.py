@@ -120,3 +120,33 @@ def test_what_was_held_stays_so_until_it_is_published(held, first):
     assert [row["response"] for row in held.rows()] == [f"echo: Q: question {number}" for number in range(8)]
     assert held.succeed(overwrite=True, partitions="dt=2026-12-01").rows_reused == 4
     assert held.model.answered() == []
+
+
+# Two texts in three pieces each, and a shard for each text. The first is published, with a list, an empty
+# list and an error. The second has its first answer in a chunk.
+MANY = {
+    "chunk": {"tokens": 3},
+    "explode": True,
+    "output_schema": {"type": "array", "items": {"type": "string"}},
+    "rows_per_shard": 3,
+    "max_failed_rows": 1,
+}
+
+
+@pytest.mark.parametrize("how", ["a run", "a retry", "a redo"])
+def test_stored_pieces_resume_and_exploded_answers_are_read_back(job, monkeypatch, how):
+    shutil.copytree(Path(__file__).with_name("format_2_many_rows"), job.folder, dirs_exist_ok=True)
+    monkeypatch.chdir(job.folder)
+    job.model.configure(answer='["new"]')  # it has no tokenizer, so nothing can be cut again
+    summary = job.run(**MANY) if how == "a run" else job.retry(retry_failed_rows=how == "a redo")
+    assert (summary.state, summary.rows_generated) == ("succeeded", 2 + (how == "a redo"))
+    names = ("id", "question", "chunk_start", "response_index", "response")
+    assert [tuple(map(row.get, names)) for row in job.rows()] == [
+        (0, "first ", 0, 0, "a"),
+        (0, "first ", 0, 1, "b"),
+        (0, "empty ", 6, None, None),
+        (0, "wrong", 12, *((0, "new") if how == "a redo" else (None, None))),
+        (1, "saved ", 0, 0, "c"),
+        (1, "third ", 6, 0, "new"),
+        (1, "thing", 12, 0, "new"),
+    ]
