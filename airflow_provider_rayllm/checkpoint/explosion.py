@@ -84,7 +84,9 @@ class Explosion(BaseModel):
             table = with_the_others(name, cells)
         is_typed = f"{self.answer}_text" in table.column_names
         if (typed := self.answer if is_typed else f"{self.answer}_parsed") in table.column_names:
-            kind, is_wanted = table[typed].type, table[typed].is_valid().to_numpy() & ~is_first
+            # The first may be null without an error: as JSON's null, or because it calls a tool.
+            is_good = pc.or_(table[typed].is_valid(), table[f"{self.answer}_error"].is_null())
+            kind, is_wanted = table[typed].type, is_good.to_numpy() & ~is_first
             texts = zip(pc.struct_field(choices, "text").to_pylist(), is_wanted, strict=True)
             table = with_the_others(
                 typed, pa.array([parse(one, kind) if ok else None for one, ok in texts], kind)

@@ -108,6 +108,10 @@ CASES = {
         ['{"language": "en", "names": ["A", "B"]}', '{"language": "de", "names": []}', "fail"],
         {"output_schema": Names},
     ),
+    "structs": (
+        [json.dumps([{"language": "en", "names": ["A"]}] * 2), "[null]", "[null]", "[]"],
+        {"output_schema": WORDS | {"items": Names.model_json_schema() | {"type": ["object", "null"]}}},
+    ),
     "parsed": (LISTS, {"typed_output": True, "sampling_params": {"structured_outputs": {"json": WORDS}}}),
     "columns": (LISTS, {"output_columns": {"vector": {"task": "embed"}, "words": {"output_schema": WORDS}}}),
 }
@@ -138,6 +142,19 @@ def test_typed_samples_and_a_list_in_a_struct_keep_their_types(job):
         ("en", "B"),
         ("de", None),
     ]
+
+
+def test_a_first_sample_of_null_leaves_the_others_their_values(job, monkeypatch):
+    scripted = FakeEngine._completion
+
+    def with_null_first(engine, request, prompt):
+        whole = scripted(engine, request, prompt)
+        return replace(whole, choices=[replace(whole.choices[0], text="null"), *whole.choices[1:]])
+
+    monkeypatch.setattr(FakeEngine, "_completion", with_null_first)
+    job.ask(['["a#"]'])
+    job.succeed(explode=True, sampling_params=SAMPLES, output_schema=WORDS)
+    assert cells(job, "response") == [(None,), (["a1"],), (["a2"],)]
 
 
 def test_a_redo_asks_only_for_the_cut_off_answer(job):
@@ -188,6 +205,9 @@ def test_items_are_compared_with_another_output_and_with_those_that_they_replace
     job.succeed(**asked, template='{input}\n["a", "x"]', overwrite=True)
     found = compare(Storage(), str(job.output), None)
     assert (found.rows_compared, found.rows_changed, found.only_in_a, found.only_in_b) == (4, 3, 0, 2)
+    assert same.warnings == found.warnings == []
+    job.succeed(output_schema=WORDS, output_path=other)
+    assert "is exploded" in compare(Storage(), str(job.output), other).warnings[0]
 
 
 @pytest.mark.slow

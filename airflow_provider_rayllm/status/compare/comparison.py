@@ -57,6 +57,12 @@ def compare(
     digesters = Digester.pair(a, b, by, null_matches=not keys)
     old, new = map(read_run, digesters, _labels(a, b, labels))
     warnings = [*runs[0].warnings, *runs[1].warnings]
+    exploded = [one for one in (a, b) if one.held(f"{one.answer}_index")]
+    if len(exploded) == 1 and "explode" in exploded[0].settings:
+        warnings.append(
+            f"Only {exploded[0].name} is exploded, so its first items are held against whole answers. Give "
+            "both runs the same explode, which pays for no answer again."
+        )
     for answers, reading, names in zip((a, b), (old, new), by, strict=True):
         warnings += _check_keys(answers, reading, names, must_be_unique=bool(keys))
 
