@@ -221,8 +221,7 @@ def _follow(job: Job, wanted: Wanted, decision: Decision, plan: Plan) -> None:
     _keep_unchanged_files(job, decision, plan)
     snapshot, of_the_input = decision.partition.snapshot, list(decision.reasons)
     before, now = plan.selection.selection, job.source.selection
-    # Pieces that fill the context change with it.
-    is_recut = bool(job.source.chunk and not job.source.chunk.tokens and plan.contexts != job.contexts)
+    is_recut = job.fills_other_contexts_than(plan.contexts)
     changes = differences(before, now) + wanted.other_layout(plan)
     if plan.contexts and job.contexts and plan.contexts != job.contexts:
         changes.append(f"the contexts that chunk cuts for: were {plan.contexts}, are now {job.contexts}")

@@ -82,7 +82,7 @@ def plan_retry(
             job.stored(),
             only,
             follows_the_input=now is not None,
-            refuse_other_answers=lambda: once(plan.fingerprint, check),
+            refuse_other_answers=lambda: once(digest(plan.fingerprint, plan.contexts), check),
             open_table=lambda _, table: once(table.model_dump_json(), partial(open_commits, storage, table)),
             baselines=once("baselines", partial(BaselineReader, storage)),
         )
@@ -212,6 +212,11 @@ def _refuse_other_answers(
     limit = min(step.sampling_params.max_tokens or 0 for step in job.steps)
     if retry.max_tokens and retry.max_tokens <= limit:
         raise ConfigError(f"The answers were cut off at {limit} tokens. Give a max_tokens above that.")
+    if job.fills_other_contexts_than(plan.contexts):  # the pieces would overflow, or all be paid for again
+        raise ConfigError(
+            f"chunk has no tokens, so the pieces were cut for max_model_len ({', '.join(plan.contexts)}). "
+            "Retry with that, or run the job itself with the new one, which cuts them anew."
+        )
     wanted = Wanted.of(job, resolve(job))
     if changes := wanted.other_requests(plan) + wanted.other_layout(plan):
         raise StaleOutputError(

@@ -130,6 +130,10 @@ class Job:
         steps = self.steps_with_pieces.values()
         return sorted(str(step.vllm_kwargs.get("max_model_len", "the model's own")) for step in steps)
 
+    def fills_other_contexts_than(self, contexts: list[str]) -> bool:
+        """Pieces that fill the context change with it."""
+        return bool(self.source.chunk and not self.source.chunk.tokens and contexts != self.contexts)
+
     def with_steps(self, steps: Iterable[Step]) -> Self:
         return replace(self, steps=tuple(steps))
 
