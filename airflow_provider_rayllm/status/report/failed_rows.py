@@ -31,6 +31,7 @@ class FailedRow(NamedTuple):
     line: int | None
     """In a text file."""
     row: int | None
+    """Or the page of a document."""
     error: str
     input: str
 
@@ -62,8 +63,10 @@ def _failed_rows_of(file: ShardFile, marker: Marker) -> Iterator[FailedRow]:
     errors, text = [f"{name}_error" for name in plan.answer_names], telling_column(plan)
     places, is_whole = iter(marker.failed_rows), shard.rows == shard.slice.rows
     index = [plan.explosion.index] if plan.explosion else []
-    has_paths = file.source.is_a_bundle and "path" in plan.written_columns(file.output.layout).names
-    for table in file.tables_by(marker, list(dict.fromkeys([text, *errors, *index, *["path"] * has_paths]))):
+    written = plan.written_columns(file.output.layout).names if file.source.is_a_bundle else []
+    has_paths, has_pages = "path" in written, "page" in written and "page" not in plan.partition_values
+    of_documents = ["path"] * has_paths + ["page"] * has_pages
+    for table in file.tables_by(marker, list(dict.fromkeys([text, *errors, *index, *of_documents]))):
         table = table.filter(are_first(table[index[0]])) if index else table
         rows = np.flatnonzero(reduce(np.logical_or, (as_mask(table[one].is_valid()) for one in errors)))
         failed = table.take(rows)
@@ -74,7 +77,9 @@ def _failed_rows_of(file: ShardFile, marker: Marker) -> Iterator[FailedRow]:
             cause = "\n".join(named) if plan.columns else found[errors[0]]
             # An earlier release stored no places. The rows can be counted if none was left out.
             row, line = next(places, (shard.slice.first_row + start + at if is_whole else None, None))
-            name, row = (table["path"][at].as_py(), None) if has_paths else (file.source.path, row)
+            name = file.source.path
+            if has_paths:
+                name, row = table["path"][at].as_py(), table["page"][at].as_py() if has_pages else None
             yield FailedRow(name, line, row, cause, asked or "")
         start += len(table)
 
