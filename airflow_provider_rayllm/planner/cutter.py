@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
 
 import pyarrow as pa
 
@@ -17,6 +16,7 @@ from airflow_provider_rayllm.io.columns import match_columns
 from airflow_provider_rayllm.io.storage.values import is_text
 from airflow_provider_rayllm.planner.model import ResolvedModel
 from airflow_provider_rayllm.planner.piece_room import FEWEST_TOKENS, Model, Room
+from airflow_provider_rayllm.planner.shard_rows import ShardRows
 from airflow_provider_rayllm.spec.columns import about
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.tasks.splitting_pool import SplittingPool, Text
@@ -87,17 +87,15 @@ class Cutter:
                 if self._pool:
                     self._pool.close()
 
-    def cut(
-        self, known: pa.Schema, rows: Mapping[int, Mapping[str, Any]], unreadable: Collection[int]
-    ) -> Callable[[], list[Piece]]:
+    def cut(self, known: pa.Schema, rows: ShardRows, first_row: int) -> Callable[[], list[Piece]]:
         """Begins with these rows of a split, within `at_work`. What is not text stays one piece."""
         chunk, column, rooms = self._job.source.chunk, self._job.step.input_column, self._rooms_for(known)
         assert chunk
         texts, whole, crowded = dict[int, Text](), dict[int, Piece](), set[int]()
-        for row, cells in rows.items():
-            text = cells[column]
+        for at, cells in enumerate(rows.cells):
+            row, text = rows.places[at][0] - 1 - first_row, cells[column]
             whole[row] = Piece(row, 0, 0, len(text) if isinstance(text, str) else 0)
-            if isinstance(text, str) and row not in unreadable:
+            if isinstance(text, str) and at not in rows.errors:
                 tokens = [room.of(cells, text) for room in rooms]
                 if min(tokens) < min(FEWEST_TOKENS, chunk.tokens or FEWEST_TOKENS):
                     crowded.add(row)

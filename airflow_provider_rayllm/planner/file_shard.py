@@ -1,65 +1,27 @@
 """One shard of a plan, and the rows that it stands for. Planning and workers read them by this one way."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.answer_store import AnswerStore, ShardAnswers, weight_of
-from airflow_provider_rayllm.checkpoint.documents import Place
 from airflow_provider_rayllm.checkpoint.earlier import Earlier
 from airflow_provider_rayllm.checkpoint.layout import Layout
-from airflow_provider_rayllm.checkpoint.pieces import Piece, unpack
+from airflow_provider_rayllm.checkpoint.pieces import unpack
 from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, decode_schema
-from airflow_provider_rayllm.errors import InputError, NotAskedError, RowError
+from airflow_provider_rayllm.errors import InputError, NotAskedError
 from airflow_provider_rayllm.io.sources.contract import source_of
 from airflow_provider_rayllm.io.sources.filters import Filters
 from airflow_provider_rayllm.io.sources.locations import folder_above, without_globs
 from airflow_provider_rayllm.io.storage.router import in_batches
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.inputs import require_unchanged
-from airflow_provider_rayllm.planner.piece_rows import in_pieces
+from airflow_provider_rayllm.planner.shard_rows import ShardRows, passing_rows, rows_in_pieces
 from airflow_provider_rayllm.planner.value_rules import why_outdated
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks.columns import with_earlier_columns
 from airflow_provider_rayllm.tasks.gate import Gate
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
-
-
-@dataclass(frozen=True)
-class ShardRows:
-    """Those that the job takes."""
-
-    table: pa.Table
-    """The input's columns as they are written."""
-    cells: list[dict[str, Any]]
-    errors: dict[int, str]
-    """Why a record could not be read."""
-    places: list[Place]
-    passing: int
-    """How many of the split's rows pass the filters."""
-    is_from_arrow: bool
-    builder: PromptBuilder
-    step: int = 0
-    skipped: Collection[int] = ()
-    """Rows that the step does not ask."""
-    contents: Sequence[str] = ()
-    """As in `Records`."""
-    waiting: Collection[int] = ()
-    """Rows that lack an earlier answer which the step uses."""
-    pieces: Sequence[Piece] = ()
-
-    def number_in_the_file(self, row: int) -> int:
-        """From 1. Unlike its place, it tells the pieces of a text apart."""
-        return self.places[row][0] + (self.pieces[row].number << 36 if self.pieces else 0)
-
-    def refusal(self, row: int) -> RowError | None:
-        """Why no request is made for it."""
-        if row in self.errors:
-            return RowError(self.errors[row])
-        return NotAskedError() if row in self.skipped else None
 
 
 @dataclass(frozen=True)
@@ -140,35 +102,14 @@ class FileShard:
             require_unchanged(storage, file)
         if self.planned.pieces is not None:  # planning has chosen them
             pieces = unpack(self.planned.pieces)
-            cut, blank = in_pieces(records, pieces, plan.spec.input_column, known)
-            places = [
-                (split.first_row + one.row + 1, records.lines[one.row] if records.lines else None)
-                for one in pieces
-            ]
-            found = ShardRows(
-                cut.table, cut.rows, cut.errors, places, len(pieces), cut.is_from_arrow, builder
-            )
-            return replace(found, skipped=blank, pieces=pieces)
-        rows, errors, numbers = records.rows, records.errors, list(range(len(records.rows)))
-        if chosen.filters:  # nobody can say that a record which cannot be read is not wanted
-            numbers = [at for at in numbers if at in errors or filters.passes(rows[at])]
-        passing = len(numbers)
+            return rows_in_pieces(records, split.first_row, builder, pieces, plan.spec.input_column, known)
+        rows = passing_rows(records, split.first_row, builder, filters)
+        numbers: Sequence[int] = range(rows.passing)
         if (share := chosen.sample) and not chosen.chunk:
-            unreadable = {at: split.first_row + at for at in errors}
-            numbers = [at for at in numbers if builder.keys.is_sampled(rows[at], unreadable.get(at), share)]
-        numbers = numbers[: self.planned.selected]
+            numbers = [at for at in numbers if rows.is_sampled(at, share)]
         if len(numbers) < (self.planned.selected or 0):
             raise InputError(f"{file.path} gives other rows than when it was planned.", code="input_changed")
-        return ShardRows(
-            records.table if len(numbers) == len(rows) else records.table.take(pa.array(numbers, pa.int64())),
-            [rows[at] for at in numbers],
-            {index: errors[at] for index, at in enumerate(numbers) if at in errors} if errors else {},
-            [(split.first_row + at + 1, records.lines[at] if records.lines else None) for at in numbers],
-            passing,
-            records.is_from_arrow,
-            builder,
-            contents=[records.contents[at] for at in numbers] if records.contents else (),
-        )
+        return rows.only(numbers[: self.planned.selected])
 
 
 def _through(gate: Gate, rows: ShardRows, earlier: list[Earlier | None]) -> ShardRows:

@@ -16,9 +16,10 @@ from airflow_provider_rayllm.checkpoint.documents import Totals
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.earlier_outputs import Output, earlier_outputs
-from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows
+from airflow_provider_rayllm.planner.file_shard import FileShard
 from airflow_provider_rayllm.planner.offers import Held, Offer, Offered, Offers, draws_samples
 from airflow_provider_rayllm.planner.shard_keys import keys_of
+from airflow_provider_rayllm.planner.shard_rows import ShardRows
 from airflow_provider_rayllm.planner.wanted import Wanted
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.tasks import task_of

@@ -20,9 +20,10 @@ from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, SetAside,
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows, shards_of
+from airflow_provider_rayllm.planner.file_shard import FileShard, shards_of
 from airflow_provider_rayllm.planner.inputs import may_hold_messages
 from airflow_provider_rayllm.planner.shard_keys import ShardKeys, keys_of, keys_to_look_up
+from airflow_provider_rayllm.planner.shard_rows import ShardRows
 from airflow_provider_rayllm.planner.wanted import Wanted, steps_of
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.step import Step

@@ -7,13 +7,12 @@ import pyarrow as pa
 
 from airflow_provider_rayllm.checkpoint.pieces import PIECE_COLUMNS
 from airflow_provider_rayllm.engines.models.config import ModelConfig
-from airflow_provider_rayllm.engines.models.fetch import without_weights
-from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
-from airflow_provider_rayllm.errors import ConfigError, RayLLMError, RowError, describe
+from airflow_provider_rayllm.engines.protocol import Request
+from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.io.columns import find_column
 from airflow_provider_rayllm.planner.chat_format import renderer_for
-from airflow_provider_rayllm.planner.fingerprint import DEFAULT_PROMPT
 from airflow_provider_rayllm.planner.model import ResolvedModel
+from airflow_provider_rayllm.planner.tokenizer import load_tokenizer, require_transformers
 from airflow_provider_rayllm.spec.chunk import ChunkConfig
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
@@ -43,22 +42,10 @@ class Model:
         if model is None or model.step.endpoint:
             return
         step, access, identity = task_of(model.step).step_of_calls, model.access, model.identity
-        setup = EngineSetup(
-            step, access, task_of(step).needs(()), revision=identity.revision, encoder=model.encoder
-        )
-        try:
-            with without_weights(step.model, access) as source:
-                renderer = renderer_for(step, identity, access)(setup, source, step.has_own_chat_template)
-            prompt = model.settings.get(DEFAULT_PROMPT, "")
-            self.tokenizer = tokenizer = PromptTokenizer(renderer, step, step.model, prompt)
-        except RayLLMError:
-            raise
-        except Exception as error:  # transformers raises whatever its loaders do
-            raise ConfigError(
-                f"chunk cuts with the tokenizer of {step.model}, which the job's driver cannot load. The "
-                f"head node needs the model's files and transformers. {describe(error)}"
-            ) from None
-        self.ruler = tokenizer.ruler()
+        require_transformers("chunk cuts with the model's tokenizer.")
+        kind = renderer_for(step, identity, access)
+        self.tokenizer = load_tokenizer(step, identity, access, model.encoder, kind)
+        self.ruler = self.tokenizer.ruler()
         config = ModelConfig(step, identity, access)
         self.context = model.encoder.max_model_len if model.encoder else config.surest_context
 

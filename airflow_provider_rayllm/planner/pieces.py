@@ -15,7 +15,9 @@ from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.cutter import Cutter
 from airflow_provider_rayllm.planner.decide import Decision
-from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows, a_few_at_a_time, shards_of
+from airflow_provider_rayllm.planner.file_shard import FileShard, a_few_at_a_time, shards_of
+from airflow_provider_rayllm.planner.shard_rows import ShardRows
+from airflow_provider_rayllm.planner.tokenizer import require_transformers
 from airflow_provider_rayllm.spec.job import Job
 
 
@@ -28,9 +30,15 @@ class _Cut(NamedTuple):
 
 class Pieces:
     def __init__(self, storage: Store, job: Job, cutter: Cutter) -> None:
-        self._storage, self._job, self.cutter = storage, job, cutter
+        self._storage, self._job, self._cutter = storage, job, cutter
         self._cuts: dict[tuple[Layout, str, int], _Cut] = {}
         """A partition may be drafted several times."""
+
+    def prepare(self) -> None:
+        """Fails before documents are parsed or engines start, if the driver could not cut."""
+        if not all(step.endpoint for step in self._job.steps_with_pieces.values()):
+            require_transformers("chunk cuts with the model's tokenizer, on the head node.")
+        self._cutter.prepare()
 
     def cut(self, plans: list[tuple[Decision, Plan]], rows_elsewhere: int = 0) -> None:
         """``rows_elsewhere`` count against the limit. Past that, the number of pieces is only estimated."""
@@ -38,7 +46,7 @@ class Pieces:
         room = math.inf if source.limit is None else source.limit - rows_elsewhere
         files = {(one.layout, file.name): file for one, plan in plans for file in one.new_files_of(plan)}
         splits = [new for one, plan in plans for new in shards_of(plan, one.layout, one.new_files_of(plan))]
-        with self.cutter.at_work():
+        with self._cutter.at_work():
             for batch in a_few_at_a_time(splits):
                 cuts = self._cut(batch) if room > 0 else self._guess(batch)
                 for split, cut in zip(batch, cuts, strict=True):
@@ -65,12 +73,10 @@ class Pieces:
             return split.read(self._storage, self._job.step, columns[split.plan.input_schema])
 
         def begin(split: FileShard, rows: ShardRows) -> Callable[[], list[Piece]]:
-            numbers = [place - 1 - split.planned.slice.first_row for place, _ in rows.places]
-            cells = dict(zip(numbers, rows.cells, strict=True))
-            return self.cutter.cut(split.plan.known_columns, cells, {numbers[at] for at in rows.errors})
+            return self._cutter.cut(split.plan.known_columns, rows, split.planned.slice.first_row)
 
         new = [one for one in splits if name(one) not in self._cuts]
-        columns = {one.plan.input_schema: self.cutter.columns(one.plan.known_columns) for one in new}
+        columns = {one.plan.input_schema: self._cutter.columns(one.plan.known_columns) for one in new}
         found = zip(new, map_calls(read, new), strict=True)
         for split, passing, result in [(one, rows.passing, begin(one, rows)) for one, rows in found]:
             pieces = result()
@@ -81,9 +87,7 @@ class Pieces:
         if not (pieces and (share := self._job.source.sample)):
             return pieces
         rows = replace(split, planned=_with(split.planned, pieces)).read(self._storage, self._job.step)
-        unreadable = {at: rows.places[at][0] - 1 for at in rows.errors}
-        is_sampled = rows.builder.keys.is_sampled
-        return [one for at, one in enumerate(pieces) if is_sampled(rows.cells[at], unreadable.get(at), share)]
+        return [one for at, one in enumerate(pieces) if rows.is_sampled(at, share)]
 
     def _guess(self, splits: list[FileShard]) -> list[_Cut]:
         def passing(split: FileShard) -> int:

@@ -127,7 +127,7 @@ class Planner:
         def on_new_documents(rows: int) -> None:
             on_new_rows(rows)
             if self._pieces:
-                self._pieces.cutter.prepare()
+                self._pieces.prepare()
 
         bundling = Bundling(self._storage, self._job, self._spread, retry)
         return bundling.bundled(listed, outputs, on_new_documents)
@@ -170,7 +170,7 @@ class Planner:
             if not may_need_few and (size := sum(file.info.size for one in decisions for file in one.new)):
                 on_new_rows(size // _GUESSED_ROW_BYTES)
         if self._pieces and any(one.new for one in decisions):
-            self._pieces.cutter.prepare()
+            self._pieces.prepare()
         scans.read(decisions)
         if any(one.missing for one in decisions):
             plan_of = partial(self._plan_with_its_rows, common_schema=scans.common_schema(decisions))

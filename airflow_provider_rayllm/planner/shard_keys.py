@@ -13,7 +13,8 @@ from airflow_provider_rayllm.checkpoint.plan import Shard
 from airflow_provider_rayllm.io.keys import content_key
 from airflow_provider_rayllm.io.sources.locations import input_folders
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows
+from airflow_provider_rayllm.planner.file_shard import FileShard
+from airflow_provider_rayllm.planner.shard_rows import ShardRows
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.prompts import MultimodalConfig
 from airflow_provider_rayllm.spec.step import Step

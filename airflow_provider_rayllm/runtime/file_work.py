@@ -16,9 +16,10 @@ from airflow_provider_rayllm.io.sinks.contract import MadeBy, side_by_side
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.io.storage.values import repeated_rows
-from airflow_provider_rayllm.planner.file_shard import FileShard, ShardRows
+from airflow_provider_rayllm.planner.file_shard import FileShard
 from airflow_provider_rayllm.planner.passes import EngineGroup
 from airflow_provider_rayllm.planner.shard_keys import keys_of, keys_to_store
+from airflow_provider_rayllm.planner.shard_rows import ShardRows
 from airflow_provider_rayllm.runtime.work import Finished, LoadedShard, RowsMissingError, Saved, Work
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import Job

@@ -1,5 +1,6 @@
 """Whole jobs with chunk, on the fake engine with real tokenizers."""
 
+import importlib.util
 import json
 from itertools import groupby
 
@@ -18,13 +19,13 @@ from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.status.compare.comparison import compare
 from airflow_provider_rayllm.status.overview import read_overview
 from airflow_provider_rayllm.status.report.failed_rows import read_failed_rows
-from tests.support.documents import write_files
+from tests.support.documents import pdf, write_files
 from tests.support.engines import EMBEDDING_MODEL, TEXT_MODEL
 from tests.support.fake_engine import FakeEngine
 from tests.support.http_server import serve
-from tests.support.jobs import read_output
+from tests.support.jobs import read_output, retry_job
 from tests.support.pieces import assert_cover, prose, tokenizer_of, with_a_tokenizer
-from tests.support.tables import Delta
+from tests.support.tables import Delta, Iceberg
 
 pytestmark = pytest.mark.slow  # the first loads transformers
 
@@ -151,6 +152,68 @@ def test_a_killed_job_resumes_and_a_redo_asks_only_the_failed_pieces(job):
     job.write([{"id": 0, "question": TEXTS[0] + " More."}])
     assert job.retry(overwrite=True).rows_generated == 1
     assert_whole(job.rows(), [TEXTS[0] + " More."])
+
+
+def test_a_retry_may_not_change_the_context_that_pieces_fill(job):
+    job.model.configure(start_error="CUDA out of memory")
+    job.fail(chunk={}, max_engine_restarts=0)
+    job.model.configure(start_error=None)
+    smaller = {"vllm_kwargs": {"max_model_len": 200}}
+    for overwrite in (False, True):
+        assert (
+            "run the job itself with the new one" in job.retry(overrides=smaller, overwrite=overwrite).error
+        )
+    assert not job.model.answered()
+    job.succeed(chunk={}, **smaller)
+    assert_whole(job.rows(), TEXTS)
+
+
+@pytest.mark.parametrize("library", ["transformers", "jinja2"])
+def test_a_head_node_without_a_library_is_told_before_any_engine(job, monkeypatch, library):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == library else find(name))
+    assert "on the head node. Run: pip install transformers jinja2" in job.fail(chunk={}).error
+    assert (job.model.starts(), job.output.exists()) == (0, False)
+
+
+def test_pages_are_cut_and_a_failed_one_is_named(job):
+    (job.input / "a.jsonl").unlink()
+    write_files(job.input, {"a.pdf": pdf(text := "The parcel is late. " * 3 + "Refund it.", "")})
+    job.succeed(input_column="text", input_options={"format": "pages"}, chunk={"tokens": 8})
+    *pieces, empty = job.rows()
+    assert (len(pieces) > 2, "".join(row["text"] for row in pieces), empty["page"]) == (True, text, 2)
+    (failed,) = read_failed_rows(Storage(), read_overview(Storage(), str(job.output)))
+    assert (failed.file, failed.row) == ("a.pdf", 2)
+
+
+@pytest.mark.extended
+def test_a_job_in_a_bucket_resumes_and_follows_a_split_file(job, moto_s3):
+    def put(name, ids):
+        lines = "".join(json.dumps({"id": at, "question": TEXTS[at]}) + "\n" for at in ids)
+        moto_s3.client.put_object(Bucket=moto_s3.name, Key=f"in/{name}", Body=lines)
+
+    output, access = f"{moto_s3.url}/out", moto_s3.access
+    asked = {"access": access, "input_path": f"{moto_s3.url}/in", "chunk": CHUNK, "explode": True}
+    asked["sampling_params"] = {"n": 2, "temperature": 1}
+    put("a.jsonl", range(4))
+    job.model.configure(die_after=20, die_always=True)
+    job.fail(**asked, output_path=output, max_engine_restarts=0)
+    job.model.configure(die_after=None, die_always=None)
+    assert retry_job(output, access).rows_resumed >= 20
+    put("a.jsonl", [0, 1])
+    put("b.jsonl", [2, 3])
+    assert job.succeed(**asked, output_path=output).rows_generated == 0
+    assert job.succeed(**asked, reuse_from=output).rows_generated == 0
+    assert_whole(rows := job.rows()[1::2], TEXTS)
+    assert sorted(job.model.answered()) == sorted(row["question"] for row in rows)
+
+
+def test_a_row_that_leaves_a_table_takes_its_pieces_along(job):
+    (table := Iceberg(job.folder)).append(pa.table({"id": range(4), "question": TEXTS}))
+    job.succeed(**table.as_input, chunk=CHUNK, rows_per_shard=20)
+    table.delete("id = 3")
+    assert job.succeed(**table.as_input, chunk=CHUNK).rows_generated == 0
+    assert_whole(job.rows(), TEXTS[:3])
 
 
 def test_filters_take_whole_rows_and_a_trial_counts_pieces(job):

@@ -22,8 +22,8 @@ from airflow_provider_rayllm.io.sources.locations import input_folders
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.planner.cutter import Cutter, require_text
 from airflow_provider_rayllm.planner.inputs import find_input, list_input
-from airflow_provider_rayllm.planner.piece_rows import in_pieces
 from airflow_provider_rayllm.planner.preflight import require_columns
+from airflow_provider_rayllm.planner.shard_rows import passing_rows, rows_in_pieces
 from airflow_provider_rayllm.planner.warnings import describe_repeats, id_column
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -211,29 +211,23 @@ class Preview:
         dialect, columns = self.scans[path].dialect, [*names, *own, *self._sampler.columns]
         columns += self._cutter.columns(self.schema) if self._cutter else []
         records = self.source.read(path, dialect, part, self._file_schema, columns, partition.values)
-        numbers = enumerate(records.rows)
-        taken = {at: at for at, values in numbers if at in records.errors or self._filters.passes(values)}
-        pieces, blank, rows = list[Piece](), set[int](), []
+        first_row, column, rows = part["first_row"], self._cut_column, []
+        taken = passing_rows(records, first_row, self._sampler, self._filters)
         if self._cutter:
             with self._cutter.at_work():
-                pieces = self._cutter.cut(
-                    self.schema, {at: records.rows[at] for at in taken}, records.errors
-                )()
-            records, blank = in_pieces(records, pieces, self._cut_column, self.schema)
-            taken = {index: piece.row for index, piece in enumerate(pieces)}
-        for index, at in taken.items():
-            values = records.rows[index]
-            row = PreviewRow(path, part["first_row"] + at + 1, {name: values[name] for name in names})
-            row.piece, row.is_blank = pieces[index] if pieces else None, index in blank
+                pieces = self._cutter.cut(self.schema, taken, first_row)()
+            taken = rows_in_pieces(records, first_row, self._sampler, pieces, column, self.schema)
+        for at, values in enumerate(taken.cells):
+            row = PreviewRow(path, taken.places[at][0], {name: values[name] for name in names})
+            row.piece, row.is_blank = taken.pieces[at] if taken.pieces else None, at in taken.skipped
             rows.append(row)
             if self.spec.sample and self.schema.names:
-                unreadable_at = row.number - 1 if index in records.errors else None
-                row.is_sampled = self._sampler.keys.is_sampled(values, unreadable_at, self.spec.sample)
+                row.is_sampled = taken.is_sampled(at, self.spec.sample)
             if self._id_column:
                 self._ids.setdefault(partition.name, {})[path, row.number] = values[self._id_column]
             try:
-                if index in records.errors:
-                    raise RowError(records.errors[index])
+                if at in taken.errors:
+                    raise RowError(taken.errors[at])
                 if row.is_blank:
                     continue
                 if self._gate:

@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from airflow_provider_rayllm.engines.models.config import ModelConfig
-from airflow_provider_rayllm.engines.models.fetch import without_weights
 from airflow_provider_rayllm.engines.models.identity import identify
-from airflow_provider_rayllm.engines.protocol import EngineSetup, Request
+from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.engines.vllm.install import check_arguments
-from airflow_provider_rayllm.errors import ConfigError, RayLLMError, RowError, describe
+from airflow_provider_rayllm.errors import ConfigError, RowError
 from airflow_provider_rayllm.planner.model import fit_to_the_model
+from airflow_provider_rayllm.planner.tokenizer import load_tokenizer, require_transformers
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.tasks import task_of
-from airflow_provider_rayllm.tasks.model_prompt import default_prompt
 from airflow_provider_rayllm.tasks.renderer import Renderer, TransformersRenderer
 from airflow_provider_rayllm.tasks.tokenize import PromptTokenizer
 
@@ -53,30 +52,21 @@ class TokenCounter:
 
 
 def load_counter(spec: JobSpec, access: Access, *, required: bool) -> TokenCounter | None:
-    if importlib.util.find_spec("transformers") is None:
-        message = "Counting tokens needs a tokenizer. Run: pip install transformers jinja2"
+    try:
+        require_transformers("Counting tokens needs a tokenizer.")
+    except ConfigError as error:
         if required:
-            raise ConfigError(message)
-        print(message, file=sys.stderr)
+            raise
+        print(error, file=sys.stderr)
         return None
     check_arguments(spec.vllm_kwargs)
     identity = identify(spec.model, access, spec.vllm_kwargs.get("revision"))
-    (spec, encoder), revision = fit_to_the_model(spec, identity, access), identity.revision
+    spec, encoder = fit_to_the_model(spec, identity, access)
     if task_of(spec).hears:
         return None
-    setup = EngineSetup(spec, access, task_of(spec).needs(()), revision=revision, encoder=encoder)
-    with without_weights(spec.model, access) as source:
-        try:
-            kind = TransformersRenderer if encoder else _renderer_class()
-            config = ModelConfig(spec, identity, access)
-            prompt, length = default_prompt(spec, config), (encoder or config).max_model_len
-            renderer = kind(setup, source, spec.has_own_chat_template)
-            tokenizer = PromptTokenizer(renderer, spec, spec.model, prompt)
-        except RayLLMError:
-            raise
-        except Exception as error:  # transformers raises whatever its loaders do
-            raise ConfigError(f"Cannot load the tokenizer of {spec.model}. {describe(error)}") from None
-    return TokenCounter(spec, tokenizer, length)
+    kind = TransformersRenderer if encoder else _renderer_class()
+    tokenizer = load_tokenizer(spec, identity, access, encoder, kind)
+    return TokenCounter(spec, tokenizer, (encoder or ModelConfig(spec, identity, access)).max_model_len)
 
 
 def _renderer_class() -> type[Renderer]:
