@@ -19,20 +19,20 @@ from airflow_provider_rayllm.io.storage.paths import normalize
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.baselines import BaselineReader
-from airflow_provider_rayllm.planner.bundling import Bundling, Spread
-from airflow_provider_rayllm.planner.cutter import Cutter
 from airflow_provider_rayllm.planner.decide import Decision, decide, refuse_outdated_files
 from airflow_provider_rayllm.planner.deletions import (
     announce_deletions,
     protect_files_without_a_plan,
     protect_kept_answers,
 )
+from airflow_provider_rayllm.planner.documents.bundling import Bundling, Spread
 from airflow_provider_rayllm.planner.earlier_outputs import Output, earlier_outputs
 from airflow_provider_rayllm.planner.file_shard import shards_of
 from airflow_provider_rayllm.planner.labels import require_labels
 from airflow_provider_rayllm.planner.missing_input import moved_partitions, settle_missing_files
 from airflow_provider_rayllm.planner.overlaps import refuse_repartitioned_input
-from airflow_provider_rayllm.planner.pieces import Pieces
+from airflow_provider_rayllm.planner.pieces.cutter import Cutter
+from airflow_provider_rayllm.planner.pieces.shards import Pieces
 from airflow_provider_rayllm.planner.preflight import check_columns, check_fields, may_be_without_a_header
 from airflow_provider_rayllm.planner.redo import Retry
 from airflow_provider_rayllm.planner.refusals import refusing_together

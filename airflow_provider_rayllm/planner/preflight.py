@@ -22,9 +22,9 @@ from airflow_provider_rayllm.io.sources.filters import Filters, column_of
 from airflow_provider_rayllm.io.storage.paths import join, normalize, parent_of
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.planner.cutter import require_text
 from airflow_provider_rayllm.planner.inputs import find_input
 from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_models
+from airflow_provider_rayllm.planner.pieces.cutter import require_text
 from airflow_provider_rayllm.spec.access import Access
 from airflow_provider_rayllm.spec.columns import about
 from airflow_provider_rayllm.spec.job import Job

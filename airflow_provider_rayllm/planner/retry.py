@@ -25,11 +25,11 @@ from airflow_provider_rayllm.io.sources.contract import InputFile, InputPartitio
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.baselines import BaselineReader
-from airflow_provider_rayllm.planner.bundling import Spread
-from airflow_provider_rayllm.planner.cutter import Cutter
+from airflow_provider_rayllm.planner.documents.bundling import Spread
 from airflow_provider_rayllm.planner.inputs import find_input
 from airflow_provider_rayllm.planner.model import ResolvedModel
 from airflow_provider_rayllm.planner.once import Once
+from airflow_provider_rayllm.planner.pieces.cutter import Cutter
 from airflow_provider_rayllm.planner.planner import Draft, Planner
 from airflow_provider_rayllm.planner.redo import Retry
 from airflow_provider_rayllm.planner.wanted import Wanted, steps_of

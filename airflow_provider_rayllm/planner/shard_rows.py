@@ -11,7 +11,7 @@ from airflow_provider_rayllm.checkpoint.pieces import Piece
 from airflow_provider_rayllm.errors import NotAskedError, RowError
 from airflow_provider_rayllm.io.sources.contract import Records
 from airflow_provider_rayllm.io.sources.filters import Filters
-from airflow_provider_rayllm.planner.piece_rows import in_pieces
+from airflow_provider_rayllm.planner.pieces.rows import in_pieces
 from airflow_provider_rayllm.tasks.prompt import PromptBuilder
 
 

@@ -11,8 +11,8 @@ from airflow_provider_rayllm.errors import Cause, RayLLMError, StaleOutputError,
 from airflow_provider_rayllm.io.storage.paths import join, normalize, relative_to
 from airflow_provider_rayllm.io.storage.proof import prove_conditional_writes
 from airflow_provider_rayllm.io.storage.router import Storage
-from airflow_provider_rayllm.planner.cutter import Cutter
 from airflow_provider_rayllm.planner.model import ResolvedModel, resolve_models
+from airflow_provider_rayllm.planner.pieces.cutter import Cutter
 from airflow_provider_rayllm.planner.planner import Planner
 from airflow_provider_rayllm.planner.preflight import check_run
 from airflow_provider_rayllm.planner.retry import plan_retry

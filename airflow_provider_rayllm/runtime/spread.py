@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.planner.bundling import Spread
+from airflow_provider_rayllm.planner.documents.bundling import Spread
 from airflow_provider_rayllm.runtime.pool.backend import Backend
 from airflow_provider_rayllm.spec.access import Access
 

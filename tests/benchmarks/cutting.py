@@ -22,7 +22,7 @@ def main():
     import pyarrow.parquet as pq
 
     from airflow_provider_rayllm.io.storage.router import Storage
-    from airflow_provider_rayllm.planner.cutter import Cutter
+    from airflow_provider_rayllm.planner.pieces.cutter import Cutter
     from airflow_provider_rayllm.planner.planner import Planner
     from airflow_provider_rayllm.planner.preflight import check_run
     from airflow_provider_rayllm.planner.wanted import Wanted

@@ -33,7 +33,7 @@ def main():
     parser.add_argument("--documents", type=int, default=100_000)
     count = parser.parse_args().documents
     inject()
-    (log := logging.getLogger("airflow_provider_rayllm.planner.bundling")).setLevel(logging.INFO)
+    (log := logging.getLogger("airflow_provider_rayllm.planner.documents.bundling")).setLevel(logging.INFO)
     log.addHandler(logging.StreamHandler(sys.stdout))
     with tempfile.TemporaryDirectory() as folder:
         job, names = SmallJob(Path(folder)), [f"{at // 1000}/{at}.md" for at in range(count)]

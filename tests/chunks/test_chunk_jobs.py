@@ -14,7 +14,7 @@ from airflow_provider_rayllm import VLLMBatchInferencer
 from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.storage.router import Storage
-from airflow_provider_rayllm.planner.cutter import Cutter
+from airflow_provider_rayllm.planner.pieces.cutter import Cutter
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.status.compare.comparison import compare
 from airflow_provider_rayllm.status.overview import read_overview

@@ -44,8 +44,8 @@ def _preview(args: argparse.Namespace) -> int:
     from airflow_provider_rayllm.client.cli.preview_output import print_for_people, print_json
     from airflow_provider_rayllm.client.cli.preview_rows import Preview
     from airflow_provider_rayllm.client.cli.preview_tokens import load_counter
-    from airflow_provider_rayllm.planner.cutter import Cutter
     from airflow_provider_rayllm.planner.model import resolve_model
+    from airflow_provider_rayllm.planner.pieces.cutter import Cutter
     from airflow_provider_rayllm.spec.columns import about
     from airflow_provider_rayllm.spec.job import JobSpec
 

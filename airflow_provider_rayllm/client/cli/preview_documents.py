@@ -8,7 +8,7 @@ from airflow_provider_rayllm.io.sources.documents.packing import Batch, Item
 from airflow_provider_rayllm.io.sources.documents.parsing.pool import require_libraries
 from airflow_provider_rayllm.io.storage.paths import name_of
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.planner.bundling import pack_here
+from airflow_provider_rayllm.planner.documents.bundling import pack_here
 from airflow_provider_rayllm.spec.inputs import InputOptions
 
 _LEAST_FILES = 20

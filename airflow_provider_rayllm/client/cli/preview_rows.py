@@ -20,8 +20,8 @@ from airflow_provider_rayllm.io.sources.contract import InputPartition, Scan, so
 from airflow_provider_rayllm.io.sources.filters import Filters
 from airflow_provider_rayllm.io.sources.locations import input_folders
 from airflow_provider_rayllm.io.storage.router import Storage
-from airflow_provider_rayllm.planner.cutter import Cutter, require_text
 from airflow_provider_rayllm.planner.inputs import find_input, list_input
+from airflow_provider_rayllm.planner.pieces.cutter import Cutter, require_text
 from airflow_provider_rayllm.planner.preflight import require_columns
 from airflow_provider_rayllm.planner.shard_rows import passing_rows, rows_in_pieces
 from airflow_provider_rayllm.planner.warnings import describe_repeats, id_column

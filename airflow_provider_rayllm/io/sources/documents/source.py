@@ -1,6 +1,6 @@
 """The formats ``documents``, ``pages`` and ``files`` as a source.
 
-It lists the documents, and scans and reads the bundles that `planner.bundling` puts in their place.
+It lists the documents, and scans and reads the bundles that `planner.documents.bundling` puts in their place.
 """
 
 import logging

@@ -19,8 +19,8 @@ from airflow_provider_rayllm.io.sources.documents.parsing.pool import require_li
 from airflow_provider_rayllm.io.storage.router import in_batches, map_calls
 from airflow_provider_rayllm.io.storage.store import Store, UnavailableNameError
 from airflow_provider_rayllm.planner.decide import Decision
-from airflow_provider_rayllm.planner.gone_documents import GoneDocuments
-from airflow_provider_rayllm.planner.shelf import Bundle, Shelf
+from airflow_provider_rayllm.planner.documents.gone import GoneDocuments
+from airflow_provider_rayllm.planner.documents.shelf import Bundle, Shelf
 from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.request import RetrySpec
 

@@ -13,9 +13,9 @@ from airflow_provider_rayllm.checkpoint.pieces import Piece, pack, unpack
 from airflow_provider_rayllm.checkpoint.plan import Plan, Shard
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.planner.cutter import Cutter
 from airflow_provider_rayllm.planner.decide import Decision
 from airflow_provider_rayllm.planner.file_shard import FileShard, a_few_at_a_time, shards_of
+from airflow_provider_rayllm.planner.pieces.cutter import Cutter
 from airflow_provider_rayllm.planner.shard_rows import ShardRows
 from airflow_provider_rayllm.planner.tokenizer import require_transformers
 from airflow_provider_rayllm.spec.job import Job

@@ -8,8 +8,8 @@ from airflow_provider_rayllm.errors import StaleOutputError
 from airflow_provider_rayllm.io.sources.documents.bundle import Member, contents_of, format_of
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.decide import refuse_to_replace
+from airflow_provider_rayllm.planner.documents.shelf import Bundle, Shelf, as_stored
 from airflow_provider_rayllm.planner.refusals import refusing_together
-from airflow_provider_rayllm.planner.shelf import Bundle, Shelf, as_stored
 from airflow_provider_rayllm.spec.job import Job
 
 

@@ -15,7 +15,7 @@ from airflow_provider_rayllm.errors import ConfigError, RayLLMError
 from airflow_provider_rayllm.io.columns import match_columns
 from airflow_provider_rayllm.io.storage.values import is_text
 from airflow_provider_rayllm.planner.model import ResolvedModel
-from airflow_provider_rayllm.planner.piece_room import FEWEST_TOKENS, Model, Room
+from airflow_provider_rayllm.planner.pieces.room import FEWEST_TOKENS, Model, Room
 from airflow_provider_rayllm.planner.shard_rows import ShardRows
 from airflow_provider_rayllm.spec.columns import about
 from airflow_provider_rayllm.spec.job import Job

@@ -1,0 +1,1 @@
+"""Plans and reads the pieces that ``chunk`` cuts from texts."""
