@@ -53,7 +53,7 @@ def test_a_preempted_request_counts_with_the_blocks_that_it_comes_back_with():
 
 def test_one_long_context_among_short_ones_is_left_to_flash_attention():
     assert step([300] * 200 + [50_000]).is_skewed
-    assert not step([300] * 200 + [2000]).is_skewed
+    assert step([1300] * 40 + [2400]) == Step(), "the tail of a job with long answers keeps its graph"
     assert step([300] * 20 + [50_000]) == Step(), "a small batch is its own anyway, and keeps its graph"
     assert not step([50_000] * 200).is_skewed
     assert not step([50_100] * 200 + [51_000], common_blocks=3125).is_skewed

@@ -16,7 +16,8 @@ FEWEST_PROGRAMS = 512
 _WORTH_SHARING = 800_000
 _SHORTEST_SHARED = 256
 # One program reads a whole context, so a long one among short ones would keep the step waiting.
-_LONG_CONTEXT = 2048
+# Up to this length, that takes less than the launches of a step that leaves its CUDA graph.
+_LONG_CONTEXT = 8192
 _PROGRAMS_AT_ONCE = 200
 _ID_BYTES = array("i").itemsize
 
