@@ -1,7 +1,7 @@
 import pytest
 
 from airflow_provider_rayllm.io.sources.documents.parsing import pool
-from airflow_provider_rayllm.planner import bundling
+from airflow_provider_rayllm.planner.documents import bundling
 from tests.support.document_job import DocumentJob
 
 

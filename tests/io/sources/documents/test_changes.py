@@ -6,7 +6,7 @@ import pytest
 
 from airflow_provider_rayllm.io.sources.documents import packing
 from airflow_provider_rayllm.io.storage.router import Storage
-from airflow_provider_rayllm.planner import bundling
+from airflow_provider_rayllm.planner.documents import bundling
 from tests.support.document_job import echoes, notes
 
 DROP = {"missing_input": "drop"}

@@ -11,7 +11,7 @@ from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.client.cluster.run import run_job
 from airflow_provider_rayllm.io.sources.documents.parsing import pool
 from airflow_provider_rayllm.io.storage.router import Storage
-from airflow_provider_rayllm.planner import bundling
+from airflow_provider_rayllm.planner.documents import bundling
 from airflow_provider_rayllm.spec.inputs import InputOptions
 from airflow_provider_rayllm.spec.job import JobSpec
 from airflow_provider_rayllm.spec.request import JobRequest
