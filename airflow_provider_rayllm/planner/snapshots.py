@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.plan import Plan, allowed_failures
 from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.io.partitions import folder_values, natural_order, selection
@@ -12,27 +11,19 @@ from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store, UnavailableNameError
 from airflow_provider_rayllm.io.tables.reading.listing import TableListing
 from airflow_provider_rayllm.io.tables.reading.source import TableSource, has_no_partition, partitions_of
-from airflow_provider_rayllm.spec.base import Effect
+from airflow_provider_rayllm.planner.job_identity import identity_of
 from airflow_provider_rayllm.spec.inputs import InputOptions
-from airflow_provider_rayllm.spec.job import Job, JobSpec
-from airflow_provider_rayllm.spec.selection import Selection
+from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.spec.tables import Snapshot
 from airflow_provider_rayllm.status.partitions import PartitionStatus, read_partitions
 from airflow_provider_rayllm.status.plans import load_plan
 
 log = logging.getLogger(__name__)
 
-# Two runs are tries of one job if they agree in these. Some of vllm_kwargs only size the engine.
-_OF_ONE_JOB = {
-    *JobSpec.fields_with(Effect.CHANGES_ANSWERS),
-    *Selection.model_fields,
-    *("input_path", "partitions"),
-} - {"vllm_kwargs", "proxy"}
-
 
 def table_partitions(source: TableSource, job: Job, task_run: str | None) -> list[InputPartition]:
     stored = read_partitions(source.storage, job.sink.output_path)
-    identity, wanted = _identity(job), selection(job.source.partitions, {})
+    identity, wanted = identity_of(job), selection(job.source.partitions, {})
     chosen = [one for one in stored if wanted.takes(folder_values(one.name.split("/")))]
     listing = _pinned(source, chosen, identity, task_run) or source.listing(
         job.source.input_paths, job.source.input_options
@@ -48,26 +39,6 @@ def table_partitions(source: TableSource, job: Job, task_run: str | None) -> lis
     return sorted(
         found, key=lambda one: natural_order(one.name), reverse=job.source.partition_order == "descending"
     )
-
-
-def _identity(job: Job) -> str:
-    """Plans store it, so its values must stay as they are."""
-    stored, sampling = job.stored().model_dump(mode="json"), job.step.sampling_params
-    stored = {
-        name: one for name, one in stored.items() if name not in ("chunk", "explode", "language") or one
-    }
-    if columns := stored.pop("output_columns", None):
-        steps = [
-            {name: one[name] for name in one.keys() & {*_OF_ONE_JOB, "when"}} for one in columns.values()
-        ]
-        return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB}, steps)
-    left_out = (*sampling.left_to_the_model, "max_tokens")
-    stored["sampling_params"] |= {name: getattr(sampling, name) for name in left_out}
-    for place, later_setting in ((stored, "output_schema"), (stored["input_options"], "null_values")):
-        if place[later_setting] is None:
-            del place[later_setting]
-    extra = {"extra_body": body} if (body := job.step.endpoint and job.step.endpoint.extra_body) else {}
-    return digest({name: value for name, value in stored.items() if name in _OF_ONE_JOB} | extra)
 
 
 def _snapshots_of(storage: Store, partitions: list[PartitionStatus]) -> list[Snapshot]:

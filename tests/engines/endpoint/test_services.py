@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_rayllm.errors import ConfigError
-from airflow_provider_rayllm.planner.snapshots import _identity
+from airflow_provider_rayllm.planner.job_identity import identity_of
 from airflow_provider_rayllm.spec.job import JobSpec
 from tests.support.hosted_service import PRICES, error, says
 from tests.support.replies import batch_line
@@ -139,7 +139,7 @@ def test_extra_body_goes_with_every_request_and_changes_answers(job, service):
     for other in (effort("high"), service.settings()):
         assert "endpoint.extra_body: was" in job.fail(**other).error
     plain, priced, low = (
-        _identity(JobSpec.parse(job.settings(**one)).as_job())
+        identity_of(JobSpec.parse(job.settings(**one)).as_job())
         for one in (service.settings(), service.settings({"token_prices": PRICES}), effort("low"))
     )
     assert plain == priced != low
