@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import pyarrow as pa
@@ -26,7 +27,7 @@ from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, Shard, de
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.paths import join, name_of
 from airflow_provider_rayllm.io.storage.router import in_batches, map_calls
-from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.io.storage.store import ABSENT, Store, WriteConflictError
 
 log = logging.getLogger(__name__)
 
@@ -184,7 +185,22 @@ class ShardAnswers:
 
     def write_keys(self, step: int, keys: list[bytes], key: str = "") -> None:
         """Those of each row's request, so that its answer can be found when the input has changed."""
-        self._store.storage.write(self._keys_path(step, key), seal(b"".join([*keys, *self.bases(step)])))
+        self._store.storage.write(self._keys_path(step, key), self._sealed(step, keys))
+
+    def change_keys(self, step: int, change: Callable[[list[bytes] | None], list[bytes]]) -> None:
+        """From the stored ones, and without undoing what another worker changes meanwhile."""
+        storage, path = self._store.storage, self._keys_path(step)
+        while True:
+            data, version = storage.read(path) or (b"", ABSENT)
+            stored = self._keys_in(step, unseal(data, path) if data else None)
+            if (keys := change(stored)) == (stored or []):
+                return
+            with suppress(WriteConflictError):
+                storage.write(path, self._sealed(step, keys), version)
+                return
+
+    def _sealed(self, step: int, keys: list[bytes]) -> bytes:
+        return seal(b"".join([*keys, *self.bases(step)]))
 
     def joined_keys(self, step: int) -> bytes | None:
         """As stored: one for each row, and then the bases, if any."""
@@ -192,7 +208,10 @@ class ShardAnswers:
         return unseal(found[0], path) if found else None
 
     def keys(self, step: int) -> list[bytes] | None:
-        if not (body := self.joined_keys(step)):
+        return self._keys_in(step, self.joined_keys(step))
+
+    def _keys_in(self, step: int, body: bytes | None) -> list[bytes] | None:
+        if not body:
             return None
         keys = [body[at : at + KEY_BYTES] for at in range(0, len(body), KEY_BYTES)]
         if not (bases := self.bases(step)):

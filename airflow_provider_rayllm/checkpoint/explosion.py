@@ -31,6 +31,11 @@ class Explosion(BaseModel):
     def _is_of_samples(self) -> bool:
         return self.path == [f"{self.answer}_choices"]
 
+    def typed_samples(self, names: Sequence[str]) -> str | None:
+        """The column that gets each sample's typed value, if there is one."""
+        typed = self.answer if f"{self.answer}_text" in names else f"{self.answer}_parsed"
+        return typed if self._is_of_samples and typed in names else None
+
     def written(self, answers: pa.Schema) -> pa.Schema:
         """Of any steps' columns, which need not be the exploded one's."""
         if self.path[0] not in answers.names:
@@ -82,8 +87,7 @@ class Explosion(BaseModel):
                 np.add.at(rest, np.arange(len(table)) - index, others)
                 table = _set(table, name, pc.subtract(table[name], pa.array(rest)))
             table = with_the_others(name, cells)
-        is_typed = f"{self.answer}_text" in table.column_names
-        if (typed := self.answer if is_typed else f"{self.answer}_parsed") in table.column_names:
+        if typed := self.typed_samples(table.column_names):
             # The first may be null without an error: as JSON's null, or because it calls a tool.
             is_good = pc.or_(table[typed].is_valid(), table[f"{self.answer}_error"].is_null())
             kind, is_wanted = table[typed].type, is_good.to_numpy() & ~is_first

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from airflow_provider_rayllm.engines.models.adapters import Adapter
+    from airflow_provider_rayllm.io.media.expected import Expected
 
     Vector = list[float] | np.ndarray
 
@@ -109,6 +110,8 @@ class Request:
     adapter_name: str | None = None
     image_sources: list[Any] = field(default_factory=list)
     """What the row holds for each image part, in order."""
+    expected: Expected | None = None
+    """The files that ``key`` stands for."""
     key: bytes | None = None
     """Equal for equal requests of one step, whatever their ``max_tokens``."""
     step: int = 0

@@ -1,7 +1,7 @@
 """The keys of a shard's requests. That of a row which names images or sound holds their versions too."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from airflow_provider_rayllm.checkpoint.answer_store import KEY_BYTES, NOT_YET_A
 from airflow_provider_rayllm.checkpoint.answers import ROW
 from airflow_provider_rayllm.checkpoint.plan import Shard
 from airflow_provider_rayllm.io.keys import content_key
+from airflow_provider_rayllm.io.media.expected import Expected
 from airflow_provider_rayllm.io.sources.locations import input_folders
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.planner.file_shard import FileShard
@@ -40,8 +41,8 @@ def keys_of(rows: ShardRows) -> ShardKeys:
         if index in rows.errors:
             found.keys.append(unreadable_key(rows.places[index][0] - 1))
             continue
-        if rows.contents:
-            found.keys.append(keys.of_a_file(cells, rows.contents[index]))
+        if rows.files:
+            found.keys.append(keys.of_a_file(cells, rows.files[index].fingerprint))
             continue
         key, former = keys.with_former(cells, rows.is_from_arrow)
         found.keys.append(key)
@@ -65,28 +66,55 @@ def keys_to_look_up(
     found = keys_of(rows)
     if found.media:
         folders = input_folders(job.source.input_paths, storage)
-        for index, key in _with_versions(storage, step, shard, found, found.media, folders).items():
+        for index, (key, _) in _with_versions(storage, step, shard, found, found.media, folders).items():
             found.keys[index] = key
     return found
 
 
-def keys_to_store(
-    storage: Store, step: Step, number: int, shard: FileShard, found: ShardKeys, folders: Sequence[str]
-) -> list[bytes]:
-    """A shard can be loaded many times, and each key must name the images that its row's answer saw."""
+def store_keys(
+    storage: Store,
+    step: Step,
+    shard: FileShard,
+    rows: ShardRows,
+    answers: ShardAnswers,
+    folders: Sequence[str],
+) -> tuple[list[bytes], dict[int, Expected]]:
+    """Gives the rows' keys, and the files that those stand for.
+
+    A shard can be loaded many times, and each stored key must name the images that its row's answer saw.
+    """
+    found, expected = keys_of(rows), {row: Expected(file) for row, file in enumerate(rows.files)}
     if not found.media:
-        return found.keys
-    answers, keys = shard.answers(storage), list(found.keys)
-    stored, saved = answers.keys(number), set(answers.saved(number)[ROW].to_pylist())
+        answers.write_keys(rows.step, found.keys)
+        return found.keys, expected
+    saved = set(shard.answers(storage).saved(rows.step)[ROW].to_pylist())
     present = _with_versions(storage, step, shard, found, found.media.keys() - saved, folders)
     for index in found.media:
-        if index in saved:
-            keys[index] = stored[index] if stored else unmatchable()
-        elif stored and stored[index] not in (present[index], found.former[index], NOT_YET_ASKED):
-            keys[index] = unmatchable()  # another worker may be answering the image as it was
+        if index in saved:  # it is asked again only if its chunk gets lost
+            expected[index] = Expected(is_unmet=True)
         else:
-            keys[index] = present[index]
-    return keys
+            found.keys[index], expected[index] = present[index]
+
+    def merged(stored: list[bytes] | None) -> list[bytes]:
+        keys = list(found.keys)
+        for index in found.media:
+            if index in saved:
+                keys[index] = stored[index] if stored else unmatchable()
+            elif stored and stored[index] not in (keys[index], found.former[index], NOT_YET_ASKED):
+                keys[index] = unmatchable()  # another worker may be answering the image as it was
+        return keys
+
+    answers.change_keys(rows.step, merged)
+    return found.keys, expected
+
+
+def void_keys(answers: ShardAnswers, step: int, rows: Collection[int]) -> None:
+    """Before these rows are saved, so that no later run takes their answers."""
+
+    def voided(stored: list[bytes] | None) -> list[bytes]:
+        return [unmatchable() if row in rows else key for row, key in enumerate(stored or ())]
+
+    answers.change_keys(step, voided)
 
 
 def pass_on_keys(old: ShardAnswers, step: int, new: Shard, staying: pa.Table) -> None:
@@ -104,7 +132,7 @@ def _with_versions(
     found: ShardKeys,
     rows: Iterable[int],
     folders: Sequence[str],
-) -> dict[int, bytes]:
+) -> dict[int, tuple[bytes, Expected]]:
     from airflow_provider_rayllm.io.media.versions import versions_of  # it needs aiohttp
 
     config = step.media_config or MultimodalConfig()
@@ -119,7 +147,7 @@ def _with_versions(
         versions = [known.get(name) or shard.layout.folder for name in names[index]]
         return content_key({"(row)": found.keys[index], "(images)": versions})
 
-    return {index: key(index) for index in names}
+    return {index: (key(index), Expected(versions=known)) for index in names}
 
 
 def unmatchable() -> bytes:

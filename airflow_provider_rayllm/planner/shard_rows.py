@@ -9,6 +9,7 @@ import pyarrow as pa
 from airflow_provider_rayllm.checkpoint.documents import Place
 from airflow_provider_rayllm.checkpoint.pieces import Piece
 from airflow_provider_rayllm.errors import NotAskedError, RowError
+from airflow_provider_rayllm.io.media.expected import ListedFile
 from airflow_provider_rayllm.io.sources.contract import Records
 from airflow_provider_rayllm.io.sources.filters import Filters
 from airflow_provider_rayllm.planner.pieces.rows import in_pieces
@@ -32,7 +33,7 @@ class ShardRows:
     step: int = 0
     skipped: Collection[int] = ()
     """Rows that the step does not ask."""
-    contents: Sequence[str] = ()
+    files: Sequence[ListedFile] = ()
     """As in `Records`."""
     waiting: Collection[int] = ()
     """Rows that lack an earlier answer which the step uses."""
@@ -62,7 +63,7 @@ class ShardRows:
             cells=[self.cells[row] for row in rows],
             errors={at: self.errors[row] for at, row in enumerate(rows) if row in self.errors},
             places=[self.places[row] for row in rows],
-            contents=[self.contents[row] for row in rows] if self.contents else (),
+            files=[self.files[row] for row in rows] if self.files else (),
         )
 
 
@@ -85,7 +86,7 @@ def rows_in_pieces(
 ) -> ShardRows:
     cut, blank = in_pieces(records, pieces, column, known)
     rows = _rows_of(cut, first_row, builder, [one.row for one in pieces])
-    return replace(rows, skipped=blank, pieces=pieces, contents=())
+    return replace(rows, skipped=blank, pieces=pieces, files=())
 
 
 def _rows_of(records: Records, first_row: int, builder: PromptBuilder, numbers: Sequence[int]) -> ShardRows:
@@ -100,5 +101,5 @@ def _rows_of(records: Records, first_row: int, builder: PromptBuilder, numbers: 
         len(places),
         records.is_from_arrow,
         builder,
-        contents=records.contents,
+        files=records.files,
     )

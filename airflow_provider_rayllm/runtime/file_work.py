@@ -12,13 +12,14 @@ from airflow_provider_rayllm.checkpoint.commit import publish, published_marker
 from airflow_provider_rayllm.checkpoint.documents import Marker, Totals
 from airflow_provider_rayllm.checkpoint.fence import Fence
 from airflow_provider_rayllm.engines.protocol import EngineLimits
+from airflow_provider_rayllm.io.media.expected import Expected
 from airflow_provider_rayllm.io.sinks.contract import MadeBy, side_by_side
 from airflow_provider_rayllm.io.storage.router import map_calls
 from airflow_provider_rayllm.io.storage.store import Store
 from airflow_provider_rayllm.io.storage.values import repeated_rows
 from airflow_provider_rayllm.planner.file_shard import FileShard
 from airflow_provider_rayllm.planner.passes import EngineGroup
-from airflow_provider_rayllm.planner.shard_keys import keys_of, keys_to_store
+from airflow_provider_rayllm.planner.shard_keys import store_keys, void_keys
 from airflow_provider_rayllm.planner.shard_rows import ShardRows
 from airflow_provider_rayllm.runtime.work import Finished, LoadedShard, RowsMissingError, Saved, Work
 from airflow_provider_rayllm.spec.access import Access
@@ -26,7 +27,7 @@ from airflow_provider_rayllm.spec.job import Job
 from airflow_provider_rayllm.tasks import task_of
 from airflow_provider_rayllm.tasks.answers import Outcome, answer_table
 from airflow_provider_rayllm.tasks.contract import Asked
-from airflow_provider_rayllm.tasks.explode import typed_sample
+from airflow_provider_rayllm.tasks.explode import typed_sample, with_unfit_samples_failed
 
 
 @dataclass(frozen=True)
@@ -53,23 +54,22 @@ class FileWork(Work):
     def load(self, storage: Store, shard: FileShard) -> LoadedShard:
         stored, file = shard.answers(storage), shard.lasting_name
 
-        def build(rows: ShardRows, keys: list[bytes], row: int) -> Asked:
+        def build(rows: ShardRows, keys: list[bytes], expected: dict[int, Expected], row: int) -> Asked:
             if refusal := rows.refusal(row):
                 raise refusal
             name = f"{file}/{rows.number_in_the_file(row) - 1}"
-            return rows.builder.build(
+            asked = rows.builder.build(
                 rows.cells[row], name, rows.is_from_arrow, keys[row], shard.planned.max_tokens
             )
+            asked.expected = expected.get(row)
+            return asked
 
         views, builds = shard.read_for(storage, self._all_steps, stored), {}
         for rows in views:
             if rows.waiting:
                 raise RowsMissingError(f"The checkpoint of {len(rows.waiting)} row(s) is missing or damaged.")
-            found, step = keys_of(rows), self.steps[rows.step]
-            stored.write_keys(
-                rows.step, keys_to_store(storage, step, rows.step, shard, found, self.media_folders)
-            )
-            builds[rows.step] = partial(build, rows, found.keys)
+            keyed = store_keys(storage, self.steps[rows.step], shard, rows, stored, self.media_folders)
+            builds[rows.step] = partial(build, rows, *keyed)
         return LoadedShard(
             views[0].table,
             builds,
@@ -93,6 +93,8 @@ class FileWork(Work):
         def write(shard: FileShard, step: int, outcomes: list[tuple[int, Outcome]]) -> Saved:
             store = shard.store(storage)
             table = answer_table(task_of(self.steps[step]), store.steps[step].schema, outcomes)
+            if unfit := {row for row, outcome in outcomes if not outcome.fits_its_key}:
+                void_keys(store.of(shard.planned), step, unfit)
             store.of(shard.planned).write(step, table, [outcome.basis for _, outcome in outcomes])
             return Saved(shard.key, totals_of(table), step)
 
@@ -135,11 +137,14 @@ class FileWork(Work):
             fence.check()  # a newer attempt may have cleaned up
             raise RowsMissingError(f"The checkpoint of {missing} row(s) is missing or damaged.")
         saved = list(map(stored.answers, steps))
+        if explosion := shard.plan.explosion:
+            at = shard.plan.step_of(explosion.answer)
+            schema = self._all_steps[at].answer_json_schema
+            saved[at] = with_unfit_samples_failed(explosion, schema, saved[at])
         inputs = loaded or shard.read(storage, self._all_steps[0])
         table, answers, empty_lists = inputs.table, self._answer_columns(shard, saved, limits), []
         totals = totals_side_by_side(saved) if shard.plan.columns else totals_of(saved[0])
-        if explosion := shard.plan.explosion:
-            schema = self._all_steps[shard.plan.step_of(explosion.answer)].answer_json_schema
+        if explosion:
             empty_lists = explosion.empty_lists(answers)
             answers, parents = explosion.apply(answers, partial(typed_sample, schema))
             table = repeated_rows(table, parents)
@@ -147,7 +152,9 @@ class FileWork(Work):
         data = shard.plan.sink.encode(table, answers, self._made_by)
         failed = list(compress(inputs.places, have_failed(saved).to_pylist()))
         not_redone = Totals.sum(
-            totals_of(stored.saved(step)) - totals_of(saved[step]) for step in steps if planned.max_tokens
+            totals_of(stored.saved(step)) - totals_of(stored.answers(step))
+            for step in steps
+            if planned.max_tokens
         )
         return publish(
             fence,

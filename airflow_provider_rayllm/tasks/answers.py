@@ -27,6 +27,8 @@ class Outcome:
     is_cut: bool = False
     basis: bytes = b""
     """Of the earlier answers that it was made from."""
+    fits_its_key: bool = True
+    """If not, a file that the row names has changed since the key was stored."""
 
 
 def answer_table(task: Task, schema: pa.Schema, outcomes: Sequence[tuple[int, Outcome]]) -> pa.Table:

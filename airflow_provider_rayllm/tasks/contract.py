@@ -12,6 +12,7 @@ from airflow_provider_rayllm.checkpoint.answers import ANSWERED_BY, BY_MODEL
 from airflow_provider_rayllm.engines.models.config import ModelConfig
 from airflow_provider_rayllm.engines.protocol import Completion, EngineNeeds, Request
 from airflow_provider_rayllm.errors import ConfigError
+from airflow_provider_rayllm.io.media.expected import Expected
 from airflow_provider_rayllm.spec.access import Secrets
 from airflow_provider_rayllm.spec.sampling import SamplingParams
 from airflow_provider_rayllm.spec.step import Step
@@ -46,6 +47,8 @@ class Row:
     max_tokens: int | None = None
     """A redo of cut-off rows allows each of its calls at least this many."""
     step: int = 0
+    """As in `Request`."""
+    expected: Expected | None = None
     """As in `Request`."""
 
     @property

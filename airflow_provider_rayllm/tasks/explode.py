@@ -57,6 +57,34 @@ def lists_in(name: str, answers: pa.Schema) -> Iterator[list[str]]:
 def typed_sample(schema: dict[str, Any], text: str, kind: pa.DataType) -> Any:
     """Null for one that its row's error tells of, or that calls a tool."""
     try:
-        return typed(as_validated(read_json(text), schema, schema), kind)
-    except (RowError, ValueError, TypeError):
+        return _typed(schema, text, kind)
+    except RowError:
         return None
+
+
+def with_unfit_samples_failed(explosion: Explosion, schema: dict[str, Any], saved: pa.Table) -> pa.Table:
+    """Only ``explode`` types the later samples, and stored answers may have been made without it."""
+    if not (column := explosion.typed_samples(saved.column_names)):
+        return saved
+    kind, name = saved[column].type, f"{explosion.answer}_error"
+
+    def error_in(choices: pa.ListScalar) -> str | None:
+        for number, choice in enumerate(choices.values or ()):
+            if number and not ("tool_calls" in choice and choice["tool_calls"].is_valid):
+                try:
+                    _typed(schema, choice["text"].as_py(), kind)
+                except RowError as error:
+                    return str(error)
+        return None
+
+    rows = zip(saved[name].to_pylist(), saved[explosion.path[0]], strict=True)
+    errors = pa.array([error or error_in(choices) for error, choices in rows], saved[name].type)
+    return saved.set_column(saved.column_names.index(name), name, errors)
+
+
+def _typed(schema: dict[str, Any], text: str, kind: pa.DataType) -> Any:
+    try:
+        value = as_validated(read_json(text), schema, schema)
+    except (ValueError, TypeError):
+        return None
+    return typed(value, kind)

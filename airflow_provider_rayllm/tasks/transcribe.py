@@ -84,7 +84,9 @@ class Transcribe(Task):
         transcript = Transcript(called("recording", cell), self.settings.language, llm)
         try:
             async with asyncio.TaskGroup() as hearing, self._turn():
-                async for piece in self._host.recordings.pieces(cell, SAMPLE_RATE, audible_pieces):
+                async for piece in self._host.recordings.pieces(
+                    cell, SAMPLE_RATE, audible_pieces, row.expected
+                ):
                     await self._room.acquire()
                     task = hearing.create_task(transcript.add(piece))
                     task.add_done_callback(lambda _: self._room.release())

@@ -157,6 +157,26 @@ def test_a_first_sample_of_null_leaves_the_others_their_values(job, monkeypatch)
     assert cells(job, "response") == [(None,), (["a1"],), (["a2"],)]
 
 
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("column", ["response", "response_parsed"])
+def test_a_later_sample_that_overflows_its_type_fails_its_row(job, column, is_stored):
+    job.ask(["#.0e30", "#"])
+    asked = {"sampling_params": SAMPLES, "output_schema": {"type": "integer"}}
+    if column == "response_parsed":
+        structured = {"structured_outputs": {"json": {"type": "integer"}}}
+        asked = {"sampling_params": SAMPLES | structured, "typed_output": True}
+    if is_stored:
+        job.succeed(**asked)
+    assert job.fail(**asked, explode=True, max_failed_rows=0).rows_failed == 1
+    assert job.succeed(**asked, explode=True, max_failed_rows=1).rows_failed == 1
+    found = [
+        (value, "does not fit" in (error or "")) for value, error in cells(job, column, "response_error")
+    ]
+    assert found == [(0, True), (None, True), (None, True), (0, False), (1, False), (2, False)]
+    assert len(job.model.answered()) == 2
+    assert (job.retry(retry_failed_rows=True).rows_failed, len(job.model.answered())) == (1, 3)
+
+
 def test_a_redo_asks_only_for_the_cut_off_answer(job):
     job.ask(["a#+", "b#"])
     job.succeed(explode=True, sampling_params=SAMPLES | {"max_tokens": 4})

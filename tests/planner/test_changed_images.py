@@ -5,11 +5,13 @@ import io
 import itertools
 import json
 import shutil
+import threading
 from unittest.mock import Mock
 
 import pytest
 
 from airflow_provider_rayllm.errors import StorageError
+from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.runtime.file_work import FileWork
 from tests.support.http_server import serve
 
@@ -91,6 +93,51 @@ def test_an_answer_does_not_take_on_the_version_of_a_later_run(job, paid_anew, m
     else:
         shutil.rmtree(job.output / "_rayllm/requests")
     assert paid_anew(**settings) == (["a", "b"] if how == "requests lost" else ["a"])
+
+
+@pytest.mark.slow
+def test_an_image_that_is_replaced_for_a_while_leaves_no_answer_to_reuse(
+    job, paid_anew, moto_s3, monkeypatch
+):
+    def replaced_afterwards(*arguments):
+        loaded = load(*arguments)
+        storage.write(f"{folder}/a.png", png(30))
+        return loaded
+
+    storage, folder, load = Storage(moto_s3.access), f"{moto_s3.url}/photos", FileWork.load
+    for name in "ab":
+        storage.write(f"{folder}/{name}.png", png(2))
+    job.write([{"question": name, "photo": f"{name}.png"} for name in "aab"])
+    settings = {
+        "prompt_config": PHOTOS | {"allowed_folders": [folder]},
+        "sampling_params": {"temperature": 0},
+        "access": moto_s3.access,
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(FileWork, "load", replaced_afterwards)
+        job.succeed(**settings)
+    storage.write(f"{folder}/a.png", png(2))
+    assert paid_anew(**settings) == ["a"]
+
+
+def test_rows_of_one_run_share_an_answer_only_for_one_version_of_their_image(job, monkeypatch):
+    def replaced_for_the_second(work, storage, shard):
+        if shard.planned.number:
+            assert is_saved.wait(30)
+            (job.input / "a.png").write_bytes(png(30))
+        return load(work, storage, shard)
+
+    load, save, is_saved = FileWork.load, FileWork.save, threading.Event()
+    monkeypatch.setattr(FileWork, "load", replaced_for_the_second)
+    monkeypatch.setattr(FileWork, "save", lambda *arguments: (save(*arguments), is_saved.set())[0])
+    write(job, ["a.png", "a.png"], lambda name, photo: {"question": "same", "photo": photo})
+    job.succeed(
+        prompt_config=PHOTOS,
+        sampling_params={"temperature": 0},
+        rows_per_shard=1,
+        checkpoint_config={"checkpoint_frequency": 1},
+    )
+    assert len(job.model.answered()) == 2
 
 
 def test_a_redo_leaves_the_other_answers_reusable(job, paid_anew):

@@ -5,6 +5,8 @@ import zipfile
 import zlib
 from xml.sax.saxutils import escape
 
+from PIL import Image
+
 SCAN = object()
 """A page that is one picture."""
 _PICTURE = b"q 612 0 0 792 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G ID \x80 EI Q"
@@ -93,3 +95,8 @@ def write_files(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def picture(color):
+    Image.new("RGB", (8, 8), color).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()

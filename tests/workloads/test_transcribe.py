@@ -44,6 +44,7 @@ def answers(job, *suffixes):
     return [tuple(row[f"response{suffix}"] for suffix in ("", *suffixes)) for row in job.rows()]
 
 
+@pytest.mark.slow
 def test_a_row_names_its_recording_and_a_bad_one_costs_only_its_row(calls):
     folder = calls.input.parent
     (folder / "quiet.wav").write_bytes(encoded(tone(2) / 1000))
@@ -115,6 +116,22 @@ def test_a_file_that_changed_under_its_name_is_not_given_its_old_text(calls):
     anew = calls.succeed(**TRANSCRIBE, output_path=calls.folder / "anew", reuse_from=calls.output)
     assert anew.rows_generated == 1
     assert "language: was the default, is now 'de'" in calls.fail(**TRANSCRIBE, language="de").error
+
+
+@pytest.mark.slow
+def test_a_recording_that_changes_after_its_key_was_stored_is_not_reused(calls):
+    def reply(request):
+        seconds = 3 if len(server.requests) == 2 else 1  # only for the first GET, which follows a HEAD
+        return 200, encoded(tone(seconds)), {"ETag": str(seconds)}
+
+    settings = TRANSCRIBE | {"audio_config": {"allowed_private_hosts": ["127.0.0.1"]}}
+    with serve(reply) as server:
+        name_them(calls, f"http://127.0.0.1:{server.port}/a.wav")
+        calls.succeed(**settings)
+        assert answers(calls) == [("3 s",)]
+        earlier, calls.output = calls.output, calls.folder / "anew"
+        calls.succeed(**settings, reuse_from=earlier)
+    assert answers(calls) == [("1 s",)]
 
 
 def test_a_retry_hears_the_recording_that_was_missing_with_the_stored_settings(calls):

@@ -8,6 +8,7 @@ from typing import IO, Any
 from urllib.parse import unquote_to_bytes
 
 from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.io.media.expected import Expected
 from airflow_provider_rayllm.io.media.files import FolderReader
 from airflow_provider_rayllm.io.media.names import is_an_address, source_in
 from airflow_provider_rayllm.io.media.sizes import SizeLimit
@@ -28,7 +29,7 @@ class CellOpener:
         self._web: Downloader | None = None
         self._readers = ThreadPoolExecutor(FILES_AT_ONCE, "media-reader")
 
-    async def open(self, cell: Any) -> IO[bytes]:
+    async def open(self, cell: Any, expected: Expected | None = None) -> IO[bytes]:
         source, loop = source_in(cell), asyncio.get_running_loop()
         if isinstance(source, bytes | bytearray | memoryview):
             return self._in_memory(bytes(source))
@@ -39,8 +40,17 @@ class CellOpener:
             return self._in_memory(await loop.run_in_executor(self._readers, _from_data_uri, source))
         if is_an_address(source):
             self._web = self._web or Downloader(self._config.allowed_private_hosts)
-            return await self._web.get(source, self._limit)
-        return await loop.run_in_executor(self._readers, self._files.open, source, self._limit)
+            file, version = await self._web.get(source, self._limit)
+            if expected:
+                expected.note(source, version)
+            return file
+        return await loop.run_in_executor(self._readers, self._files.open, source, self._limit, expected)
+
+    async def check_again(self, cell: Any, file: IO[bytes], expected: Expected | None) -> None:
+        """Once ``file`` is read. Only a large one in a folder can have changed since it was opened."""
+        if expected and not (isinstance(file, io.BytesIO) or is_an_address(name := source_in(cell))):
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(self._readers, self._files.check_again, name.strip(), expected)
 
     def _in_memory(self, data: bytes) -> IO[bytes]:
         self._limit.check(len(data))

@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import IO
 
 from airflow_provider_rayllm.errors import ConfigError, RowError
+from airflow_provider_rayllm.io.media.expected import CHANGED, Expected
 from airflow_provider_rayllm.io.media.sizes import HELD_WHOLE_BYTES, SizeLimit
 from airflow_provider_rayllm.io.storage import paths
-from airflow_provider_rayllm.io.storage.store import Store, UnavailableNameError
+from airflow_provider_rayllm.io.storage.store import FileInfo, Store, UnavailableNameError
 
 # To a longer one, S3 gives the same bare 400 as to an expired token.
 _LONGEST_KEY = 1024
@@ -19,25 +20,44 @@ class FolderReader:
         self._folders = [_resolve(paths.normalize(folder)) for folder in folders]
         self._storage = storage
 
-    def open(self, name: str, limit: SizeLimit) -> IO[bytes]:
+    def open(self, name: str, limit: SizeLimit, expected: Expected | None = None) -> IO[bytes]:
         try:
             for place in self._places(name):
                 if info := self._storage.stat(place):
                     limit.check(info.size)
                     if info.size > HELD_WHOLE_BYTES:
+                        self._check(name, info, expected)
                         return self._storage.open(place)
                     if found := self._storage.read(place):
+                        self._check(name, FileInfo(place, len(found[0]), found[1]), expected)
                         return io.BytesIO(found[0])
         except UnavailableNameError as error:
             raise RowError(str(error).rstrip(".")) from None
         raise RowError("there is no such file")
 
+    def check_again(self, name: str, expected: Expected) -> None:
+        """For a file that was read as a stream, and may have been written meanwhile."""
+        try:
+            self._check(name, self._stat(name), expected)
+        except UnavailableNameError as error:
+            raise RowError(str(error).rstrip(".")) from None
+
+    def _check(self, name: str, found: FileInfo | None, expected: Expected | None) -> None:
+        if expected is None:
+            return
+        listed = expected.listed
+        if listed and name == listed.path.strip() and not listed.is_still(self._storage, found):
+            raise RowError(CHANGED)
+        expected.note(name, _version(found))
+
     def version(self, name: str) -> str | None:
         """Of the file that `open` would give."""
         with suppress(RowError, UnavailableNameError):
-            for info in filter(None, map(self._storage.stat, self._places(name))):
-                return f"{info.path} {info.version}"
+            return _version(self._stat(name))
         return None
+
+    def _stat(self, name: str) -> FileInfo | None:
+        return next(filter(None, map(self._storage.stat, self._places(name))), None)
 
     def _places(self, name: str) -> list[str]:
         """A relative name is looked for in each allowed folder."""
@@ -62,6 +82,10 @@ class FolderReader:
     def _is_allowed(self, place: str) -> bool:
         # S3 takes ".." as a plain name, but servers that imitate it may step out of the prefix.
         return ".." not in place.split("/") and any(paths.is_within(place, top) for top in self._folders)
+
+
+def _version(info: FileInfo | None) -> str | None:
+    return f"{info.path} {info.version}" if info else None
 
 
 def _resolve(path: str) -> str:

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from airflow_provider_rayllm.errors import RowError, describe
 from airflow_provider_rayllm.io.media.cells import FILES_AT_ONCE, CellOpener
+from airflow_provider_rayllm.io.media.expected import Expected
 from airflow_provider_rayllm.io.media.names import loading
 from airflow_provider_rayllm.io.media.pictures import pictures_in, to_rgb
 from airflow_provider_rayllm.io.media.sizes import SizeLimit
@@ -41,22 +42,22 @@ class ImageLoader:
         Image.init()
         self._formats = [name for name in _FORMATS if name in Image.OPEN]
 
-    async def load(self, sources: list[Any]) -> list[Image.Image]:
+    async def load(self, sources: list[Any], expected: Expected | None = None) -> list[Image.Image]:
         """RGB images, upright and no larger than ``image_size``. Clear or drop the list to make room."""
         if len(sources) > (limit := self._config.max_images_per_row):
             raise RowError(f"The row has {len(sources)} images, and max_images_per_row is {limit}.")
         async with self._rows:
             while self._waiting_pixels() > _WAITING_PIXELS:
                 await asyncio.sleep(0.02)
-            loaded = _Loaded(await self._load_all(sources))
+            loaded = _Loaded(await self._load_all(sources, expected))
         self._handed_out[id(loaded)] = loaded
         return loaded
 
     def _waiting_pixels(self) -> int:
         return sum(image.width * image.height for row in self._handed_out.values() for image in row)
 
-    async def _load_all(self, sources: list[Any]) -> list[Image.Image]:
-        loads = [asyncio.ensure_future(self._load_one(source)) for source in sources]
+    async def _load_all(self, sources: list[Any], expected: Expected | None) -> list[Image.Image]:
+        loads = [asyncio.ensure_future(self._load_one(source, expected)) for source in sources]
         try:
             return [await load for load in loads]
         finally:
@@ -68,11 +69,13 @@ class ImageLoader:
         self._decoders.shutdown(wait=False, cancel_futures=True)
         await self._cells.close()
 
-    async def _load_one(self, source: Any) -> Image.Image:
+    async def _load_one(self, source: Any, expected: Expected | None) -> Image.Image:
         async with self._room:
             with loading("image", source):
-                file = await self._cells.open(source)
-                return await asyncio.get_running_loop().run_in_executor(self._decoders, self._decode, file)
+                file = await self._cells.open(source, expected)
+                image = await asyncio.get_running_loop().run_in_executor(self._decoders, self._decode, file)
+                await self._cells.check_again(source, file, expected)
+                return image
 
     def _decode(self, file: IO[bytes]) -> Image.Image:
         with file:

@@ -11,6 +11,7 @@ import numpy as np
 
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.io.media.cells import CellOpener
+from airflow_provider_rayllm.io.media.expected import Expected
 from airflow_provider_rayllm.io.media.names import called, is_an_address, loading, source_in
 from airflow_provider_rayllm.io.media.sizes import SizeLimit
 from airflow_provider_rayllm.io.storage.store import Store
@@ -37,7 +38,11 @@ class RecordingLoader:
         self._decoders = ThreadPoolExecutor(_DECODERS, "sound-decoder")
 
     async def pieces(
-        self, cell: Any, rate: int, split: Callable[[Iterator[np.ndarray]], Iterator[Piece]]
+        self,
+        cell: Any,
+        rate: int,
+        split: Callable[[Iterator[np.ndarray]], Iterator[Piece]],
+        expected: Expected | None = None,
     ) -> AsyncIterator[Piece]:
         """What ``split`` makes of the samples, on a thread. Each piece is decoded when it is asked for."""
         from airflow_provider_rayllm.io.media.sound import samples_of
@@ -48,14 +53,15 @@ class RecordingLoader:
             async with (
                 nullcontext() if is_an_address(source_in(cell)) else bounded_storage_wait(self._longest_wait)
             ):
-                file = await self._cells.open(cell)
+                file = await self._cells.open(cell, expected)
             # Its last holder closes it, since a thread may still be decoding when this is cancelled.
             pieces = split(samples_of(file, rate))
             while True:
                 async with bounded_storage_wait(self._longest_wait):
                     piece = await loop.run_in_executor(self._decoders, next, pieces, None)
-                if piece is None:
-                    return
+                    if piece is None:
+                        await self._cells.check_again(cell, file, expected)
+                        return
                 yield piece
 
     async def describe(self, cell: Any) -> str:

@@ -87,7 +87,8 @@ class Downloader:
             auto_decompress=False,
         )
 
-    async def get(self, address: str, limit: SizeLimit) -> IO[bytes]:
+    async def get(self, address: str, limit: SizeLimit) -> tuple[IO[bytes], str | None]:
+        """With its `version`."""
         pauses = list(_PAUSES_SECONDS)
         while True:
             try:
@@ -95,7 +96,7 @@ class Downloader:
                     asyncio.timeout(_TRY_SECONDS) as time,
                     self._follow("GET", URL(address)) as response,
                 ):
-                    return await _body(response, limit, time)
+                    return await _body(response, limit, time), _version(response)
             except ValueError as error:
                 raise RowError(f"the address is not valid ({describe(error)})") from None
             except (aiohttp.ClientError, TimeoutError, _BusyError) as error:
@@ -107,9 +108,7 @@ class Downloader:
         """By the ETag. It is asked for once and briefly, since no row starts before all have theirs."""
         with suppress(ValueError, aiohttp.ClientError, TimeoutError, RowError):
             async with asyncio.timeout(_VERSION_SECONDS), self._follow("HEAD", URL(address)) as response:
-                # A redirect's query is often a signature, which is new each time.
-                if tag := response.headers.get("ETag"):
-                    return f"{response.url.with_query(None)} {tag}"
+                return _version(response)
         return None
 
     async def close(self) -> None:
@@ -132,6 +131,12 @@ class Downloader:
                     raise kind(f"the server answered {response.status}")
                 url = url.join(URL(response.headers["Location"]))
         raise RowError(f"it redirects more than {_MAX_REDIRECTS} times")
+
+
+def _version(response: aiohttp.ClientResponse) -> str | None:
+    # A redirect's query is often a signature, which is new each time.
+    tag = response.headers.get("ETag")
+    return f"{response.url.with_query(None)} {tag}" if tag else None
 
 
 async def _body(response: aiohttp.ClientResponse, limit: SizeLimit, time: asyncio.Timeout) -> IO[bytes]:

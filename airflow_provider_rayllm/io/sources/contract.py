@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import pyarrow as pa
 
 from airflow_provider_rayllm.errors import ConfigError, InputError
+from airflow_provider_rayllm.io.media.expected import ListedFile
 from airflow_provider_rayllm.io.partitions import Values
 from airflow_provider_rayllm.io.sources import SOURCES
 from airflow_provider_rayllm.io.storage.paths import normalize
@@ -54,8 +55,8 @@ class Records:
     """Then a struct has the fields of all rows, and a null in it may be mere padding."""
     lines: Sequence[int] = ()
     """Where each record starts, in a text file."""
-    contents: Sequence[str] = ()
-    """If each row stands for a file, a hash of what that holds."""
+    files: Sequence[ListedFile] = ()
+    """If each row stands for one."""
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def pack_here(storage: Store, batch: Batch) -> list[str]:
 
 class Bundling:
     def __init__(self, storage: Store, job: Job, spread: Spread, retry: RetrySpec | None) -> None:
-        """A retry without ``overwrite`` looks only at the documents that have an error."""
+        """A retry without ``overwrite`` looks only at the documents that have an error, or no answer."""
         self._storage, self._job, self._spread = storage, job, spread
         self._follows = not retry or retry.overwrite
         starts_over = not job.sink.checkpoint_config.resume_from_checkpoint

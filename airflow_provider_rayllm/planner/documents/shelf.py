@@ -4,10 +4,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from airflow_provider_rayllm.checkpoint.output_state import take_inventory
 from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.io.sources.contract import InputPartition
-from airflow_provider_rayllm.io.sources.documents.bundle import Member, is_a_bundle, lost, members_of
+from airflow_provider_rayllm.io.sources.documents.bundle import (
+    Member,
+    format_of,
+    is_a_bundle,
+    lost,
+    members_of,
+)
 from airflow_provider_rayllm.io.sources.documents.packing import Item
 from airflow_provider_rayllm.io.storage.paths import name_of
 from airflow_provider_rayllm.io.storage.router import map_calls
@@ -42,11 +49,24 @@ class Shelf:
         if not follows:
             for name in self._planned.keys() - {bundle.name for bundle in self.bundles}:
                 raise lost(self._planned[name], is_there=name in files)
-            present, self.items = self.items, {}
+            present, self.items, unanswered = self.items, {}, self._unanswered_files(plan)
             for name, (bundle, member) in self.planned.items():
-                self.items[name] = (
-                    present[name] if member.error and name in present else as_stored(bundle, member)
-                )
+                is_open = (member.error or name in unanswered) and name in present
+                self.items[name] = present[name] if is_open else as_stored(bundle, member)
+
+    def _unanswered_files(self, plan: Plan | None) -> set[str]:
+        """With the format ``files``, only its row tells of a bad file. The mended one has another key."""
+        if not (plan and any(format_of(path) == "files" for path in self._planned.values())):
+            return set()
+        done = take_inventory(self._storage, self.output.layout, plan).done
+        members, names = {bundle.name: bundle.members for bundle in self.bundles}, set[str]()
+        for file, shard in plan.shards():
+            if marker := done.get(shard.number):
+                names.update(members[file.name][row - 1].name for row, _ in marker.failed_rows)
+            else:
+                first = shard.slice.first_row
+                names.update(one.name for one in members[file.name][first : first + shard.slice.rows])
+        return names
 
     def _load(self, file: FileInfo) -> Bundle | None:
         with suppress(InputError):  # its documents are parsed again

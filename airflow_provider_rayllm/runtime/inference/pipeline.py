@@ -83,7 +83,7 @@ class Pipeline:
         self._serving: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        capacity, tasks = asyncio.Future[int](), {number: step.task for number, step in self._steps.items()}
+        capacity = asyncio.Future[int]()
         for step in self._steps.values():
             with about(step.task.settings):
                 await step.open(tokenizes=not self.engine.limits.tokenizes_itself)
@@ -93,12 +93,12 @@ class Pipeline:
                 capacity, seconds, save_tokenizer, secrets, self.warnings, self.changed, step.recordings
             )
             self._serving.append(self.spawn(step.task.serve(host)))
-        for task in tasks.values():
+        for task in (step.task for step in self._steps.values()):
             with about(task.settings):
                 await self.engine.start(PromptBuilder(task.step_of_calls).warm_up())
         self.window = Window(self.engine.limits)
         self.warnings.update(self.engine.limits.warnings)
-        self._runs = RowRuns(self, tasks)
+        self._runs = RowRuns(self, self._steps)
         capacity.set_result(self._runs.capacity)
         await self.until(lambda: not self._runs.backlog)
 
@@ -244,12 +244,14 @@ class Pipeline:
     def _finish(
         self, request: Request, key: Key | None, deliver: Deliver, result: Completion | RowError
     ) -> None:
-        deliver(Outcome(result, request.sampling, is_cut=request.is_cut))
+        fits = not (request.expected and request.expected.is_unmet)
+        outcome = partial(Outcome, result, request.sampling, is_cut=request.is_cut, fits_its_key=fits)
+        deliver(outcome())
         if key is not None:
-            if isinstance(result, Completion):
+            if fits and isinstance(result, Completion):
                 self._recent.add(key, result)
             for other in self._waiting_for.pop(key):
-                other(Outcome(result, request.sampling, deduplicated=True, is_cut=request.is_cut))
+                other(outcome(deduplicated=True))
 
     def rows_in_flight(self) -> list[Asked]:
         """In the order of sending. Those that met the engine's death stay."""

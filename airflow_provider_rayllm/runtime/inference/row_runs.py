@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 from airflow_provider_rayllm.engines.protocol import Completion, Request
 from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.runtime.inference.step_stages import StepStages
 from airflow_provider_rayllm.runtime.inference.window import lease_rows
 from airflow_provider_rayllm.tasks.answers import Outcome
-from airflow_provider_rayllm.tasks.contract import Row, Task
+from airflow_provider_rayllm.tasks.contract import Row
 
 if TYPE_CHECKING:
     from airflow_provider_rayllm.runtime.inference.pipeline import Batch, Deliver, Pipeline
@@ -25,8 +26,8 @@ _Call = tuple[Row, Request, asyncio.Future[Completion]]
 
 
 class RowRuns:
-    def __init__(self, pipeline: Pipeline, tasks: Mapping[int, Task]) -> None:
-        self._pipeline, self._tasks = pipeline, tasks
+    def __init__(self, pipeline: Pipeline, steps: Mapping[int, StepStages]) -> None:
+        self._pipeline, self._steps = pipeline, steps
         self._lease_rows = lease_rows(pipeline.engine.limits)
         self.capacity = pipeline.window.size + self._lease_rows
         """How many calls may be open."""
@@ -44,7 +45,7 @@ class RowRuns:
 
     @property
     def backlog(self) -> float:
-        return sum(task.backlog for task in self._tasks.values())
+        return sum(step.task.backlog for step in self._steps.values())
 
     def _has_room(self) -> bool:
         calls = self._open_calls + self._unstarted + self.backlog
@@ -56,7 +57,7 @@ class RowRuns:
         if pipeline.failure or not self._has_room():
             room = pipeline.until(self._has_room)
             has_few_calls = self._open_calls < pipeline.engine.limits.max_sequences
-            cause = "the recordings" if self._tasks[row.step].hears else "the row function"
+            cause = "the recordings" if self._steps[row.step].task.hears else "the row function"
             await (pipeline.starved_by(cause, room) if has_few_calls else room)
         self._rows, self._unstarted = self._rows + 1, self._unstarted + 1
         pipeline.spawn(self._run(row, deliver))
@@ -79,12 +80,13 @@ class RowRuns:
             return answer
 
         try:
-            outcome = Outcome(await self._tasks[row.step].run(row, llm))
+            outcome = Outcome(await self._steps[row.step].run(row, llm))
         except RowError as error:
             outcome = Outcome(error)
         for answer in answers:
             answer.cancel()
         self._rows, outcome.is_cut = self._rows - 1, is_cut
+        outcome.fits_its_key = not (row.expected and row.expected.is_unmet)
         deliver(outcome)
 
     async def _tokenize_calls(self) -> None:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from airflow_provider_rayllm.engines.models.adapters import AdapterLoader
-from airflow_provider_rayllm.engines.protocol import EngineSetup, Request, TokenIds
+from airflow_provider_rayllm.engines.protocol import Completion, EngineSetup, Request, TokenIds
 from airflow_provider_rayllm.errors import RowError
+from airflow_provider_rayllm.io.media.expected import Expected
 from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.runtime.inference.tokenizer_pool import TokenizerPool, open_pool
 from airflow_provider_rayllm.spec.pool import Timeouts
 from airflow_provider_rayllm.spec.prompts import AudioConfig, MultimodalConfig
 from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.tasks import task_of
+from airflow_provider_rayllm.tasks.contract import Ask, Row
 from airflow_provider_rayllm.tasks.conversations import transcript
 from airflow_provider_rayllm.tasks.tokenize import INPUT_IS_CUT, TOOLS_ARE_HIDDEN
 from airflow_provider_rayllm.waiting import bounded_storage_wait
@@ -43,6 +46,10 @@ class StepStages:
             step.lora_config, setup.settings, setup.access, setup.revision, setup.needs.max_lora_rank
         )
 
+    @cached_property
+    def _storage(self) -> Storage:
+        return Storage(self._setup.access, self._timeouts.storage)
+
     async def open(self, tokenizes: bool) -> None:
         if tokenizes:
             self.tokenizers = await asyncio.to_thread(open_pool, self._setup, self._step)
@@ -52,8 +59,7 @@ class StepStages:
         if isinstance(config := self._step.media_config, AudioConfig):
             from airflow_provider_rayllm.io.media.recordings import RecordingLoader
 
-            storage = Storage(self._setup.access, self._timeouts.storage)
-            self.recordings = RecordingLoader(config, storage, self._media_folders, self._timeouts)
+            self.recordings = RecordingLoader(config, self._storage, self._media_folders, self._timeouts)
 
     async def tokenize(
         self, requests: Sequence[Request], max_model_len: int | None
@@ -83,11 +89,25 @@ class StepStages:
             if self._adapters and request.adapter_name is not None:
                 request.adapter = await self._adapters.load(request.adapter_name)
             if request.image_sources:
-                request.images = await self._image_loader().load(request.image_sources)
+                request.images = await self._image_loader().load(request.image_sources, request.expected)
         if request.images and self.tokenizers and self.tokenizers.original.needs_image_sizes:
             (again,) = await self.tokenize([request], max_model_len)
             if isinstance(again, RowError):
                 raise again
+
+    async def run(self, row: Row, llm: Ask) -> Completion:
+        """Nobody knows when a row function reads its row's file, so that is checked before and after."""
+        if not (self.task.settings.row_function and row.expected):
+            return await self.task.run(row, llm)
+        await self._require_the_file(row.expected)
+        result = await self.task.run(row, llm)
+        await self._require_the_file(row.expected)
+        return result
+
+    async def _require_the_file(self, expected: Expected) -> None:
+        if expected.listed:
+            async with bounded_storage_wait(self._timeouts.stall + self._timeouts.storage):
+                await asyncio.to_thread(expected.listed.require_in_place, self._storage)
 
     def _image_loader(self) -> ImageLoader:
         """A conversation may hold images under any config. Those have the default guards."""
@@ -97,7 +117,7 @@ class StepStages:
             config = self._step.prompt_config
             self._images = ImageLoader(
                 config if isinstance(config, MultimodalConfig) else MultimodalConfig(),
-                Storage(self._setup.access, self._timeouts.storage),
+                self._storage,
                 self._media_folders,
             )
         return self._images

@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_provider_rayllm.errors import InputError, MissingInputError
+from airflow_provider_rayllm.io.media.expected import ListedFile
 from airflow_provider_rayllm.io.sources.contract import InputPartition, Records, Scan, Source
 from airflow_provider_rayllm.io.sources.documents import kinds
 from airflow_provider_rayllm.io.sources.documents.bundle import (
@@ -101,12 +102,13 @@ class DocumentSource(Source[pa.Schema]):
         partition_values: Mapping[str, str | None],
     ) -> Records:
         names, first_row = _COLUMNS[dialect["bundle_of"]], split["first_row"]
-        table = read_rows(self.storage, path, [*names, "error", "fingerprint"], first_row, split["rows"])
+        of_files = ListedFile._fields if dialect["bundle_of"] == "files" else ()
+        table = read_rows(self.storage, path, list({*names, "error", *of_files}), first_row, split["rows"])
         cells = ArrowCells(path, table.select(names), first_row)
         cells.errors = {row: error for row, error in enumerate(table["error"].to_pylist()) if error}
         records = records_of(path, cells, names, split, schema, columns, partition_values)
-        if dialect["bundle_of"] == "files":
-            records.contents = table["fingerprint"].to_pylist()
+        if of_files:
+            records.files = list(map(ListedFile, *(table[name].to_pylist() for name in of_files)))
         return records
 
     def describe(self, dialect: Mapping[str, Any]) -> str:

@@ -9,6 +9,8 @@ from airflow_provider_rayllm.io.storage.router import Storage
 from airflow_provider_rayllm.planner.documents import bundling
 from tests.support.document_job import echoes, notes
 
+pytestmark = pytest.mark.slow  # parsers are processes
+
 DROP = {"missing_input": "drop"}
 
 
@@ -122,7 +124,6 @@ def test_a_run_that_completes_while_another_parses_costs_no_row_twice(job, monke
     assert (job.cost()[1], job.answers()) == (0, echoes(notes(2) | {"1.txt": "edited"}))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("change", ["write", "delete"])
 def test_a_file_that_changes_after_the_listing_and_back_is_read_again(job, moto_s3, monkeypatch, change):
     storage, root = Storage(moto_s3.access), moto_s3.url

@@ -1,11 +1,9 @@
 """Whole jobs on folders of documents."""
 
-import io
 import json
 import shutil
 
 import pytest
-from PIL import Image
 
 from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.client.cluster.run import run_job
@@ -19,18 +17,9 @@ from airflow_provider_rayllm.status.missing import missing_by_input
 from airflow_provider_rayllm.status.overview import read_overview
 from airflow_provider_rayllm.status.report.failed_rows import read_failed_rows
 from tests.support.document_job import echoes, notes
-from tests.support.documents import SCAN, docx, paragraph, pdf
+from tests.support.documents import SCAN, docx, paragraph, pdf, picture
 
-FILES = {
-    "input_options": {"format": "files"},
-    "input_column": "path",
-    "prompt_config": {"template": "{image}?"},
-}
-
-
-def picture(color):
-    Image.new("RGB", (8, 8), color).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+pytestmark = pytest.mark.slow  # parsers are processes
 
 
 def test_each_document_is_a_row_and_a_bad_one_an_error_row_that_names_it(job):
@@ -180,7 +169,6 @@ def test_answers_follow_a_renamed_partition(job):
     assert job.stored_texts() == ["a", "b", "c"]
 
 
-@pytest.mark.slow
 def test_the_cluster_parses_and_not_the_driver(job, ray_cluster):
     job.write(notes(1) | {"a.pdf": pdf("one"), "b.pdf": b"%PDF-"})
     summary = run_job(
@@ -197,7 +185,6 @@ def test_documents_that_move_into_partitions_are_not_published_twice(job):
     assert job.fail().error_code == "input_repartitioned"
 
 
-@pytest.mark.slow
 def test_documents_in_a_bucket(job, moto_s3):
     storage, root = Storage(moto_s3.access), moto_s3.url
     settings = {"access": moto_s3.access, "input_path": f"{root}/in", "output_path": f"{root}/out"}
@@ -223,27 +210,6 @@ def test_pages_have_their_number_their_text_and_their_image(job):
     ]
     job.write({"a.pdf": pdf("new", "one", SCAN, size=(200, 800))})
     assert job.cost(**pages) == (["a.pdf"], 1)
-
-
-def test_a_file_keeps_its_answer_as_long_as_it_has_its_content(job):
-    job.write({"a.png": picture("red"), "x/b.png": picture("blue"), "c.png": picture("green")})
-    assert (job.cost(**FILES), job.summary.rows_failed) == (([], 3), 0)
-    job.write({"a.png": picture("white"), "c.png": picture("green")})
-    (job.input / "x/b.png").rename(job.input / "b.png")
-    assert (job.cost(**FILES), sorted(job.answers())) == (([], 1), ["a.png", "b.png", "c.png"])
-    (job.input / "c.png").unlink()
-    job.write({"a.png": picture("black")})
-    assert job.fail(**FILES).error_code == "input_missing"
-    assert (job.cost(**FILES, missing_input="keep")[1], job.summary.rows_failed, len(job.rows())) == (1, 0, 3)
-    other = FILES | {"prompt_config": {"template": "{image}!"}, "overwrite": True, "missing_input": "keep"}
-    assert job.fail(**other).error_code == "kept_answers_at_risk"
-
-
-def test_a_name_in_the_prompt_counts_and_two_folders_give_full_paths(job):
-    job.write({"x/a.png": picture("red"), "y/a.png": picture("red")})
-    folders = [str(job.input / name) for name in "xy"]
-    assert job.cost(**FILES | {"prompt_config": {"template": "{image}{path}"}}, input_path=folders)[1] == 2
-    assert (sorted(job.answers()), job.summary.rows_failed) == ([f"{one}/a.png" for one in folders], 0)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from airflow_provider_rayllm.io.sources.documents.parsing.pool import ParserPool
 from airflow_provider_rayllm.spec.inputs import InputOptions
 from tests.support.documents import SCAN, docx, drawn, paragraph, pdf, run, stream, table
 
+pytestmark = pytest.mark.slow  # parsers are processes
+
 FRENCH = "Le café où nous étions était fermé, et la facture de 12 € n'est pas réglée.\r\n"
 
 
@@ -183,7 +185,7 @@ def test_a_few_pictures_among_many_pages_are_told_of(documents):
         ("a.txt", lambda: b"", "empty"),
         ("a.docx", lambda: docx('<w:sym w:char="D800"/>'), "damaged"),
         ("a.docx", lambda: docx("<a/>" * 8_000_000), "more than 8,000,000 XML tags"),
-        pytest.param("a.docx", lambda: docx(" " * (2**27 + 1)), "more than 128 MiB", marks=pytest.mark.slow),
+        ("a.docx", lambda: docx(" " * (2**27 + 1)), "more than 128 MiB"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(documents, name, make, cause):
@@ -192,7 +194,6 @@ def test_a_bad_file_is_refused_with_its_cause(documents, name, make, cause):
     assert text_of(documents, "b.txt", b"next") == "next"
 
 
-@pytest.mark.slow
 @pytest.mark.extended
 def test_a_pdf_that_unpacks_without_end_meets_the_cap_on_memory(documents):
     packer = zlib.compressobj()
