@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from airflow_provider_rayllm.client.bench.workloads import WORKLOADS
 from airflow_provider_rayllm.client.cli.options import access_from_environment, given, read_yaml
 from airflow_provider_rayllm.errors import ConfigError
 
@@ -27,8 +28,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "workload",
         nargs="?",
         default="chat",
-        help="chat (the default), chat-dry, classify, extract, embed, shared-prefix, "
-        "shared-prefix-spread or long-tail",
+        help=f"one of {', '.join(WORKLOADS)}; by default chat",
     )
     work.add_argument("--input", metavar="PATH", help="take the prompts from your own files")
     work.add_argument("--input-column", metavar="NAME", help="left out, --input holds ShareGPT conversations")
