@@ -95,6 +95,7 @@ def test_quick_tests_pass_on_the_lower_bounds(oldest):
     areas = "checkpoint client/cluster io/sinks io/sources io/storage operators planner sensors spec"
     folders = [f"tests/{area}" for area in areas.split()] + ["tests/client/cli/test_compare.py"]
     need_more_packages = [
+        "--ignore=tests/io/sources/documents",
         "--ignore=tests/io/sources/test_whole_jobs.py",
         "--ignore=tests/io/sources/test_values.py",
         "--ignore=tests/planner/test_histories.py",
