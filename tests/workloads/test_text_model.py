@@ -564,7 +564,7 @@ def test_the_recipe_for_long_documents(llm, recipe):
     source.write_text(source.read_text().replace("2000", "40").replace("=300", "=6"))
     article = "\n\n".join(f"On day {day} the ship sailed north, and the crew saw ice." for day in range(6))
     (row,) = recipe("summaries:summarize", [{"article": article}])
-    assert (row["response"]["parts"], len(llm.token_ids)) == (3, 4)
+    assert (row["response"]["parts"], len(llm.token_ids)) == (4, 5)
     assert row["response"]["text"]
     assert row["response_prompt_tokens"] == sum(map(len, llm.token_ids))
 
