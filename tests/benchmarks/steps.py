@@ -2,7 +2,8 @@
 
     python -m tests.benchmarks.steps chat [options of rayllm bench]
 
-It profiles six seconds of one engine, since the kernels of two would count each other's time.
+It profiles six seconds of one engine, since the kernels of two would count each other's time. The
+profiler slows each launch of a kernel, so it overstates the idle time.
 """
 
 import json
@@ -15,7 +16,8 @@ import time
 from collections import Counter
 
 import torch
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+from airflow_provider_rayllm.engines.vllm.internals.scheduler import BatchScheduler
 
 AFTER_SECONDS, SECONDS = 3, 6
 CUDA = torch.profiler.ProfilerActivity.CUDA
@@ -27,7 +29,7 @@ KINDS = {
 }
 
 
-class Profiled(AsyncScheduler):
+class Profiled(BatchScheduler):
     began = profiler = work = None
 
     def schedule(self, *arguments, **named):

@@ -22,6 +22,8 @@ def measure_on(llm: Any, leg: Leg) -> Measurement:
     requests = read_requests(leg.spec)
     if leg.system != "vllm":
         requests.sort(key=lambda request: [message["content"] for message in request["messages"]])
+    if leg.system == "vllm-tuned":  # so that no long answer starts late
+        requests.sort(key=lambda request: -(request["sampling_params"]["max_tokens"] or 0))
     conversations = [request["messages"] for request in requests]
     if leg.spec.task == "embed":
         first_request_at = time.time()
