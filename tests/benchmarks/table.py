@@ -99,7 +99,8 @@ def run_group(legs):
 def leg_of(title, scratch):
     workload, _, leg = title.partition("/")
     workload, _, rows = workload.partition(":")
-    seed = int(leg.startswith("one-question"))  # the warm engine has the other leg's texts in its cache
+    # With the seed of the leg before, these would find their texts in the warm engine's cache.
+    seed = int(workload == "classify-77" or leg.startswith("one-question"))
     options = BenchOptions(workload, prompts=int(rows) if rows else None, legs=[leg], seed=seed)
     (leg,) = make_plan(options, Path(tempfile.mkdtemp(dir=scratch)), Storage()).legs
     if workload.startswith("shared-prefix"):
