@@ -47,6 +47,7 @@ def config():
     sizes = {"max_model_len": LONGEST, "max_num_seqs": 48, "max_num_batched_tokens": 256, "block_size": BLOCK}
     config = EngineArgs(TEXT_MODEL, scheduling_policy="priority", **sizes).create_engine_config()
     config.scheduler_config.async_scheduling = True
+    config.scheduler_config.max_num_scheduled_tokens = 512  # vLLM allows that, and keeps to the 256
     init_none_hash(sha256)
     return config
 

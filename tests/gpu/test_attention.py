@@ -85,20 +85,22 @@ def test_a_large_batch_decodes_as_transformers_does(llm, logprobs_after, system_
 
 
 def test_a_large_batch_without_logprobs_picks_the_tokens_of_transformers(llm, logprobs_after, tokenizer):
-    """Only such steps take all of our scheduler's short way. Digits, as those are one token each."""
+    """Only such steps go our scheduler's short way. A digit is a token, and the penalty varies them."""
     digits = tokenizer.convert_tokens_to_ids(list("0123456789"))
     rows = [{"q": f"Count on from {n}.", "own": {"max_tokens": 20 + n % 30}} for n in range(1500)]
     output = llm.answer(
         rows,
         prompt_config=ChatConfig("Be brief."),
-        sampling_params={"temperature": 0, "allowed_token_ids": digits},
+        sampling_params={"temperature": 0, "allowed_token_ids": digits, "frequency_penalty": 2},
         sampling_column="own",
     )
     assert [len(row["response"]) for row in output] == [row["own"]["max_tokens"] for row in rows]
     for row in output[::25]:
         chosen = [digits[int(digit)] for digit in row["response"]]
         (expected,) = logprobs_after(prompt_of(llm, "Be brief.", row["q"]), [chosen])
-        assert all(at[one] > at[digits].max() - 0.1 for one, at in zip(chosen, expected, strict=False))
+        for place, one in enumerate(chosen):
+            scores = {digit: expected[place, digit] - 2 * chosen[:place].count(digit) for digit in digits}
+            assert scores[one] > max(scores.values()) - 0.1, (row, place)
 
 
 @pytest.fixture(params=["made up", "Banking77"])

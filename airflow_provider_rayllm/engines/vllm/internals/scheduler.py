@@ -41,6 +41,10 @@ class BatchScheduler(AsyncScheduler):
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self._is_off = bool(obstacle(self.vllm_config, self.kv_cache_config))
+        # vLLM keeps a step within both, but the steady sequences are taken off only the first.
+        self.max_num_scheduled_tokens: int = min(
+            self.max_num_scheduled_tokens, self.scheduler_config.max_num_batched_tokens
+        )
         self._steady: list[Request] = []
         """While a step is being made."""
         self._steady_in: dict[int, list[Request]] = {}
@@ -108,7 +112,8 @@ class BatchScheduler(AsyncScheduler):
         """A steady token is never the last that a sequence is allowed."""
         params = request.sampling_params
         return (
-            request.status is RequestStatus.RUNNING  # vLLM resumes a preempted one only after this
+            request.status is RequestStatus.RUNNING
+            and not request.num_stale_output_tokens  # as after a preemption
             and request.structured_output_request is None
             and params is not None
             and params.repetition_detection is None
