@@ -1,12 +1,15 @@
 """Specs of every kind.
 
-`PYTHONPATH=RELEASE python tests/released/fingerprints.py` prints what that release stores for the later ones.
+`PYTHONPATH=RELEASE python tests/released/fingerprints.py fingerprints` prints what that release stores for
+the newest settings. With `identities`, it prints those by which a table job knows its own tries.
 """
 
 import json
+import sys
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.planner.fingerprint import answer_settings, layout_settings
+from airflow_provider_rayllm.planner.job_identity import identity_of
 from airflow_provider_rayllm.runtime.transform.spec import TransformSpec
 from airflow_provider_rayllm.spec.job import JobSpec
 
@@ -100,13 +103,72 @@ LATER_OF_A_JOB = [
     {"input_options": {"format": "delta", "version": 7}},
     {"input_options": {"format": "iceberg", "catalog": "lake"}},
 ]
+# Settings that came after 7d99990.
+ENDPOINT = {"url": "http://llm.test/v1"}
+TOPIC = {"task": "classify", "labels": ["b", "a"]}
+COLUMNS = [
+    {"a": {}},
+    {"a": {"template": "A: {input}"}, "b": {"template": "B: {a}", "sampling_params": {"max_tokens": 9}}},
+    {"topic": TOPIC, "reply": {"when": [["topic", "!=", "a"]]}},
+    {"a": {"when": [[["id", ">", 1]], [["id", "in", [0]]]]}},
+    {"a": {"output_schema": SCHEMA}, "vector": {"task": "embed", "model": "e", "input_column": "a.why"}},
+    {"a": {"endpoint": ENDPOINT | {"extra_body": {"a": 1}}}, "b": {"vllm_kwargs": {"dtype": "half"}}},
+]
+NEWEST_SHARED = [
+    {"system_prompt": "Be brief."},
+    {"system_prompt": "Be brief.", "template": "Q: {input}"},
+    {"template": "{input} {choices[1].text}"},
+    {"output_schema": SCHEMA},
+    {"output_schema": {"type": "array", "items": {"type": "string"}}},
+    {"sampling_params": {"max_tokens": 1024}},
+    {"sampling_params": {"presence_penalty": 0, "frequency_penalty": 0, "skip_special_tokens": True}},
+    {"vllm_kwargs": {"quantization": "fp8_per_tensor"}},
+    {"endpoint": ENDPOINT | {"extra_body": {"reasoning_effort": "low"}}},
+    {"endpoint": ENDPOINT | {"token_prices": {"input": 1, "output": 2}}},
+    {"endpoint": ENDPOINT, **TOPIC},
+    {"task": "transcribe"},
+    {"task": "transcribe", "language": "de"},
+    {"task": "transcribe", "audio_config": {"allowed_folders": ["/a"], "max_audio_bytes": 9}},
+    {"system_prompt": "Be brief.", "sampling_params": {"seed": 3}, "output_columns": COLUMNS[1]},
+    *({"output_columns": one} for one in COLUMNS),
+]
+CHECKS = [
+    {"type": "share", "where": [["response", "=", "a"]], "at_most": 0.2},
+    {"type": "accuracy", "against": "label", "at_least": 0.9, "severity": "warn"},
+    {"type": "drift", "against": "/old", "at_most": 0.1},
+]
+NEWEST_OF_A_JOB = [
+    {"checks": CHECKS, "publish": False},
+    {"missing_input": "drop", "keep_replaced_days": 0, "max_cost": 5, "gpu_hour_price": 2},
+    {"output_table": {"format": "postgres", "table": "kb.chunks"}},
+    {"proxy": {"model": "e"}, **TOPIC},
+    {"proxy": {"model": "e", "agreement": 0.99}, **TOPIC},
+    {"output_columns": {"topic": {"proxy": {"model": "e"}, **TOPIC}}},
+    {"chunk": {}},
+    {"chunk": {}, "vllm_kwargs": {"max_model_len": 512}},
+    {"chunk": {"tokens": 240, "overlap": 40}, "vllm_kwargs": {"max_model_len": 512}},
+    {"explode": True, "sampling_params": {"n": 2}},
+    {"input_options": {"format": "csv", "null_values": ["NULL"]}},
+    {"input_options": {"format": "documents", "encoding": "cp1252"}},
+    {"input_options": {"format": "pages"}},
+    {"input_options": {"format": "files"}},
+]
 
 
-def later_fingerprints():
-    return fingerprints(LATER_SHARED, LATER_OF_A_JOB)
+def job_with(**settings):
+    needed = {"model": "m", "input_column": "q", "input_path": "/in", "output_path": "/out"}
+    return JobSpec.parse(needed | settings).as_job()
 
 
-def fingerprints(shared=SHARED, of_a_job=OF_A_JOB):
+def all_fingerprints():
+    return fingerprints(SHARED + LATER_SHARED + NEWEST_SHARED, OF_A_JOB + LATER_OF_A_JOB + NEWEST_OF_A_JOB)
+
+
+def identities():
+    return {json.dumps(case): identity_of(job_with(**case)) for case in NEWEST_SHARED + NEWEST_OF_A_JOB}
+
+
+def fingerprints(shared=NEWEST_SHARED, of_a_job=NEWEST_OF_A_JOB):
     kinds = [
         (JobSpec, {"input_path": "/in", "output_path": "/out"}, shared + of_a_job),
         (TransformSpec, {}, [*shared, {"id_column": "id"}]),
@@ -117,11 +179,13 @@ def fingerprints(shared=SHARED, of_a_job=OF_A_JOB):
             spec = kind.parse({"model": "m", "input_column": "q", **needed, **case})
             job = spec.as_job() if kind is JobSpec else None
             adapters = {"": "adapter"} if spec.lora_config else {}
-            settings = answer_settings(job.step if job else spec, "weights", adapters)
+            steps = job.steps if job else spec.steps if spec.output_columns else [spec]
+            each = [answer_settings(step, "weights", adapters) for step in steps]
+            settings = {"output_columns": each} if spec.output_columns else each[0]
             settings |= layout_settings(job) if job else {}
             found[f"{kind.__name__} {json.dumps(case)}"] = digest(settings)
     return found
 
 
 if __name__ == "__main__":
-    print(json.dumps(later_fingerprints(), indent=0))
+    print(json.dumps({"fingerprints": fingerprints, "identities": identities}[sys.argv[1]](), indent=0))

@@ -9,14 +9,7 @@ from pydantic import create_model
 
 from airflow_provider_rayllm.planner import job_identity
 from airflow_provider_rayllm.planner.job_identity import identity_of
-from airflow_provider_rayllm.spec.job import JobSpec
-
-RELEASED = json.loads(Path(__file__).with_name("identities-7d99990.json").read_text())
-
-
-def job_with(**settings):
-    needed = {"model": "m", "input_column": "q", "input_path": "/in", "output_path": "/out"}
-    return JobSpec.parse(needed | settings).as_job()
+from tests.released.fingerprints import job_with
 
 
 def with_a_new_setting(settings, path, value):
@@ -30,8 +23,12 @@ def with_a_new_setting(settings, path, value):
     return later.model_construct(settings.model_fields_set, **dict(settings) | changes)
 
 
-def test_each_identity_is_as_released():
-    assert {case: identity_of(job_with(**json.loads(case))) for case in RELEASED} == RELEASED
+@pytest.mark.parametrize(
+    "snapshot", sorted(Path(__file__).parent.glob("identities-*.json")), ids=lambda p: p.stem
+)
+def test_each_identity_is_as_released(snapshot):
+    released = json.loads(snapshot.read_text())
+    assert {case: identity_of(job_with(**json.loads(case))) for case in released} == released
 
 
 @pytest.mark.parametrize(

@@ -28,14 +28,25 @@ def jobs_in(path):
 JOBS = {name: job for path in ARCHIVES for name, job in jobs_in(path)}
 
 
-def names(kind, chosen=lambda job: True):
+def marks_of(name, action):
+    """CI has time for all of the first archive, and for the main ways to read the later ones."""
+    job = JOBS[name]
+    is_extra = action in ("reuse", "transform") or (
+        action == "rewrite" and job["status"]["state"] == "failed"
+    )
+    if is_extra and not name.startswith("stored-7d99990"):
+        return [pytest.mark.slow, pytest.mark.extended]
+    return [pytest.mark.slow] if job.get("is_slow") else []
+
+
+def names(kind, action, chosen=lambda job: True):
     found = [name for name, job in JOBS.items() if f"/{kind}/" in name and chosen(job)]
     assert found, "pytest would skip the test"
-    return found
+    return [pytest.param(name, marks=marks_of(name, action)) for name in found]
 
 
 def that_can(action):
-    return pytest.mark.parametrize("name", names("jobs", lambda job: action in job["rows"]))
+    return pytest.mark.parametrize("name", names("jobs", action, lambda job: action in job["rows"]))
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +59,14 @@ def unpacked(tmp_path_factory):
 
 
 @pytest.fixture
-def job(name, unpacked, tmp_path, monkeypatch):
+def job(name, unpacked, tmp_path, monkeypatch, request):
     shutil.copytree(unpacked / name, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    return JOBS[name]
+    if JOBS[name].get("output_table") == "postgres":
+        for variable, value in request.getfixturevalue("database").variables.items():
+            monkeypatch.setenv(variable, value)
+    with stored.surroundings_of(JOBS[name]):
+        yield JOBS[name]
 
 
 def assert_as_released(rows, released):
@@ -64,15 +79,15 @@ def assert_only_what_was_owed_is_paid(job):
 
 
 def assert_the_table_has_each_row_once(job, rows):
-    if "table" in job:
-        in_the_table = stored.in_order(stored.output_table(job).read().to_pylist())
-        assert_as_released(in_the_table, rows)
+    if table := stored.output_table(job):
+        assert_as_released(stored.in_order(table.read().to_pylist()), rows)
 
 
 @that_can("resume")
 def test_it_opens_and_resumes(job):
     status = stored.status()
     assert {key: status[key] for key in job["status"]} == job["status"]
+    assert stored.reviews() == job.get("reviews", [])
     assert_as_released(stored.resume(job), job["rows"]["resume"])
     assert (stored.paid(), stored.seeds()) == (job["owed"], job["seeds"])
     assert_the_table_has_each_row_once(job, job["rows"]["resume"])
@@ -100,7 +115,18 @@ def test_its_answers_outlive_a_rewrite_of_the_input(job):
     assert_the_table_has_each_row_once(job, job["rows"]["rewrite"])
 
 
-@pytest.mark.parametrize("name", names("jobs", lambda job: "table" in job and not job["owed"]))
+@that_can("approve")
+def test_what_was_held_is_published_by_the_id_that_was_seen(job):
+    assert_as_released(stored.approve(job), job["rows"]["approve"])
+    assert stored.paid() == []
+    assert_the_table_has_each_row_once(job, job["rows"]["approve"])
+
+
+def is_committed(job):
+    return ("table" in job or "output_table" in job) and not (job["owed"] or job.get("held_after"))
+
+
+@pytest.mark.parametrize("name", names("jobs", "resume", is_committed))
 def test_a_commit_that_has_landed_is_not_made_again(job):
     version = stored.output_table(job).version()
     stored.resume(job)
@@ -114,7 +140,7 @@ def ray(shared_ray):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", names("transforms"))
+@pytest.mark.parametrize("name", names("transforms", "transform"))
 def test_a_transform_resumes_in_any_order(ray, job, tmp_path):
     rows = stored.transform(ray, tmp_path, job["settings"], job["input"][::-1])
     assert (stored.paid(), stored.seeds()) == (job["owed"], job["seeds"])

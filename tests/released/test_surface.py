@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.released.fingerprints import fingerprints, later_fingerprints
+from tests.released.fingerprints import all_fingerprints
 from tests.released.surface import surface
 
 
@@ -21,5 +21,5 @@ def test_every_released_name_setting_flag_and_key_is_still_there_with_its_defaul
     "snapshot", sorted(Path(__file__).parent.glob("fingerprints-*.json")), ids=lambda p: p.stem
 )
 def test_every_released_setting_keeps_its_fingerprint(snapshot):
-    released, present = json.loads(snapshot.read_text()), fingerprints() | later_fingerprints()
+    released, present = json.loads(snapshot.read_text()), all_fingerprints()
     assert {case: present.get(case) for case in released} == released
