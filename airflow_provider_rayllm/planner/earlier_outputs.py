@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from airflow_provider_rayllm.checkpoint.envelope import digest
 from airflow_provider_rayllm.checkpoint.layout import Layout
@@ -16,7 +17,12 @@ from airflow_provider_rayllm.status.partitions import checkpointed_folders
 
 log = logging.getLogger(__name__)
 
-Output = tuple[Layout, Plan]
+
+class Output(NamedTuple):
+    layout: Layout
+    plan: Plan
+    unfinished: Plan | None
+    """A replacement with the same settings, which may have answered more rows."""
 
 
 def earlier_outputs(
@@ -24,6 +30,7 @@ def earlier_outputs(
 ) -> tuple[list[Output], str]:
     """The partitions under ``reuse_from`` that have this job's settings, and a mark for how far they are."""
     usable: dict[Layout, Plan] = {}
+    unfinished: dict[Layout, Plan] = {}
     complete = set[Layout]()
     for path in map(normalize, sink.reuse_paths):
         layouts = [Layout(join(path, name)) for name in checkpointed_folders(storage, path)]
@@ -40,6 +47,8 @@ def earlier_outputs(
                 complete.add(state.layout)  # all of it is answered, even if it is held back
             elif (published := published_plan(storage, state)) and not changes(published):
                 plans[state.layout] = published
+                if state.plan and not changes(state.plan):
+                    unfinished[state.layout] = state.plan
         other = {layout: found for layout, plan in plans.items() if (found := changes(plan))}
         if not plans:
             log.info("reuse_from: there is no earlier output at %s yet.", path)
@@ -53,4 +62,5 @@ def earlier_outputs(
             log.warning("%sThat holds for %d of its %d partition(s).", text, len(other), len(plans))
         usable |= {layout: plan for layout, plan in plans.items() if layout not in other}
         complete |= {state.layout for state in states if state.claims_to_be_complete}
-    return list(usable.items()), digest(sorted((one.folder, one in complete) for one in usable))
+    outputs = [Output(layout, plan, unfinished.get(layout)) for layout, plan in usable.items()]
+    return outputs, digest(sorted((one.folder, one in complete) for one in usable))

@@ -13,9 +13,11 @@ import pyarrow.compute as pc
 from airflow_provider_rayllm.checkpoint.answer_store import ShardAnswers
 from airflow_provider_rayllm.checkpoint.answers import ROW, are_cut_off, totals_of
 from airflow_provider_rayllm.checkpoint.documents import Totals
+from airflow_provider_rayllm.checkpoint.layout import Layout
+from airflow_provider_rayllm.checkpoint.plan import Plan
 from airflow_provider_rayllm.errors import StorageError
 from airflow_provider_rayllm.io.storage.store import Store
-from airflow_provider_rayllm.planner.earlier_outputs import Output, earlier_outputs
+from airflow_provider_rayllm.planner.earlier_outputs import earlier_outputs
 from airflow_provider_rayllm.planner.file_shard import FileShard
 from airflow_provider_rayllm.planner.offers import Held, Offer, Offered, Offers, draws_samples
 from airflow_provider_rayllm.planner.shard_keys import keys_of
@@ -37,7 +39,7 @@ class Settled(NamedTuple):
 class FreeAnswers:
     """Threads may share it."""
 
-    def __init__(self, storage: Store, job: Job, wanted: Wanted, own: Sequence[Output]) -> None:
+    def __init__(self, storage: Store, job: Job, wanted: Wanted, own: Sequence[tuple[Layout, Plan]]) -> None:
         self._storage, self._job, self._wanted, self._own = storage, job, wanted, own
         self._offered, self._lock = dict[int, Offered | None](), threading.Lock()
 
@@ -117,5 +119,5 @@ class FreeAnswers:
         kept = (one for layout, plan in self._own for one in offers.set_aside(layout, plan, plan.set_aside))
         return [
             *(one for one in kept if not one.made.lent_to),
-            *(one for layout, plan in earlier for one in offers.of_files(layout, plan, plan.files, None)),
+            *(one for output in earlier for one in offers.of_another_output(output)),
         ]

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,6 +20,7 @@ from airflow_provider_rayllm.checkpoint.plan import Plan, PlannedFile, SetAside,
 from airflow_provider_rayllm.engines.protocol import Request
 from airflow_provider_rayllm.errors import InputError
 from airflow_provider_rayllm.io.storage.store import Store
+from airflow_provider_rayllm.planner.earlier_outputs import Output
 from airflow_provider_rayllm.planner.file_shard import FileShard, shards_of
 from airflow_provider_rayllm.planner.inputs import may_hold_messages
 from airflow_provider_rayllm.planner.shard_keys import ShardKeys, keys_of, keys_to_look_up
@@ -125,6 +126,19 @@ class Offers:
             )
             spare = store.chunks.each(plan.spare) if plan.spare else ()
             yield self._or_by_another_name(Offer(chain(answers, spare), made, store, owner, step))
+
+    def of_another_output(self, output: Output) -> Iterator[Offer]:
+        layout, plan, unfinished = output
+        published = self.of_files(layout, plan, plan.files, None)
+        if unfinished is None:
+            yield from published
+            return
+        held = defaultdict[int | None, Held](Held)  # the replacement has copies of the published answers
+        for offer in published:
+            yield replace(offer, answers=map(held[offer.step].noted, offer.answers))
+        files = unfinished.files_without({shard.key for _, shard in plan.shards()})
+        for offer in self.of_files(layout, unfinished, files, None):
+            yield replace(offer, answers=map(held[offer.step].others, offer.answers))
 
     def set_aside(self, layout: Layout, plan: Plan, entries: list[SetAside]) -> Iterator[Offer]:
         """What left last comes first."""

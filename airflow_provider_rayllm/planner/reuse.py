@@ -72,12 +72,7 @@ class Reuse:
             elif offer.must_be_stored:
                 self._forget(offer)
                 self._store(offer, offer.answers)
-        others = [
-            one
-            for layout, plan in earlier
-            if shards
-            for one in self._offers.of_files(layout, plan, plan.files, None)
-        ]
+        others = [one for output in earlier if shards for one in self._offers.of_another_output(output)]
         begun = [shard for draft in unfinished if offers or others for shard in self._unpublished(*draft)]
         for step in range(len(self._job.steps)):
             own, theirs = ([one for one in some if one.step == step] for some in (offers, others))

@@ -333,3 +333,20 @@ def test_a_renamed_input_column_costs_only_the_requests_that_differ(job, templat
     expected = [template.format(input=text, id=n, question="other") for n, text in enumerate(texts)]
     assert [row["response"] for row in job.rows()] == [f"echo: {text}" for text in expected]
     assert len(job.model.answered()) == paid
+
+
+@pytest.mark.parametrize("rows_per_shard", [2, 100], ids=["staged files", "chunks"])
+def test_reuse_from_takes_what_a_failed_rerun_has_paid_for_and_each_sample_once(job, samples, rows_per_shard):
+    def ask(texts):
+        job.write([{"question": text} for text in texts])
+
+    ask("aab")
+    job.succeed(rows_per_shard=rows_per_shard)
+    ask("aacde")
+    job.model.configure(die_after=2, die_always=True, max_sequences=1)
+    job.fail(rows_per_shard=rows_per_shard, max_engine_restarts=0)
+    job.model.configure(die_after=None, die_always=None)
+    ask("aaabcde")
+    assert counts(job.succeed(output_path=job.folder / "new", reuse_from=job.output)) == (2, 5, 0)
+    assert sorted(job.model.answered()) == list("aaabcde")
+    assert len({row["response"] for row in read_output(job.folder / "new")}) == 7
