@@ -129,7 +129,12 @@ class Offers:
 
     def of_another_output(self, output: Output) -> Iterator[Offer]:
         layout, plan, unfinished = output
-        published = self.of_files(layout, plan, plan.files, None)
+        days = plan.spec.keep_replaced_days
+        replaced = [made for made in plan.set_aside if not (made.lent_to or made.has_expired(days))]
+        published = chain(
+            self.of_files(layout, plan, plan.files, None),
+            (replace(offer, owner=None) for offer in self.set_aside(layout, plan, replaced)),
+        )
         if unfinished is None:
             yield from published
             return

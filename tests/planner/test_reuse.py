@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pyarrow as pa
@@ -350,3 +351,32 @@ def test_reuse_from_takes_what_a_failed_rerun_has_paid_for_and_each_sample_once(
     assert counts(job.succeed(output_path=job.folder / "new", reuse_from=job.output)) == (2, 5, 0)
     assert sorted(job.model.answered()) == list("aaabcde")
     assert len({row["response"] for row in read_output(job.folder / "new")}) == 7
+
+
+@pytest.mark.parametrize(("days_later", "paid"), [(6, 1), (8, 3)])
+def test_reuse_from_takes_replaced_answers_for_as_long_as_they_are_kept(
+    job, samples, mocker, days_later, paid
+):
+    def ask(texts):
+        job.write([{"question": text} for text in texts])
+
+    ask("aabc")
+    job.succeed()
+    ask("ac")
+    job.succeed()
+    mocker.patch("airflow_provider_rayllm.checkpoint.plan.time").time.return_value = (
+        time.time() + days_later * 86_400
+    )
+    ask("aaabc")
+    assert counts(job.succeed(output_path=job.folder / "new", reuse_from=job.output)) == (paid, 5 - paid, 0)
+    assert len({row["response"] for row in read_output(job.folder / "new")}) == 5
+
+
+def test_reuse_from_takes_a_sample_that_moved_to_another_partition_once(job, samples):
+    job.write([{"question": "a"}, {"question": "b"}], "dt=1/a.jsonl")
+    job.succeed()
+    job.write([{"question": "b"}], "dt=1/a.jsonl")
+    job.write([{"question": "a"}], "dt=2/a.jsonl")
+    assert job.succeed().rows_generated == 0
+    job.write([{"question": "a"}] * 2, "dt=2/a.jsonl")
+    assert counts(job.succeed(output_path=job.folder / "new", reuse_from=job.output)) == (1, 2, 0)
