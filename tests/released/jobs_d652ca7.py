@@ -1,4 +1,4 @@
-"""The jobs of stored-52576c4.tar.gz: what it newly stores, and the older kinds that it writes otherwise."""
+"""The jobs of stored-d652ca7.tar.gz: what it newly stores, and the older kinds that it writes otherwise."""
 
 import asyncio
 import base64
@@ -43,7 +43,7 @@ def only(job, *actions):
 
 
 def in_place(job):
-    """Its next run takes answers that were set aside, which reuse_from does not read."""
+    """Its published answers have other settings, so reuse_from passes it over."""
     return only(job, "resume", "rewrite")
 
 
@@ -259,13 +259,12 @@ def replacement_half_done():
 def edit_undone():
     finished(job_of(**KEPT))
     (INPUT / "a.jsonl").unlink()
-    return in_place(edited(finished(job_of(MENDED, "b.jsonl", **KEPT)), "b.jsonl", questions(6)))
+    return edited(finished(job_of(MENDED, "b.jsonl", **KEPT)), "b.jsonl", questions(6))
 
 
 def edit_half_done():
     job = edited(finished(job_of()), "a.jsonl", [*MENDED, *questions(2, first=6)])
-    # This release's reuse_from reads only the published files of such an output.
-    return only(cut_short(job, answers=2), "resume", "retry", "rewrite")
+    return cut_short(job, answers=2)
 
 
 def renamed_partition():
@@ -281,7 +280,7 @@ def dropped_file():
     files = {"one/a.jsonl": questions(3), "two/a.jsonl": questions(3, first=3)}
     job = finished(job_of(files=files, missing_input="drop", **KEPT))
     shutil.rmtree(INPUT / "two")
-    return in_place(edited(finished(job), "two/a.jsonl", files["two/a.jsonl"]))
+    return edited(finished(job), "two/a.jsonl", files["two/a.jsonl"])
 
 
 def failures_accepted():
@@ -292,7 +291,7 @@ def failures_accepted():
 
 
 def shrunk_trial():
-    return in_place(finished(finished(job_of(**KEPT), limit=4), limit=2))
+    return finished(finished(job_of(**KEPT), limit=4), limit=2)
 
 
 def short_ways():
