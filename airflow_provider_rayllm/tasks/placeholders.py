@@ -16,6 +16,8 @@ from airflow_provider_rayllm.spec.step import Step
 from airflow_provider_rayllm.spec.template import Template, names_an_item, paths_of, root_of
 
 _INDEX = re.compile(r"-?\d+")
+_NAMES_AN_IMAGE = re.compile(r'^data:image/|\.(avif|bmp|gif|jpe?g|png|tiff?|webp)([?"]|$)', re.IGNORECASE)
+_TO_SHOW_AN_IMAGE = "To show the model an image, set prompt_config=MultimodalConfig(template)."
 _DOUBLE_BRACES = re.compile(r"\{\{-?\s*(?P<name>[^\W\d][\w. \-]*\w|[^\W\d])[^{}]*\}\}")
 _AIRFLOWS_NAMES = re.compile(
     r"(params|var|conn|ti|task|task_instance|dag|dag_run|run_id|macros|logical_date|execution_date|map_index"
@@ -126,7 +128,12 @@ class Placeholders:
         try:
             text = _as_text(cell)
         except UnicodeDecodeError:
-            raise RowError(f"{what} holds bytes that are not UTF-8 text.") from None
+            raise RowError(f"{what} holds bytes that are not UTF-8 text. {_TO_SHOW_AN_IMAGE}") from None
+        if name == "image" and self._spec.prompt_config is None and _NAMES_AN_IMAGE.search(text):
+            raise RowError(
+                f"In template, {{image}} would be only the image's name. {_TO_SHOW_AN_IMAGE} "
+                "If you mean that, use ChatConfig(template=...) or RawPromptConfig."
+            )
         if is_the_input and not text.strip():
             raise RowError(f"{what} is empty.")
         return text

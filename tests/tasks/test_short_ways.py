@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 from pydantic import BaseModel, Field, field_validator
 
+from airflow_provider_rayllm import ChatConfig
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
 from airflow_provider_rayllm.spec.job import JobSpec
@@ -147,3 +148,20 @@ def test_a_wrong_setting_is_pointed_to_the_right_one(job, settings, message):
 def test_the_operator_points_to_a_settings_place_too(job):
     with pytest.raises(TypeError, match="It is a setting of sampling_params"):
         VLLMBatchInferenceOperator(task_id="answer", **job.settings(max_tokens=5))
+
+
+@pytest.mark.parametrize(
+    "cell", ["a.PNG", "https://host/a.jpg?sig=1", "data:image/png;base64,AA", ["a.webp"]]
+)
+def test_an_image_in_the_short_template_is_not_answered_by_its_name(job, cell):
+    job.write([{"question": "What is it?", "image": cell}])
+    assert "MultimodalConfig" in job.fail(template="{image} {input}").error
+    assert not job.model.answered()
+    job.succeed(prompt_config=ChatConfig(template="{image} {input}"), overwrite=True)
+    assert len(job.model.answered()) == 1
+
+
+def test_a_column_named_image_can_hold_text(job):
+    job.write([{"question": "Is it current?", "image": "python:3.12"}])
+    job.succeed(template="{image} {input}")
+    assert job.model.answered() == ["python:3.12 Is it current?"]
