@@ -8,7 +8,7 @@ from airflow_provider_rayllm.spec.engine import with_the_engine_unpacked
 from airflow_provider_rayllm.spec.inference import InferenceSpec
 from airflow_provider_rayllm.spec.step import Step
 
-_RENDERED = ("model", "template_vars", "sampling_params", "lora_config", "when")
+_RENDERED = ("model", "template_vars", "sampling_params", "lora_config", "proxy", "when")
 # The schema that typed_output needs is among sampling_params.
 _CHECKED_LATER = (*_RENDERED, "endpoint", "runtime_env", "typed_output")
 

@@ -39,6 +39,7 @@ __all__ = ["VLLMBatchInferenceOperator"]
 
 _WITH_PATHS = {
     *("model", "input_path", "output_path", "reuse_from", "lora_config", "checkpoint_config", "output_table"),
+    "proxy",
 }
 # In these two an empty text can be meant.
 _AFTER_RENDERING: dict[str, Callable[[Any], Any]] = {
@@ -85,6 +86,7 @@ class VLLMBatchInferenceOperator(JobOperator):
         "sampling_params",
         "output_columns",
         "lora_config",
+        "proxy",
         "checkpoint_config",
         "overwrite",
         "reuse_from",

@@ -11,6 +11,7 @@ from airflow_provider_rayllm.client.cli.main import main
 from airflow_provider_rayllm.errors import ConfigError
 from airflow_provider_rayllm.operators import VLLMBatchInferenceOperator
 from airflow_provider_rayllm.spec.job import JobSpec
+from airflow_provider_rayllm.spec.proxy import ProxyConfig
 from tests.support.engines import example_settings
 
 JOB = {"model": "org/model", "input_path": "/in", "output_path": "/out", "input_column": "text"}
@@ -111,6 +112,16 @@ def test_airflow_renders_of_a_column_what_it_renders_of_a_job():
     )
     assert (step.sampling_params.max_tokens, step.sampling_params.stop) == (7, ["{{"])
     assert step.conditions == [[("dt", "=", "2026-12-01")]]
+
+
+@pytest.mark.parametrize("in_a_column", [False, True])
+def test_airflow_renders_a_proxy(in_a_column):
+    own = {"task": "classify", "labels": ["a", "b"], "proxy": ProxyConfig(model="/encoders/{{ ds }}")}
+    with DAG("proxy"):
+        settings = {"output_columns": {"a": own}} if in_a_column else own
+        task = VLLMBatchInferenceOperator(task_id="answer", **JOB, **settings)
+    task.render_template_fields({"ds": "2026-12-01"})
+    assert task._resolve()[0].steps[0].proxy == ProxyConfig(model="/encoders/2026-12-01")
 
 
 @pytest.mark.parametrize(
