@@ -4,7 +4,7 @@ import base64
 import itertools
 import math
 import time
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -272,7 +272,9 @@ class Plan(Document):
         steps = range(len(self.columns) or 1)
         return {shard.key_of(step) for _, shard in self.shards() for step in steps}
 
-    def files_without(self, shard_keys: Container[str]) -> list[PlannedFile]:
+    def files_without(self, others: list[PlannedFile]) -> list[PlannedFile]:
+        """Each with the shards that the others lack."""
+        shard_keys = {shard.key for file in others for shard in file.shards}
         return [
             file.model_copy(update={"shards": shards})
             for file in self.files

@@ -81,8 +81,7 @@ class Decision:
 
     def replaced_files(self) -> list[PlannedFile]:
         """The stored plan's files, each with the shards that the next plan lacks."""
-        kept = {shard.key for file in self.kept for shard in file.shards}
-        return self.found.plan.files_without(kept) if self.found.plan else []
+        return self.found.plan.files_without(self.kept) if self.found.plan else []
 
     @property
     def rows_kept(self) -> int:

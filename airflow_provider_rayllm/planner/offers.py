@@ -141,8 +141,7 @@ class Offers:
         held = defaultdict[int | None, Held](Held)  # the replacement has copies of the published answers
         for offer in published:
             yield replace(offer, answers=map(held[offer.step].noted, offer.answers))
-        files = unfinished.files_without({shard.key for _, shard in plan.shards()})
-        for offer in self.of_files(layout, unfinished, files, None):
+        for offer in self.of_files(layout, unfinished, unfinished.files_without(plan.files), None):
             yield replace(offer, answers=map(held[offer.step].others, offer.answers))
 
     def set_aside(self, layout: Layout, plan: Plan, entries: list[SetAside]) -> Iterator[Offer]:

@@ -170,8 +170,7 @@ class Reuse:
             if one.replaced_files() or one.has_spare_answers:
                 yield from self._offers.of_files(one.layout, old, one.replaced_files(), one.layout)
             if plan := one.given_up:
-                shared = {shard.key for _, shard in old.shards()}
-                yield from self._offers.of_files(one.layout, plan, plan.files_without(shared), one.layout)
+                yield from self._offers.of_files(one.layout, plan, plan.files_without(old.files), one.layout)
                 yield from self._set_aside_since(one.layout, old, plan)
         for one, old in stored:
             yield from self._offers.set_aside(one.layout, old, self._on_offer(one.set_aside))

@@ -85,7 +85,7 @@ def test_a_large_batch_decodes_as_transformers_does(llm, logprobs_after, system_
 
 
 def test_a_large_batch_without_logprobs_picks_the_tokens_of_transformers(llm, logprobs_after, tokenizer):
-    """Only such steps go our scheduler's short way. A digit is a token, and the penalty varies them."""
+    """Only their outputs go our scheduler's short way. A digit is a token, and the penalty varies them."""
     digits = tokenizer.convert_tokens_to_ids(list("0123456789"))
     rows = [{"q": f"Count on from {n}.", "own": {"max_tokens": 20 + n % 30}} for n in range(1500)]
     output = llm.answer(
