@@ -12,7 +12,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 UV_INSTALL := $(BIN)/uv pip install --compile-bytecode
 # Two cores fit one Ray, vLLM or Airflow, and beside it the tests that start none. See tests/conftest.py.
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
-ON_A_SHARED_GPU := tests/engines/test_kernels.py tests/engines/test_scheduler.py tests/gpu/test_attention.py \
+ON_A_SHARED_GPU := tests/engines/test_kernels.py tests/gpu/test_attention.py \
 	$(patsubst %,tests/workloads/test_%.py,text_model thinking_model vision_model speech_model embedding_model encoders)
 
 ifneq ($(MAKECMDGOALS),test-gpu)

@@ -16,8 +16,7 @@ import time
 from collections import Counter
 
 import torch
-
-from airflow_provider_rayllm.engines.vllm.internals.scheduler import BatchScheduler
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 AFTER_SECONDS, SECONDS = 3, 6
 CUDA = torch.profiler.ProfilerActivity.CUDA
@@ -29,7 +28,7 @@ KINDS = {
 }
 
 
-class Profiled(BatchScheduler):
+class Profiled(AsyncScheduler):
     began = profiler = work = None
 
     def schedule(self, *arguments, **named):

@@ -51,10 +51,6 @@ def test_it_renders_and_parses_as_the_workloads_expect():
     assert passes(chosen, "tasks/prompts/test_token_ids", "workloads/test_parsers")
 
 
-def test_our_scheduler_makes_the_steps_of_its_own():
-    assert passes("scheduler", "engines/test_scheduler")
-
-
 @pytest.mark.engines
 def test_it_answers_as_the_workloads_expect():
     assert passes("logprobs_agree or more_stops or at_the_start", "workloads/test_text_model")

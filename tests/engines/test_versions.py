@@ -82,39 +82,15 @@ def test_cuda_graphs_cover_a_full_batch_and_no_more_than_it_needs(installed):
         (install.NEWEST, 1, {}, "on"),
     ],
 )
-def test_our_speed_ups_go_only_into_the_newest_vllm_and_say_why_not(
+def test_our_attention_goes_only_into_the_newest_vllm_and_says_why_not(
     installed, version, gpus, vllm_kwargs, why
 ):
     installed(version)
     parallel = SimpleNamespace(worker_cls="vllm.v1.worker.gpu_worker.Worker", world_size=gpus)
     setup = EngineSetup(EngineSettings(model="m", vllm_kwargs=vllm_kwargs), Access(), gpus=gpus)
-    steps = SimpleNamespace(scheduler_cls=None, async_scheduling=True)
-    states = states_of(setup, parallel, steps)
+    accelerations = Accelerations(setup, SimpleNamespace(parallel_config=parallel))
+    states = asyncio.run(accelerations.states(SimpleNamespace(collective_rpc=AsyncMock(return_value=[None]))))
     assert (states["decode_attention"], parallel.worker_cls.endswith("BatchWorker")) == (why, why == "on")
-    assert (states["batch_scheduler"], bool(steps.scheduler_cls)) == (why, why == "on")
-
-
-@pytest.mark.parametrize(
-    ("chosen", "is_async", "obstacle", "why"),
-    [
-        ("my.Own", True, None, "off: the model or vllm_kwargs chooses another scheduler"),
-        (None, False, None, "off: it needs async_scheduling"),
-        (None, True, "it does not go with LoRA", "off: it does not go with LoRA"),
-    ],
-)
-def test_our_scheduler_stands_back_and_says_why(installed, chosen, is_async, obstacle, why):
-    installed(install.NEWEST)
-    parallel = SimpleNamespace(worker_cls="vllm.v1.worker.gpu_worker.Worker", world_size=1)
-    steps = SimpleNamespace(scheduler_cls=chosen, async_scheduling=is_async)
-    states = states_of(EngineSetup(EngineSettings(model="m"), Access(), gpus=1), parallel, steps, obstacle)
-    assert (states["batch_scheduler"], states["decode_attention"]) == (why, "on")
-    assert obstacle or steps.scheduler_cls == chosen
-
-
-def states_of(setup, parallel, steps, obstacle=None):
-    accelerations = Accelerations(setup, SimpleNamespace(parallel_config=parallel, scheduler_config=steps))
-    llm = SimpleNamespace(collective_rpc=AsyncMock(return_value=[[None, obstacle]]))
-    return asyncio.run(accelerations.states(llm))
 
 
 def test_vllms_new_name_for_fp8_keeps_the_answers(job):

@@ -1,4 +1,4 @@
-"""Our attention and our scheduler inside vLLM, with real weights, against transformers in float32."""
+"""Our attention inside vLLM, with real weights, against transformers in float32."""
 
 import csv
 import gzip
@@ -69,7 +69,7 @@ def test_a_large_batch_decodes_as_transformers_does(llm, logprobs_after, system_
     output = llm.answer(
         rows, prompt_config=ChatConfig(system_prompt), sampling_params=sampling, sampling_column="own"
     )
-    assert {llm.summary.accelerations[name] for name in ("decode_attention", "batch_scheduler")} == {"on"}
+    assert llm.summary.accelerations["decode_attention"] == "on"
     gaps = []
     for row in output[::25]:
         chosen = [position[0] for position in row["response_logprobs"]]
@@ -82,25 +82,6 @@ def test_a_large_batch_decodes_as_transformers_does(llm, logprobs_after, system_
         ]
     print(f"The logprobs differ by {statistics.mean(gaps):.4f} on average, and by {max(gaps):.4f} at most.")
     assert (statistics.mean(gaps) < 0.005, max(gaps) < 0.1) == (True, True)
-
-
-def test_a_large_batch_without_logprobs_picks_the_tokens_of_transformers(llm, logprobs_after, tokenizer):
-    """Only their outputs go our scheduler's short way. A digit is a token, and the penalty varies them."""
-    digits = tokenizer.convert_tokens_to_ids(list("0123456789"))
-    rows = [{"q": f"Count on from {n}.", "own": {"max_tokens": 20 + n % 30}} for n in range(1500)]
-    output = llm.answer(
-        rows,
-        prompt_config=ChatConfig("Be brief."),
-        sampling_params={"temperature": 0, "allowed_token_ids": digits, "frequency_penalty": 2},
-        sampling_column="own",
-    )
-    assert [len(row["response"]) for row in output] == [row["own"]["max_tokens"] for row in rows]
-    for row in output[::25]:
-        chosen = [digits[int(digit)] for digit in row["response"]]
-        (expected,) = logprobs_after(prompt_of(llm, "Be brief.", row["q"]), [chosen])
-        for place, one in enumerate(chosen):
-            scores = {digit: expected[place, digit] - 2 * chosen[:place].count(digit) for digit in digits}
-            assert scores[one] > max(scores.values()) - 0.1, (row, place)
 
 
 @pytest.fixture(params=["made up", "Banking77"])

@@ -16,7 +16,7 @@ _SAYS_NOTHING = ("root cause", "EngineCore encountered an issue", "initializatio
 _EXPECTED = re.compile(
     "Enforce eager set|TORCH_COMPILE_DISABLE is set|Inductor compilation was disabled|must use the `spawn`"
     "|is not found in LD_PRELOAD|Model Runner V2 requires Triton|Disabling Triton"
-    "|gpu_memory_utilization=%s caps|%s during inference|Using custom scheduler class"
+    "|gpu_memory_utilization=%s caps|%s during inference"
 )
 
 

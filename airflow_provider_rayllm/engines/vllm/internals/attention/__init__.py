@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 WORKER = f"{__package__}.worker.BatchWorker"
 _VLLMS_WORKER = "vllm.v1.worker.gpu_worker.Worker"
@@ -23,3 +24,9 @@ def install(config: VllmConfig, vllm_kwargs: Mapping[str, object]) -> str | None
         return "it needs an NVIDIA GPU"
     config.parallel_config.worker_cls = WORKER
     return None
+
+
+async def why_off(llm: AsyncLLM) -> str | None:
+    """Only the worker, which has loaded the model, can tell."""
+    reasons: list[str | None] = await llm.collective_rpc("why_our_attention_is_off")
+    return reasons[0]

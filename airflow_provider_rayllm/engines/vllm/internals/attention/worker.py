@@ -15,7 +15,6 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu_worker import Worker
 
-from airflow_provider_rayllm.engines.vllm.internals import scheduler
 from airflow_provider_rayllm.engines.vllm.internals.attention.decode import DecodeAttention
 from airflow_provider_rayllm.engines.vllm.internals.attention.tree import TreeAttention
 
@@ -34,14 +33,13 @@ class BatchWorker(Worker):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
         runner = self.model_runner
-        self._obstacles = _obstacle(runner), scheduler.obstacle(self.vllm_config, kv_cache_config)
-        if not self._obstacles[0]:
+        self._why_off = _obstacle(runner)
+        if not self._why_off:
             layers = _layers(runner)
             self._parts = DecodeAttention(runner, layers), TreeAttention(runner, layers)
 
-    def obstacles(self) -> tuple[str | None, str | None]:
-        """To our attention and to our scheduler. They show only once the model is loaded."""
-        return self._obstacles
+    def why_our_attention_is_off(self) -> str | None:
+        return self._why_off
 
     def execute_model(
         self, scheduler_output: SchedulerOutput
