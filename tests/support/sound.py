@@ -42,7 +42,7 @@ def encoded(
 
 def _add_a_picture(container, is_a_cover):
     stream = container.add_stream("mjpeg" if is_a_cover else "mpeg4", 1, width=16, height=16)
-    stream.pix_fmt = "yuvj420p" if is_a_cover else "yuv420p"
+    stream.codec_context.pix_fmt = "yuvj420p" if is_a_cover else "yuv420p"
     if is_a_cover:
         stream.disposition = av.stream.Disposition.attached_pic.value
     container.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))))

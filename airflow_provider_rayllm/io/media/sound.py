@@ -7,7 +7,7 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -23,6 +23,8 @@ _GUARDS = {
     "format_whitelist": "wav,w64,flac,mp3,mov,aac,ogg,matroska,aiff,amr,asf,avi,flv,mpeg,mpegts",
     "protocol_whitelist": "none",
 }
+# PyAV 18, the last for Python 3.11, must be told to take tags that are not UTF-8. 19 refuses the argument.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 # Tags and cuts leave frames of 26 ms in a healthy MP3 that no decoder takes.
 _BAD_MP3_FRAMES = 4
 # What a recorder writes into a WAV header before it knows the size.
@@ -71,7 +73,7 @@ def _opened(file: IO[bytes]) -> Iterator[tuple[InputContainer, av.AudioStream, i
     with file:
         size = _checked_size(file)
         try:
-            container = av.open(file, "r", container_options=_GUARDS, metadata_errors="ignore")
+            container = av.open(file, "r", container_options=_GUARDS, **_ANY_TAGS)
         except (av.FFmpegError, OSError, ValueError):
             raise RowError(f"it is damaged, or is not {_KNOWN}") from None
         try:
@@ -129,5 +131,5 @@ def _stated_seconds(container: InputContainer, stream: av.AudioStream, size: int
     """0 where FFmpeg only estimates the length, from the file's size and its first frames."""
     seconds, name = (container.duration or 0) / av.time_base, container.format.name
     is_stated = name in ("flac", "matroska,webm") or name.startswith("mov,")
-    lacks_bytes = name == "mp3" and seconds * (stream.bit_rate or 0) / 8 > size * 1.01
+    lacks_bytes = name == "mp3" and seconds * (stream.codec_context.bit_rate or 0) / 8 > size * 1.01
     return seconds if is_stated or lacks_bytes else 0

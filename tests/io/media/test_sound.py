@@ -42,6 +42,12 @@ def test_cover_art_is_no_video(name):
     assert len(decoded(in_format(name, 1, picture="cover"))) >= RATE
 
 
+def test_a_tag_that_is_not_utf_8_is_no_damage():
+    wav = in_format("wav", 1)
+    assert b"Lavf" in wav, "the encoder's tag"
+    assert len(decoded(wav.replace(b"Lavf", "Café".encode("latin-1")))) == RATE
+
+
 def test_recordings_that_were_joined_are_heard_to_the_end():
     one, other = in_format("mp3", 2), encoded(tone(3), "mp3", "libmp3lame", 22_050)
     assert len(decoded(one + other)) / RATE == pytest.approx(5, abs=0.3)
