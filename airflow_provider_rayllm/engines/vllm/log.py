@@ -17,12 +17,13 @@ _EXPECTED = re.compile(
     "Enforce eager set|TORCH_COMPILE_DISABLE is set|Inductor compilation was disabled|must use the `spawn`"
     "|is not found in LD_PRELOAD|Model Runner V2 requires Triton|Disabling Triton"
     "|gpu_memory_utilization=%s caps|%s during inference"
+    r"|Attempted to load weight .* torch\.(float32|bfloat16), torch\.b?float16\)"  # once for each tensor
 )
 
 
 class UnexpectedOnly(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
-        return record.levelno != logging.WARNING or not _EXPECTED.search(str(record.msg))
+        return record.levelno != logging.WARNING or not _EXPECTED.search(f"{record.msg} {record.args}")
 
 
 @functools.cache
