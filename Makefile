@@ -59,7 +59,7 @@ test-faults: $(INSTALLED) ## Run the full fault campaign
 	$(BIN)/python scripts/provision.py libnuma text-model seaweedfs
 	RAYLLM_FAULT_CAMPAIGN=full $(BIN)/pytest tests/faults
 
-# In an environment of the GPU's own: pip install -e ".[vllm,airflow,audio]" --group test peft pytest-xdist
+# In an environment of the GPU's own: pip install -e ".[vllm,airflow,audio,documents]" --group test peft "pyarrow>=26"
 test-gpu: ## Run the workloads, our kernels, Ray and Airflow on this machine's GPU, with $(PYTHON)'s vLLM
 	$(PYTHON) scripts/provision.py text-model other-models
 	$(PYTHON) -m pytest -n 6 --dist loadfile $(ON_A_SHARED_GPU)

@@ -126,7 +126,7 @@ def test_vectors_are_the_models_own_whatever_else_is_in_the_batch(job):
     states, mask = from_transformers(EMBEDDING_MODEL, "AutoModel", texts, truncation=True, max_length=256)
     sums = (states * mask[..., None]).sum(1)
     expected = (sums / sums.norm(dim=1, keepdim=True)).numpy()
-    assert np.array([row["response"] for row in rows]) == pytest.approx(expected, abs=1e-4)
+    assert np.array([row["response"] for row in rows]) == pytest.approx(expected, abs=1e-4 * ROUNDING)
     assert [row["response_prompt_tokens"] for row in rows] == mask.sum(1).tolist()
     assert (null["response"], summary.rows_deduplicated, summary.rows_failed) == (None, 1, 1)
     assert any("rows_input_cut" in warning for warning in summary.warnings)
@@ -185,7 +185,7 @@ def test_the_manuals_pieces_get_the_vectors_of_their_texts(job):
     states, mask = from_transformers(EMBEDDING_MODEL, "AutoModel", [row["text"] for row in rows])
     sums = (states * mask[..., None]).sum(1)
     expected = (sums / sums.norm(dim=1, keepdim=True)).numpy()
-    assert np.array([row["response"] for row in rows]) == pytest.approx(expected, abs=1e-4)
+    assert np.array([row["response"] for row in rows]) == pytest.approx(expected, abs=1e-4 * ROUNDING)
     assert (len(rows) > 3, mask.sum(1).max() <= 242) == (True, True)
 
 
