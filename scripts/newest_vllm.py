@@ -4,7 +4,6 @@ That vLLM has no CPU build on PyPI. mypy reads its source from FOLDER. With FOLD
 TRITON_INTERPRET=1, its own model runner answers a row on a CPU, at a token in a second or so.
 """
 
-import compileall
 import shutil
 import subprocess
 import sys
@@ -35,4 +34,4 @@ def rewrite(file: Path, old: str, new: str) -> None:
 version = details.stem.removeprefix("vllm-")
 rewrite(details / "METADATA", f"\nVersion: {version}", f"\nVersion: {version}+cpu")
 rewrite(folder / "vllm/triton_utils/importing.py", "\nif not HAS_TRITON:", "\nHAS_TRITON = True\nif False:")
-compileall.compile_dir(folder, quiet=2, workers=0)
+subprocess.run([sys.executable, "-m", "compileall", "-qq", "-j0", folder], check=False)
