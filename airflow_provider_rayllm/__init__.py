@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     LLMConfig = vLLMConfig = vLLMEngineConfig
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LLM",
