@@ -21,13 +21,18 @@ from tests.support.airflow_services import wait_for
 pytestmark = [pytest.mark.slow, pytest.mark.engines]
 
 
+def ray_start_of(keeper_pid):
+    """The keeper also adopts orphans, whose ids may be lower."""
+    return min(psutil.Process(keeper_pid).children(), key=psutil.Process.create_time)
+
+
 def test_it_needs_its_token(ray_cluster):
     with JobsApi(replace(ray_cluster, token=None)) as api, pytest.raises(ClusterError, match="needs a token"):
         api.jobs()
 
 
 def test_its_dashboard_has_no_reason_to_ask_a_metadata_address_and_a_job_has_the_users_home(shared_ray):
-    ours = psutil.Process(shared_ray.keeper_pid).children()[0].environ()
+    ours = ray_start_of(shared_ray.keeper_pid).environ()
     assert os.path.exists(f"{ours['HOME']}/ray_bootstrap_config.yaml")
     assert (ours["RAY_USAGE_STATS_ENABLED"], ours["AWS_EC2_METADATA_DISABLED"]) == ("0", "true")
     with JobsApi(shared_ray.cluster) as api:
@@ -38,7 +43,7 @@ def test_its_dashboard_has_no_reason_to_ask_a_metadata_address_and_a_job_has_the
 
 
 def test_it_runs_no_client_server(shared_ray):
-    processes = psutil.Process(shared_ray.keeper_pid).children()[0].children()
+    processes = ray_start_of(shared_ray.keeper_pid).children()
     commands = [" ".join(process.cmdline()) for process in processes]
     assert any("gcs_server" in command for command in commands)
     assert not any("ray.util.client.server" in command for command in commands)
@@ -102,7 +107,7 @@ def test_a_private_ray_that_dies_fails_the_run_at_once_and_says_which_part_did(t
 
     def kill_the_raylet(*_):
         [keeper_process] = set(psutil.Process().children()) - others
-        [raylet] = [p for p in keeper_process.children()[0].children() if p.name() == "raylet"]
+        [raylet] = [p for p in ray_start_of(keeper_process.pid).children() if p.name() == "raylet"]
         raylet.kill()
 
     status = run_job(JobRequest(run=spec), on_submit=kill_the_raylet)
